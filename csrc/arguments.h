@@ -1,0 +1,107 @@
+// What the bindings hand to the kernels. Plain data only: this header is compiled once per
+// instruction set, and an inline function here could be linked into the wrong one.
+#pragma once
+
+#include <cstdint>
+
+namespace tailrl {
+
+using std::int32_t;
+using std::int64_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+// The order is that of _DTYPES in tailrl_kernels/_cpu/arrays.py.
+enum class DType { kF32, kF64, kF16, kBF16, kU8, kI8, kI16, kI32, kI64 };
+
+// A read-only matrix, addressed by flat row-major position. Absent when `data` is null.
+struct Array {
+  const void* data;
+  DType dtype;
+  int64_t columns;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+// Group g covers slots [offsets[g], offsets[g + 1]), or [g * width, (g + 1) * width) without
+// offsets. Slot s is the rollout at position order[s], or at s without an order.
+struct Groups {
+  int64_t rollouts;
+  int64_t count;
+  int64_t width;
+  const int64_t* offsets;
+  const int64_t* order;
+  Array mask;
+};
+
+// Rank weights: TailRL's when there is no k, binomial otherwise.
+struct RankOptions {
+  const int64_t* ks;
+  int64_t k_count;
+  double min_tail_probability;
+  bool center;
+  bool scale_by_group_size;
+  bool best_of_k;
+};
+
+enum class Estimator { kReinforce, kRloo, kGrpo, kMaxrl };
+
+struct MomentOptions {
+  Estimator estimator;
+  double eps;
+  double correction;
+};
+
+// A key is a non-negative int64 that orders like its value: an integer itself, or a float's
+// float64 bits. A survey sums up the keys of the rollouts that are kept.
+struct Survey {
+  int64_t count;
+  int64_t largest;
+  bool bad;
+};
+
+// One key per group. An empty group has kNoKey in all three, and a bad one kBadKey for its range.
+struct GroupExtremes {
+  int64_t* shortest;
+  int64_t* longest;
+  int64_t* range;
+};
+
+// The gate opens where shortest > length_key and range < range_key.
+struct Gate {
+  int64_t length_key;
+  int64_t range_key;
+  double strength;
+};
+
+// A result: float64 when `wide`, else float32.
+struct Output {
+  void* data;
+  bool wide;
+};
+
+constexpr int64_t kNoKey = -1;
+constexpr int64_t kBadKey = INT64_MAX;
+
+// One instruction set's kernels. A bool result is true when a bad value was met. `grad` selects
+// the backward pass where it is present.
+struct Kernels {
+  bool (*rank)(const Array& rewards, const Array& grad, const Groups&, const RankOptions&, Output,
+               int threads);
+  bool (*moments)(const Array& rewards, const Array& grad, const Groups&, const MomentOptions&,
+                  Output, int threads);
+  Survey (*survey)(const Array& values, int64_t size, int threads);
+  void (*select)(const Array& values, const Array& mask, int64_t size, int64_t largest,
+                 const int64_t* ranks, int64_t rank_count, int64_t* keys, int threads);
+  Survey (*group_extremes)(const Array& posteriors, const Array& lengths, const Groups&,
+                           GroupExtremes, bool wide, int threads);
+  bool (*penalize)(const Array& base, const Array& lengths, const Groups&, GroupExtremes, Gate,
+                   Output, uint8_t* gated, int threads);
+  void (*bin)(const Array& values, int64_t size, const int64_t* edges, int64_t edge_count,
+              int64_t* bins, int64_t* counts, const double* table, Output, int threads);
+  bool (*broadcast)(const Array& advantages, const Array& mask, int64_t rows, int64_t tokens,
+                    Output, int threads);
+};
+
+}  // namespace tailrl

@@ -1,0 +1,139 @@
+// The private module tailrl_kernels._C. It takes addresses and sizes that tailrl_kernels._cpu has
+// checked, and knows nothing of torch, so one build serves every torch release.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <tuple>
+
+#include "dispatch.h"
+#include "layouts.h"
+#include "runtime.h"
+
+namespace py = pybind11;
+
+namespace tailrl {
+namespace {
+
+using Address = std::uintptr_t;
+using Integers = std::vector<int64_t>;
+using PyArray = std::optional<std::tuple<Address, int, int64_t, int64_t, int64_t>>;
+using PyGroups = std::tuple<int64_t, int64_t, int64_t, Address, Address, PyArray>;
+using PyOutput = std::tuple<Address, int64_t, bool>;
+using PySurvey = std::tuple<int64_t, int64_t, bool>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <class T>
+T* fresh(Address address, int64_t size) {
+  if (address) advise_huge_pages(at<T>(address), size * sizeof(T));
+  return at<T>(address);
+}
+
+Array array_of(const PyArray& array) {
+  if (!array) return {};
+  const auto& [data, dtype, columns, row_stride, column_stride] = *array;
+  return {at<const void>(data), static_cast<DType>(dtype), columns, row_stride, column_stride};
+}
+
+Groups groups_of(const PyGroups& groups) {
+  const auto& [rollouts, count, width, offsets, order, mask] = groups;
+  return {rollouts, count, width, at<int64_t>(offsets), at<int64_t>(order), array_of(mask)};
+}
+
+Output output_of(const PyOutput& output) {
+  const auto& [data, size, wide] = output;
+  return {fresh<char>(data, size * (wide ? 8 : 4)), wide};
+}
+
+// Three rows of one key per group.
+GroupExtremes extremes_of(Address address, int64_t groups) {
+  int64_t* keys = fresh<int64_t>(address, 3 * groups);
+  return {keys, keys + groups, keys + 2 * groups};
+}
+
+PySurvey tuple_of(Survey survey) { return {survey.count, survey.largest, survey.bad}; }
+
+int64_t size_of(const Integers& values) { return static_cast<int64_t>(values.size()); }
+
+void bind_kernels(py::module_ module, const Kernels& kernels) {
+  auto def = [&](const char* name, auto function) {
+    module.def(name, function, py::call_guard<py::gil_scoped_release>());
+  };
+  def("rank", [&](PyArray rewards, PyArray grad, PyGroups groups, const Integers& ks, double floor,
+                  bool center, bool scale, bool best_of_k, PyOutput out, int threads) {
+    return kernels.rank(array_of(rewards), array_of(grad), groups_of(groups),
+                        {ks.data(), size_of(ks), floor, center, scale, best_of_k}, output_of(out),
+                        threads);
+  });
+  def("moments", [&](PyArray rewards, PyArray grad, PyGroups groups, int estimator, double eps,
+                     double correction, PyOutput out, int threads) {
+    return kernels.moments(array_of(rewards), array_of(grad), groups_of(groups),
+                           {static_cast<Estimator>(estimator), eps, correction}, output_of(out),
+                           threads);
+  });
+  def("survey", [&](PyArray values, int64_t size, int threads) {
+    return tuple_of(kernels.survey(array_of(values), size, threads));
+  });
+  def("select", [&](PyArray values, PyArray mask, int64_t size, int64_t largest,
+                    const Integers& ranks, int threads) {
+    Integers keys(ranks.size());
+    kernels.select(array_of(values), array_of(mask), size, largest, ranks.data(), size_of(ranks),
+                   keys.data(), threads);
+    return keys;
+  });
+  def("group_extremes",
+      [&](PyArray posteriors, PyArray lengths, PyGroups packed, Address extremes, bool wide, int threads) {
+        const Groups groups = groups_of(packed);
+        return tuple_of(kernels.group_extremes(array_of(posteriors), array_of(lengths), groups,
+                                               extremes_of(extremes, groups.count), wide, threads));
+      });
+  def("penalize", [&](PyArray base, PyArray lengths, PyGroups packed, Address extremes,
+                      int64_t length_key, int64_t range_key, double strength, PyOutput out,
+                      Address gated, int threads) {
+    const Groups groups = groups_of(packed);
+    return kernels.penalize(array_of(base), array_of(lengths), groups,
+                            extremes_of(extremes, groups.count), {length_key, range_key, strength},
+                            output_of(out), fresh<uint8_t>(gated, groups.rollouts), threads);
+  });
+  def("bin", [&](PyArray values, int64_t size, const Integers& edges, Address bins, Address counts,
+                 Address table, PyOutput out, int threads) {
+    kernels.bin(array_of(values), size, edges.data(), size_of(edges), fresh<int64_t>(bins, size),
+                at<int64_t>(counts), at<double>(table), output_of(out), threads);
+  });
+  def("broadcast",
+      [&](PyArray advantages, PyArray mask, int64_t rows, int64_t tokens, PyOutput out, int threads) {
+        return kernels.broadcast(array_of(advantages), array_of(mask), rows, tokens, output_of(out),
+                                 threads);
+      });
+}
+
+}  // namespace
+}  // namespace tailrl
+
+PYBIND11_MODULE(_C, module) {
+  using namespace tailrl;
+  py::dict instruction_sets;
+  for (const auto& [name, kernels] : usable_kernels()) {
+    py::module_ submodule = module.def_submodule(name.c_str());
+    bind_kernels(submodule, *kernels);
+    instruction_sets[name.c_str()] = submodule;
+  }
+  module.attr("instruction_sets") = instruction_sets;
+
+  module.def(
+      "offsets_are_valid",
+      [](Address offsets, int64_t groups, int64_t rollouts, int64_t max_group_size) {
+        return offsets_are_valid(at<int64_t>(offsets), groups, rollouts, max_group_size);
+      },
+      py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "group_by_id",
+      [](Address ids, int64_t size, Address order, Address offsets, int threads) {
+        return group_by_id(at<int64_t>(ids), size, at<int64_t>(order), at<int64_t>(offsets), threads);
+      },
+      py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,90 @@
+#include "runtime.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <exception>
+#include <new>
+
+namespace tailrl {
+namespace {
+
+constexpr std::size_t kHugePage = std::size_t{2} << 20;
+constexpr std::size_t kCacheLine = 64;
+constexpr int64_t kRolloutsPerThread = 16384;
+
+// OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+void place_between(int64_t* keys, int64_t begin, int64_t end, const int64_t* first,
+                   const int64_t* last) {
+  if (first == last) return;
+  const int64_t rank = first[(last - first) / 2];
+  std::nth_element(keys + begin, keys + rank, keys + end);
+  const auto [below, above] = std::equal_range(first, last, rank);
+  place_between(keys, begin, rank, first, below);
+  place_between(keys, rank + 1, end, above, last);
+}
+
+}  // namespace
+
+// Spans are long so that two threads seldom fault on one huge page, and several per thread so that
+// uneven groups balance.
+Spans::Spans(int64_t size, int threads)
+    : size_(size),
+      span_(threads == 1 ? size + 1 : std::clamp<int64_t>(size / (4 * threads), 4096, 1 << 21)) {}
+
+bool Spans::claim(int64_t& begin, int64_t& end) {
+  begin = __atomic_fetch_add(&next_, span_, __ATOMIC_RELAXED);
+  end = std::min(begin + span_, size_);
+  return begin < size_ || begin == 0;  // An empty batch may still have (empty) groups.
+}
+
+void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* context) {
+  const int team =
+      forked ? 1 : static_cast<int>(std::clamp<int64_t>(size / kRolloutsPerThread, 1, threads));
+  Spans spans(size, team);
+  if (team == 1) return work(context, spans);
+  std::exception_ptr failure;
+#pragma omp parallel num_threads(team)
+  try {
+    work(context, spans);
+  } catch (...) {
+#pragma omp critical(tailrl_failure)
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+Scratch::Scratch() = default;
+
+Scratch::~Scratch() { std::free(data_); }
+
+void* Scratch::reserve(std::size_t bytes) {
+  if (data_ && bytes <= bytes_) return data_;
+  std::free(data_);
+  data_ = nullptr;
+  bytes_ = std::max({bytes, bytes_ + bytes_ / 2, kCacheLine});
+  if (posix_memalign(&data_, kCacheLine, bytes_) != 0) throw std::bad_alloc();
+  advise_huge_pages(data_, bytes_);
+  return data_;
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  if (bytes < 2 * kHugePage) return;
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const auto first = (address + kHugePage - 1) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), (address + bytes - first) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
+#endif
+}
+
+void place_ranks(int64_t* keys, int64_t size, const int64_t* ranks, int64_t rank_count) {
+  place_between(keys, 0, size, ranks, ranks + rank_count);
+}
+
+}  // namespace tailrl

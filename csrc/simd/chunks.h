@@ -1,0 +1,110 @@
+// The walk that every kernel shares: threads claim spans of the batch and cut them into chunks that
+// stay in the first-level cache. A chunk holds whole groups, so no result depends on the threads.
+#pragma once
+
+#include "../runtime.h"
+#include "vector.h"
+
+namespace tailrl::TAILRL_ISA {
+
+constexpr int64_t kChunk = 2048;
+
+// Scratch for T. Vector loads and stores may run a little past the size that was asked for.
+template <class T>
+class Buffer {
+ public:
+  T* reserve(int64_t size) { return static_cast<T*>(bytes_.reserve(size * sizeof(T) + kSlack)); }
+
+ private:
+  static constexpr int kSlack = 64;
+  Scratch bytes_;
+};
+
+// Slots [begin, begin + size), which are the positions order[begin...] where there is an order.
+struct Slots {
+  int64_t begin;
+  int64_t size;
+  const int64_t* order;
+};
+
+// Group `first_group + g` has the chunk's slots [bounds[g], bounds[g + 1]).
+struct Chunk : Slots {
+  int64_t first_group;
+  int64_t groups;
+  const int64_t* bounds;
+};
+
+template <class Work>
+void in_parallel(int64_t size, int threads, Work work) {
+  run_team(
+      size, threads, [](void* f, Spans& spans) { (*static_cast<Work*>(f))(spans); }, &work);
+}
+
+template <class T>
+void raise_to(T& shared, T value) {
+  T seen = __atomic_load_n(&shared, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(&shared, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
+inline void add_to(int64_t& shared, int64_t value) {
+  __atomic_fetch_add(&shared, value, __ATOMIC_RELAXED);
+}
+
+// For work that ignores groups.
+template <class Visit>
+void for_each_run(Spans& spans, Visit visit) {
+  for (int64_t begin, end; spans.claim(begin, end);) {
+    for (; begin < end; begin += kChunk) visit(Slots{begin, min(kChunk, end - begin), nullptr});
+  }
+}
+
+inline int64_t group_start(const Groups& groups, int64_t g) {
+  return groups.offsets ? groups.offsets[g] : g * groups.width;
+}
+
+inline int64_t first_group_from(const Groups& groups, int64_t slot) {
+  int64_t low = 0, high = groups.count;
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    if (group_start(groups, middle) < slot) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// A span owns the groups that start in it. A group larger than kChunk is a chunk of its own.
+template <class Visit>
+void for_each_chunk(const Groups& groups, Spans& spans, Visit visit) {
+  int64_t bounds[kChunk + 1];
+  int64_t dense_groups = 0;
+  if (!groups.offsets) {
+    const int64_t fit = kChunk / max<int64_t>(groups.width, 1);
+    dense_groups = min(groups.count, fit < kLanes ? max<int64_t>(fit, 1) : fit - fit % kLanes);
+    for (int64_t g = 0; g <= dense_groups; ++g) bounds[g] = g * groups.width;
+  }
+  for (int64_t begin, end; spans.claim(begin, end);) {
+    const int64_t last = end == groups.rollouts ? groups.count : first_group_from(groups, end);
+    for (int64_t first = first_group_from(groups, begin), count; first < last; first += count) {
+      const int64_t start = group_start(groups, first);
+      if (groups.offsets) {
+        const int64_t most = min(last - first, kChunk);
+        const int64_t* ends = groups.offsets + first + 1;
+        bounds[0] = 0;
+        count = 0;
+        do {
+          bounds[count + 1] = ends[count] - start;
+        } while (++count < most && ends[count] - start <= kChunk);
+      } else {
+        count = min(last - first, dense_groups);
+      }
+      visit(Chunk{{start, bounds[count], groups.order}, first, count, bounds});
+    }
+  }
+}
+
+}  // namespace tailrl::TAILRL_ISA

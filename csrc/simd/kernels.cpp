@@ -1,0 +1,8 @@
+#include "kernels.h"
+
+namespace tailrl::TAILRL_ISA {
+
+extern const Kernels kKernels = {rank,           moments,  survey, select,
+                                 group_extremes, penalize, bin,    broadcast};
+
+}  // namespace tailrl::TAILRL_ISA

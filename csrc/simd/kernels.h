@@ -1,0 +1,17 @@
+// This instruction set's entries in the Kernels table.
+#pragma once
+
+#include "vector.h"
+
+namespace tailrl::TAILRL_ISA {
+
+std::remove_pointer_t<decltype(Kernels::rank)> rank;
+std::remove_pointer_t<decltype(Kernels::moments)> moments;
+std::remove_pointer_t<decltype(Kernels::survey)> survey;
+std::remove_pointer_t<decltype(Kernels::select)> select;
+std::remove_pointer_t<decltype(Kernels::group_extremes)> group_extremes;
+std::remove_pointer_t<decltype(Kernels::penalize)> penalize;
+std::remove_pointer_t<decltype(Kernels::bin)> bin;
+std::remove_pointer_t<decltype(Kernels::broadcast)> broadcast;
+
+}  // namespace tailrl::TAILRL_ISA

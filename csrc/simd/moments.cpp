@@ -1,0 +1,195 @@
+// REINFORCE, RLOO, GRPO and MaxRL, which are all (reward - mean) * scale.
+//
+// A chunk is widened to float64, with NaN for the rollouts that are left out, and each group is
+// then summed in cache. Rewards are taken relative to one of the group's own, which gives exact
+// zeros for equal rewards and loses nothing to a large offset.
+#include "access.h"
+#include "kernels.h"
+
+namespace tailrl::TAILRL_ISA {
+namespace {
+
+// The vectors of one group. visit(i, x, kept) may write a whole vector at i: groups go in order, so
+// the next one overwrites the excess.
+struct Group {
+  const double* values;
+  int64_t begin, end;
+
+  template <class Visit>
+  TAILRL_INLINE void for_each(Visit visit) const {
+    int64_t i = begin;
+    for (; i + kLanes <= end; i += kLanes) {
+      const F64 x = load<F64>(values + i);
+      visit(i, x, x == x);
+    }
+    if (i < end) {
+      const F64 x = load<F64>(values + i);
+      visit(i, x, (x == x) & (lane_numbers() < static_cast<double>(end - i)));
+    }
+  }
+
+  template <bool Compensated, class Term>
+  TAILRL_INLINE double sum(Term term) const {
+    Sum<Compensated> total;
+    for_each([&](int64_t i, F64 x, auto kept) { total.add(kept ? term(i, x) : 0); });
+    return sum_lanes(total.value())[0];
+  }
+};
+
+// `Wide` is for float64 results, whose sums need compensating and whose squares can overflow.
+template <bool Wide>
+class Normalizer {
+ public:
+  Normalizer(const Array& rewards, const Array& grad, const Groups& groups,
+             const MomentOptions& options)
+      : rewards_(rewards), grad_array_(grad), groups_(groups), options_(options) {}
+
+  // Returns whether the chunk has a bad group.
+  bool run(const Chunk& chunk, Output out) {
+    const uint8_t* keep = read(groups_.mask, chunk, mask_buffer_);
+    const double* values = value_buffer_.reserve(chunk.size);
+    const bool suspect = widen(chunk, keep);
+    results_ = result_buffer_.reserve(chunk.size);
+    if (grad_array_.data) {
+      grad_ = grad_buffer_.reserve(chunk.size);
+      __builtin_memcpy(grad_, read(grad_array_, chunk, raw_grad_), chunk.size * sizeof(double));
+    }
+    Lookahead lookahead(rewards_, chunk);
+    for (int64_t g = 0; g < chunk.groups; ++g) {
+      const Group group{values, chunk.bounds[g], chunk.bounds[g + 1]};
+      lookahead.advance(group.end - group.begin);
+      normalize(group, reader_.pivot(g), keep != nullptr);
+    }
+    for (int64_t g = 0; suspect && g < chunk.groups; ++g) {
+      bool bad = false;
+      for (int64_t i = chunk.bounds[g]; i < chunk.bounds[g + 1]; ++i) {
+        bad |= (!keep || keep[i]) && values[i] != values[i];
+      }
+      if (bad) poison(results_, chunk, g, keep);
+    }
+    write(results_, chunk, out);
+    return suspect;
+  }
+
+ private:
+  bool widen(const Chunk& chunk, const uint8_t* __restrict keep) {
+    const double* __restrict raw = reader_.read(rewards_, chunk, keep);
+    double* __restrict values = value_buffer_.reserve(chunk.size);
+    const double high = largest_value(rewards_.dtype);
+    int64_t bad = 0;
+    auto copy = [&](int64_t begin, int64_t end, double low, auto is_kept) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t good = -int64_t{(raw[i] >= low) & (raw[i] <= high)};
+        const int64_t kept = -int64_t{is_kept(i)};
+        bad |= kept & ~good;
+        values[i] = bit_cast<double>(bit_cast<int64_t>(raw[i]) | ~(kept & good));
+      }
+    };
+    auto copy_range = [&](int64_t begin, int64_t end, double low) {
+      if (keep) return copy(begin, end, low, [&](int64_t i) { return keep[i] != 0; });
+      copy(begin, end, low, [](int64_t) { return true; });
+    };
+    if (options_.estimator != Estimator::kMaxrl) {
+      copy_range(0, chunk.size, -high);
+    } else if (rewards_.dtype != DType::kI64) {
+      copy_range(0, chunk.size, 0);
+    } else {  // These are relative to their pivots, and only the integers have the exact sign.
+      copy_range(0, chunk.size, -high);
+      const int64_t* integers = read(rewards_, chunk, integer_buffer_);
+      for (int64_t i = 0; i < chunk.size; ++i) {
+        if (integers[i] < 0 && (!keep || keep[i])) values[i] = kNaN, bad = 1;
+      }
+    }
+    return bad != 0;
+  }
+
+  TAILRL_INLINE void normalize(const Group& group, double pivot, bool masked) {
+    int64_t first = group.begin;
+    while (first < group.end && group.values[first] != group.values[first]) ++first;
+    const double anchor = first < group.end ? group.values[first] : 0;
+    const double n = masked ? group.sum<false>([](int64_t, F64) { return splat(1); })
+                            : static_cast<double>(group.end - group.begin);
+    const double share = 1 / max(n, 1.0);
+    const double shift = group.sum<Wide>([&](int64_t, F64 x) { return x - anchor; }) * share;
+    auto deviation = [&](F64 x) { return (x - anchor) - shift; };
+
+    // The result is deviation / divisor, and 0 for a divisor of 0.
+    double divisor = 1, std = 0;
+    const double freedom = n - options_.correction;
+    if (options_.estimator == Estimator::kRloo) {
+      divisor = (n - 1) * share;
+    } else if (options_.estimator == Estimator::kMaxrl) {
+      divisor = group.sum<Wide>([&](int64_t, F64 x) { return x + pivot; }) * share;
+    } else if (options_.estimator == Estimator::kGrpo) {
+      std = freedom > 0 ? standard_deviation(group, deviation, freedom) : 0;
+      divisor = freedom > 0 ? std + options_.eps : 0;
+    }
+    const bool live = divisor > 0 && n > 1;
+    const double inverse = live ? 1 / divisor : 0;
+    auto scaled = [&](F64 x) { return Wide && live ? x / divisor : x * inverse; };
+    auto emit = [&](auto result) {
+      group.for_each([&](int64_t i, F64 x, auto kept) {
+        store(results_ + i, kept ? scaled(result(i, x)) + 0.0 : 0);  // -0 becomes 0.
+      });
+    };
+    if (!grad_) return emit([&](int64_t, F64 x) { return deviation(x); });
+
+    // The gradient has one term through the deviation and one through the divisor.
+    auto grad = [&](int64_t i) { return load<F64>(grad_ + i); };
+    const double mean_grad = group.sum<Wide>([&](int64_t i, F64) { return grad(i); }) * share;
+    const double pull = group.sum<Wide>(
+        [&](int64_t i, F64 x) { return (grad(i) - mean_grad) * scaled(deviation(x)); });
+    const double flat = options_.estimator == Estimator::kMaxrl ? pull * share : 0;
+    emit([&](int64_t i, F64 x) {
+      const F64 centred = grad(i) - mean_grad - flat;
+      return std > 0 ? centred - deviation(x) / std * (pull / freedom) : centred;
+    });
+  }
+
+  template <class Deviation>
+  static TAILRL_INLINE double standard_deviation(const Group& group, Deviation deviation,
+                                                 double freedom) {
+    double unit = 1;
+    if constexpr (Wide) {
+      F64 largest = splat(0x1p-1000);
+      group.for_each([&](int64_t, F64 x, auto kept) {
+        largest = max(largest, kept ? max(deviation(x), -deviation(x)) : 0);
+      });
+      unit = max_lanes(largest)[0];
+    }
+    const double squares = group.sum<Wide>([&, per_unit = 1 / unit](int64_t, F64 x) {
+      const F64 d = deviation(x) * per_unit;
+      return d * d;
+    });
+    return unit * __builtin_sqrt(squares / freedom);
+  }
+
+  const Array &rewards_, &grad_array_;
+  const Groups& groups_;
+  const MomentOptions options_;
+  double *grad_ = nullptr, *results_ = nullptr;
+  WideReader reader_;
+  Buffer<uint8_t> mask_buffer_;
+  Buffer<int64_t> integer_buffer_;
+  Buffer<double> value_buffer_, raw_grad_, grad_buffer_, result_buffer_;
+};
+
+}  // namespace
+
+bool moments(const Array& rewards, const Array& grad, const Groups& groups,
+             const MomentOptions& options, Output out, int threads) {
+  bool bad = false;
+  in_parallel(groups.rollouts, threads, [&](Spans& spans) {
+    auto drain = [&](auto&& normalizer) {
+      for_each_chunk(groups, spans, [&](const Chunk& c) { raise_to(bad, normalizer.run(c, out)); });
+    };
+    if (out.wide) {
+      drain(Normalizer<true>(rewards, grad, groups, options));
+    } else {
+      drain(Normalizer<false>(rewards, grad, groups, options));
+    }
+  });
+  return bad;
+}
+
+}  // namespace tailrl::TAILRL_ISA

@@ -1,0 +1,265 @@
+// TailRL, PKPO and Best-of-k: sort, scan with rank weights, scatter.
+//
+// Small groups take one SIMD lane each, so that sorting them needs no shuffle; ragged ones are
+// first lined up by size, so that a tile is not much taller than its groups. A larger group is
+// spread over all lanes.
+#include "kernels.h"
+#include "network.h"
+#include "rank_keys.h"
+#include "rank_scan.h"
+
+namespace tailrl::TAILRL_ISA {
+namespace {
+
+constexpr int64_t kLaneGroup = 128;  // The largest group that keeps to one lane.
+constexpr int64_t kCachedWeights = 16;
+static_assert(kLaneGroup >= 8 * kLanes, "a shared tile needs at least 8 rows");
+
+enum class Pass { kAdvantages, kGradients, kBestOfK };
+
+struct Job {
+  const Array& rewards;
+  const Array& grad;
+  const Groups& groups;
+  const RankOptions& options;
+  Output out;
+};
+
+int64_t round_up(int64_t x, int64_t step) { return (x + step - 1) / step * step; }
+int64_t power_of_two_from(int64_t x) { return int64_t{2} << (63 - __builtin_clzll(x - 1)); }
+
+// One thread's work and scratch.
+template <class Row, Pass P>
+class Ranker {
+  using Value = typename Row::Value;
+  using Code = typename Row::Code;
+  static constexpr bool kStable = P == Pass::kGradients;
+
+ public:
+  explicit Ranker(const Job& job) : job_(job), options_(job.options) {
+    for (int64_t i = 0; i < options_.k_count; ++i) largest_k_ = max(largest_k_, options_.ks[i]);
+  }
+
+  // Returns whether the chunk has a bad group.
+  bool run(const Chunk& chunk) {
+    chunk_ = &chunk;
+    keep_ = read(job_.groups.mask, chunk, mask_buffer_);
+    suspect_ = encode();
+    if constexpr (P != Pass::kBestOfK) results_ = result_buffer_.reserve(chunk.size + 1);
+    if constexpr (P == Pass::kGradients) load_grad();
+    lookahead_ = Lookahead(job_.rewards, chunk);
+    mask_lookahead_ = Lookahead(job_.groups.mask, chunk);
+    visit_groups();
+    const bool bad = suspect_ && poison_bad_groups();
+    if constexpr (P != Pass::kBestOfK) write(results_ + 1, chunk, job_.out);
+    return bad;
+  }
+
+ private:
+  int64_t size_of(int64_t g) const { return chunk_->bounds[g + 1] - chunk_->bounds[g]; }
+
+  bool encode() {
+    const int64_t size = chunk_->size;
+    const Value* __restrict values;
+    if constexpr (Row::kWide) {
+      values = wide_reader_.read(job_.rewards, *chunk_, keep_);
+    } else {
+      values = read(job_.rewards, *chunk_, value_buffer_);
+    }
+    // A tile reads as many codes for each lane as its largest group has, and masks the excess.
+    Code* __restrict codes = codes_ = code_buffer_.reserve(size + kLaneGroup);
+    int32_t bad = 0;
+    if (const uint8_t* __restrict keep = keep_) {
+      for (int64_t i = 0; i < size; ++i) codes[i] = Row::encode(values[i], keep[i] != 0, bad);
+    } else {
+      for (int64_t i = 0; i < size; ++i) codes[i] = Row::encode(values[i], true, bad);
+    }
+    return bad != 0;
+  }
+
+  void load_grad() {
+    grad_ = grad_buffer_.reserve(chunk_->size + 1);
+    grad_[0] = 0;
+    if (chunk_->size == 0) return;
+    __builtin_memcpy(grad_ + 1, read(job_.grad, *chunk_, value_buffer_),
+                     chunk_->size * sizeof(Value));
+  }
+
+  void visit_groups() {
+    const int64_t count = chunk_->groups;
+    if (!job_.groups.offsets) {
+      if (job_.groups.width <= kLaneGroup) return visit_lanes(count, [](int64_t i) { return i; });
+      for (int64_t g = 0; g < count; ++g) visit_shared(g);
+      return;
+    }
+    // A counting sort by height, in steps of 4 rows. The last class is the large groups.
+    constexpr int64_t kLarge = kLaneGroup / 4 + 1;
+    auto class_of = [&](int64_t g) { return min((size_of(g) + 3) >> 2, kLarge); };
+    int32_t next[kLarge + 2] = {}, by_size[kChunk];
+    for (int64_t g = 0; g < count; ++g) ++next[class_of(g) + 1];
+    for (int64_t c = 0; c < kLarge; ++c) next[c + 1] += next[c];
+    const int64_t small = next[kLarge];
+    for (int64_t g = 0; g < count; ++g) by_size[next[class_of(g)]++] = static_cast<int32_t>(g);
+    // Tallest first, so that the tile with lanes to spare is the cheapest.
+    visit_lanes(small, [&](int64_t i) { return by_size[small - 1 - i]; });
+    for (int64_t i = small; i < count; ++i) visit_shared(by_size[i]);
+  }
+
+  // Lanes to spare repeat the last group, and write the same results again.
+  template <class GroupAt>
+  void visit_lanes(int64_t count, GroupAt group_at) {
+    Row* const rows = row_buffer_.reserve(kLaneGroup);
+    const int64_t* const bounds = chunk_->bounds;
+    for (int64_t first = 0; first < count; first += kLanes) {
+      int64_t group[kLanes], begin[kLanes], end[kLanes];
+      unroll<kLanes>([&](auto lane) {
+        group[lane] = group_at(min(first + lane, count - 1));
+        begin[lane] = bounds[group[lane]];
+        end[lane] = bounds[group[lane] + 1];
+      });
+      const int64_t tallest = max<int64_t>(end[0] - begin[0], 1), used = round_up(tallest, 4);
+      Row::template load_groups<kStable>(codes_, begin, end, rows, used);
+      sort(rows, used <= kRegisterRows ? used : power_of_two_from(used), used);
+      const F64 sizes = build<F64>([&](int l) { return static_cast<double>(end[l] - begin[l]); });
+      finish(Tile<Row, false>{rows, job_.groups.offsets ? used : tallest, sizes}, group);
+    }
+  }
+
+  void visit_shared(int64_t g) {
+    const int64_t used = round_up(size_of(g), 4 * kLanes) / kLanes, size = power_of_two_from(used);
+    Row* const rows = row_buffer_.reserve(size);
+    Row::template load_group<kStable>(codes_, chunk_->bounds[g], chunk_->bounds[g + 1], rows, used);
+    sort(rows, size, used);
+    merge_lanes(rows, size);
+    int64_t group[kLanes];
+    for (int64_t& lane : group) lane = g;
+    finish(Tile<Row, true>{rows, size, splat(static_cast<double>(size_of(g)))}, group);
+  }
+
+  TAILRL_INLINE void sort(Row* rows, int64_t size, int64_t used) {
+    lookahead_.advance(used * kLanes);
+    mask_lookahead_.advance(used * kLanes);
+    for (int64_t r = used; r < size; ++r) rows[r] = Row::padding();
+    sort_lanes(rows, size, used);
+  }
+
+  template <bool Shared>
+  TAILRL_INLINE void finish(Tile<Row, Shared> tile, const int64_t* group) {
+    if (keep_) {
+      F64 kept = {};
+      for (int64_t r = 0; r < tile.size; ++r) kept += tile.rows[r].is_kept() ? splat(1) : F64{};
+      tile.n = tile.group_sum(kept);
+    }
+    if (largest_k_ > 0) suspect_ |= !same_lanes(max(tile.n, splat(double(largest_k_))), tile.n);
+    F64 pivot = {};
+    if constexpr (Row::kWide) pivot = build<F64>([&](int l) { return wide_reader_.pivot(group[l]); });
+
+    if constexpr (P == Pass::kBestOfK) {
+      for (int64_t i = 0; i < options_.k_count; ++i) {
+        Weights& weights = weights_[i % kCachedWeights];
+        weights.update(tile, options_, options_.ks[i]);
+        const F64 best = best_of_k(tile, weights, pivot);
+        for (int lane = 0; lane < (Shared ? 1 : kLanes); ++lane) put(group[lane], i, best[lane]);
+      }
+    } else {
+      Weights& weights = weights_[0];
+      weights.update(tile, options_, largest_k_);
+      if constexpr (P == Pass::kGradients) {
+        scan_gradients(tile, weights, options_.center, grad_, incoming_.reserve(tile.size),
+                       results_);
+      } else if (keep_) {
+        scan_advantages<true>(tile, weights, options_.center, pivot, results_);
+      } else {
+        scan_advantages<false>(tile, weights, options_.center, pivot, results_);
+      }
+    }
+  }
+
+  TAILRL_INLINE void put(int64_t g, int64_t column, double value) {
+    const int64_t at = (chunk_->first_group + g) * options_.k_count + column;
+    if (job_.out.wide) {
+      static_cast<double*>(job_.out.data)[at] = value;
+    } else {
+      static_cast<float*>(job_.out.data)[at] = static_cast<float>(value);
+    }
+  }
+
+  // The rare path, which keeps bad values out of the loops above.
+  bool poison_bad_groups() {
+    bool any = false;
+    for (int64_t g = 0; g < chunk_->groups; ++g) {
+      int64_t n = 0;
+      bool bad = false;
+      for (int64_t i = chunk_->bounds[g]; i < chunk_->bounds[g + 1]; ++i) {
+        const bool kept = !keep_ || keep_[i];
+        n += kept;
+        bad |= kept && codes_[i] == Row::kLeftOut;
+      }
+      if (!bad && (n >= largest_k_ || (n == 0 && P != Pass::kBestOfK))) continue;
+      any = true;
+      if constexpr (P == Pass::kBestOfK) {
+        for (int64_t i = 0; i < options_.k_count; ++i) put(g, i, kNaN);
+      } else {
+        poison(results_ + 1, *chunk_, g, keep_);
+      }
+    }
+    return any;
+  }
+
+  const Job& job_;
+  const RankOptions options_;
+  int64_t largest_k_ = 0;
+
+  const Chunk* chunk_ = nullptr;
+  const uint8_t* keep_ = nullptr;
+  Code* codes_ = nullptr;
+  Value *grad_ = nullptr, *results_ = nullptr;  // Both indexed by slot, from 1.
+  bool suspect_ = false;
+  Lookahead lookahead_, mask_lookahead_;
+
+  WideReader wide_reader_;
+  Buffer<uint8_t> mask_buffer_;
+  Buffer<Value> value_buffer_, grad_buffer_, result_buffer_;
+  Buffer<Code> code_buffer_;
+  Buffer<Row> row_buffer_;
+  Buffer<F64> incoming_;
+  Weights weights_[P == Pass::kBestOfK ? kCachedWeights : 1];
+};
+
+template <class Row, Pass P>
+bool run_pass(const Job& job, int threads) {
+  bool bad = false;
+  in_parallel(job.groups.rollouts, threads, [&](Spans& spans) {
+    Ranker<Row, P> ranker(job);
+    for_each_chunk(job.groups, spans, [&](const Chunk& chunk) { raise_to(bad, ranker.run(chunk)); });
+  });
+  return bad;
+}
+
+template <class Row>
+bool run_job(const Job& job, int threads) {
+  if (job.options.best_of_k) return run_pass<Row, Pass::kBestOfK>(job, threads);
+  if (job.grad.data) return run_pass<Row, Pass::kGradients>(job, threads);
+  return run_pass<Row, Pass::kAdvantages>(job, threads);
+}
+
+// Packed keys have 31 bits for a slot.
+bool slots_fit(const Groups& groups) {
+  constexpr int64_t kMost = INT32_MAX - kChunk;
+  if (groups.rollouts <= kMost) return true;
+  for (int64_t g = 0; g < (groups.offsets ? groups.count : 1); ++g) {
+    if (group_start(groups, g + 1) - group_start(groups, g) > kMost) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+bool rank(const Array& rewards, const Array& grad, const Groups& groups, const RankOptions& options,
+          Output out, int threads) {
+  const Job job{rewards, grad, groups, options, out};
+  return fits_float32(rewards.dtype) && slots_fit(groups) ? run_job<PackedRow>(job, threads)
+                                                          : run_job<WideRow>(job, threads);
+}
+
+}  // namespace tailrl::TAILRL_ISA

@@ -1,0 +1,189 @@
+// What happens after the sort: rank weights, and the scans that turn sorted rewards into
+// advantages, gradients and Best-of-k. All arithmetic is float64.
+#pragma once
+
+#include "access.h"
+
+namespace tailrl::TAILRL_ISA {
+
+// Sorted rows. Each lane is a group of its own or, when `Shared`, a stretch of the one group. The
+// scans are written for lanes; the members below add what has to cross them.
+template <class Row, bool Shared>
+struct Tile {
+  const Row* rows;
+  int64_t size;
+  F64 n;  // Kept rollouts in the lane's group.
+
+  // The rank, from 0, in row 0.
+  TAILRL_INLINE F64 first_rank() const {
+    return Shared ? lane_numbers() * static_cast<double>(size) : F64{};
+  }
+
+  TAILRL_INLINE F64 group_sum(F64 v) const { return Shared ? sum_lanes(v) : v; }
+
+  // Folds the lanes that come before each lane (Step = 1) or after it (Step = -1), in order.
+  template <int Step, class Op>
+  TAILRL_INLINE F64 carry(F64 totals, F64 start, Op op) const {
+    if constexpr (Shared) {
+      for (int lane = Step > 0 ? 0 : kLanes - 1, i = 1; i < kLanes; ++i, lane += Step) {
+        start[lane + Step] = op(start[lane], totals[lane]);
+      }
+    }
+    return start;
+  }
+
+  TAILRL_INLINE F64 value_at(F64 ranks) const {
+    if constexpr (Shared) {
+      const auto rank = static_cast<int64_t>(ranks[0]);
+      return splat(rows[rank & (size - 1)].value(static_cast<int>(rank >> __builtin_ctzll(size))));
+    } else {
+      return build<F64>([&](int l) { return rows[static_cast<int32_t>(ranks[l])].value(l); });
+    }
+  }
+
+  TAILRL_INLINE F64 lowest() const { return Shared ? splat(rows[0].value(0)) : rows[0].value(); }
+
+  // The reward ranked just below row 0, or row 0's own where there is none.
+  TAILRL_INLINE F64 below_first_row() const {
+    if constexpr (!Shared) return lowest();
+    return build<F64>([&](int l) { return l ? rows[size - 1].value(l - 1) : rows[0].value(0); });
+  }
+};
+
+// The weight c of every row, times N where asked, and zero from rank N on. Tiles mostly have the
+// sizes of the tile before, and then the table is reused.
+class Weights {
+ public:
+  template <class Row, bool Shared>
+  TAILRL_INLINE void update(const Tile<Row, Shared>& tile, const RankOptions& options, int64_t k) {
+    const int64_t shape = Shared ? -tile.size : tile.size;
+    if (shape == shape_ && k == k_ && same_lanes(tile.n, n_)) return;
+    shape_ = shape, k_ = k, n_ = tile.n;
+    rows = buffer_.reserve(tile.size);
+    const F64 n = max(tile.n, splat(1)), scale = options.scale_by_group_size ? n : splat(1);
+    if (k == 0) {
+      fill_tail(tile, scale, fewest_survivors(n, options.min_tail_probability));
+    } else {
+      fill_binomial(tile, scale / n, static_cast<double>(k));
+    }
+  }
+
+  F64* rows = nullptr;
+  F64 lowest = {};    // The weight of the lowest rank.
+  F64 top_rank = {};  // The highest rank, from 0, that has a weight.
+
+ private:
+  // The least s >= 1 for which s / n < floor is false. The product is only a guess at it.
+  static TAILRL_INLINE F64 fewest_survivors(F64 n, double floor) {
+    if (floor == 0) return splat(1);
+    const F64 guess = (floor * n + 0x1p52) - 0x1p52;
+    return max(guess / n < floor ? guess + 1 : guess, splat(1));
+  }
+
+  template <class Row, bool Shared>
+  void fill_tail(const Tile<Row, Shared>& tile, F64 scale, F64 fewest) {
+    F64 survivors = tile.n - tile.first_rank();
+    for (int64_t r = 0; r < tile.size; ++r, survivors -= 1) {
+      rows[r] = survivors >= fewest ? scale / survivors : 0;
+    }
+    lowest = tile.n > 0 ? (Shared ? splat(rows[0][0]) : rows[0]) : 0;
+    top_rank = max(tile.n - fewest, F64{});
+  }
+
+  // C(j - 1, k - 1) / C(N, k) is k / N at the top, and each step down multiplies it by
+  // (j - k) / (j - 1). No binomial is ever formed, so none can overflow.
+  template <class Row, bool Shared>
+  void fill_binomial(const Tile<Row, Shared>& tile, F64 scale, double k) {
+    F64 j = tile.first_rank() + static_cast<double>(tile.size), product = splat(1);
+    for (int64_t r = tile.size - 1; r >= 0; --r, j -= 1) {
+      rows[r] = j <= tile.n ? product : 0;
+      product *= j <= tile.n ? max(j - k, F64{}) / max(j - 1, splat(1)) : 1;
+      product = product < 0x1p-1022 ? 0 : product;  // Subnormals are slow, and would stick.
+    }
+    const F64 top = tile.template carry<-1>(product, splat(1), [](auto a, auto b) { return a * b; });
+    for (int64_t r = 0; r < tile.size; ++r) rows[r] *= top * (k * scale);
+    top_rank = max(tile.n - 1, F64{});
+  }
+
+  Buffer<F64> buffer_;
+  F64 n_ = {};
+  int64_t shape_ = 0, k_ = 0;
+};
+
+template <bool Stable, class Row>
+TAILRL_INLINE void scatter(const Row& row, F64 values, typename Row::Value* results) {
+  const auto narrow = __builtin_convertvector(values, Vector<typename Row::Value>);
+  unroll<kLanes>([&](auto lane) { results[row.template slot<Stable>(lane)] = narrow[int{lane}]; });
+}
+
+// The mean of omega is (highest reward that counts) / N, so centring only moves the start of the
+// sum. Starting from a difference of rewards gives exact zeros for equal ones, at any offset.
+template <bool Masked, class Row, bool Shared>
+TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, const Weights& weights,
+                                   bool center, F64 pivot, typename Row::Value* results) {
+  const Row* const rows = tile.rows;
+  const F64* const weight = weights.rows;
+  auto scan = [&](auto emit) {
+    Sum<Row::kWide> sum;
+    F64 below = tile.below_first_row();
+    for (int64_t r = 0, size = tile.size; r < size; ++r) {
+      const F64 value = rows[r].value();
+      sum.add((value - below) * weight[r]);
+      below = value;
+      emit(rows[r], sum.value());
+    }
+    return sum.value();
+  };
+  F64 start = (tile.lowest() + (center ? -tile.value_at(weights.top_rank) : pivot)) * weights.lowest;
+  if constexpr (Shared) {
+    // A lane starts on the very bits that the lane before ends on, so ties survive the boundary.
+    const F64 totals = scan([](const Row&, F64) {});
+    start = tile.template carry<1>(totals, start, [](auto a, auto b) { return a + b; });
+  }
+  scan([&](const Row& row, F64 sum) {
+    scatter<false>(row, Masked ? (row.is_kept() ? start + sum : 0) : start + sum, results);
+  });
+}
+
+// With S(j) the sum of the incoming gradient from rank j up, the gradient at rank j is
+// c(j) S(j) - c(j + 1) S(j + 1). `incoming` is scratch for one vector per row.
+template <class Row, bool Shared>
+TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, const Weights& weights,
+                                  bool center, const typename Row::Value* grad, F64* incoming,
+                                  typename Row::Value* results) {
+  Sum<Row::kWide> total;
+  for (int64_t r = 0; r < tile.size; ++r) {
+    const Row& row = tile.rows[r];
+    const F64 g = build<F64>([&](int l) { return double{grad[row.template slot<true>(l)]}; });
+    incoming[r] = row.is_kept() ? g : 0;
+    total.add(incoming[r]);
+  }
+  const F64 mean = center ? tile.group_sum(total.value()) / max(tile.n, splat(1)) : F64{};
+  const F64 kept = min(max(tile.n - tile.first_rank(), F64{}), splat(double(tile.size)));
+  const F64 later = tile.template carry<-1>(total.value() - kept * mean, F64{},
+                                            [](auto a, auto b) { return a + b; });
+  F64 above = {};
+  if constexpr (Shared) {
+    above = later * build<F64>([&](int l) { return l + 1 < kLanes ? weights.rows[0][l + 1] : 0; });
+  }
+  Sum<Row::kWide> suffix;
+  for (int64_t r = tile.size - 1; r >= 0; --r) {
+    const auto is_kept = tile.rows[r].is_kept();
+    suffix.add(is_kept ? incoming[r] - mean : 0);
+    const F64 here = weights.rows[r] * (later + suffix.value());
+    scatter<true>(tile.rows[r], is_kept ? here - above : 0, results);
+    above = here;
+  }
+}
+
+// Summed by parts, Best-of-k is the mean of the sorted rewards under the binomial weights. Holding
+// it within their range makes it exact when they are all equal.
+template <class Row, bool Shared>
+TAILRL_INLINE F64 best_of_k(const Tile<Row, Shared>& tile, const Weights& weights, F64 pivot) {
+  Sum<Row::kWide> sum;
+  for (int64_t r = 0; r < tile.size; ++r) sum.add((tile.rows[r].value() + pivot) * weights.rows[r]);
+  return min(max(tile.group_sum(sum.value()), tile.lowest() + pivot),
+             tile.value_at(weights.top_rank) + pivot);
+}
+
+}  // namespace tailrl::TAILRL_ISA

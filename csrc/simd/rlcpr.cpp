@@ -1,0 +1,145 @@
+// RLCPR's two passes over the batch: each group's extremes, then the gate and the penalty. Between
+// them the caller selects the thresholds. Every comparison is on keys, so none is rounded.
+#include "access.h"
+#include "kernels.h"
+
+namespace tailrl::TAILRL_ISA {
+namespace {
+
+struct Extremes {
+  int64_t low, high;  // Both kNoKey when there are no keys.
+};
+
+TAILRL_INLINE Extremes extremes_of(const int64_t* keys, int64_t size) {
+  // Without its sign bit, kNoKey is the largest key of all.
+  I64 low = I64{} + INT64_MAX, high = I64{} + kNoKey;
+  auto take = [&](I64 v) { low = min(low, v & INT64_MAX), high = max(high, v); };
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) take(load<I64>(keys + i));
+  const I64 lanes = build<I64>([](int lane) { return int64_t{lane}; });
+  if (i < size) take(load<I64>(keys + i) | (lanes >= size - i));
+  const int64_t largest = across_lanes(high, [](I64 a, I64 b) { return max(a, b); })[0];
+  return {min(across_lanes(low, [](I64 a, I64 b) { return min(a, b); })[0], largest), largest};
+}
+
+// The difference of the values behind two keys, high >= low.
+TAILRL_INLINE double difference(int64_t high, int64_t low, bool floats) {
+  return floats ? bit_cast<double>(high) - bit_cast<double>(low) : static_cast<double>(high - low);
+}
+
+template <class T>
+bool penalize_as(const Array& base, const Array& lengths, const Groups& groups,
+                 GroupExtremes extremes, Gate gate, Output out, uint8_t* gated, Spans& spans) {
+  Buffer<T> base_buffer, reward_buffer;
+  Buffer<uint8_t> mask_buffer, gated_buffer;
+  KeyReader length_reader;
+  const auto largest = static_cast<T>(largest_value(base.dtype));
+  const bool floats = is_float(lengths.dtype);
+  int32_t bad = 0;
+  for_each_chunk(groups, spans, [&](const Chunk& chunk) {
+    const uint8_t* keep = read(groups.mask, chunk, mask_buffer);
+    const T* __restrict values = read(base, chunk, base_buffer);
+    T* __restrict rewards = reward_buffer.reserve(chunk.size);
+    uint8_t* open = gated_buffer.reserve(chunk.size);
+    const int64_t size = chunk.size;
+    if (keep) {
+      for (int64_t i = 0; i < size; ++i) {
+        const T value = values[i];
+        rewards[i] = keep[i] ? value : 0;
+      }
+    } else {
+      for (int64_t i = 0; i < size; ++i) rewards[i] = values[i];
+    }
+    int32_t chunk_bad = 0;
+    for (int64_t i = 0; i < size; ++i) chunk_bad |= !(max(rewards[i], -rewards[i]) <= largest);
+    bad |= chunk_bad;
+    __builtin_memset(open, 0, size);
+
+    for (int64_t g = 0; g < chunk.groups; ++g) {
+      const int64_t group = chunk.first_group + g, shortest = extremes.shortest[group];
+      if (shortest <= gate.length_key || extremes.range[group] >= gate.range_key) continue;
+      const int64_t begin = chunk.bounds[g], count = chunk.bounds[g + 1] - begin;
+      const int64_t* keys = length_reader.read(lengths, {chunk.begin + begin, count, chunk.order},
+                                               keep ? keep + begin : nullptr,
+                                               largest_value(lengths.dtype));
+      const double span = max(difference(extremes.longest[group], shortest, floats), 1.0);
+      for (int64_t i = 0; i < count; ++i) {
+        if (keys[i] == kNoKey) continue;
+        const double share = difference(keys[i], shortest, floats) / span;
+        rewards[begin + i] = static_cast<T>(rewards[begin + i] - gate.strength * share);
+        open[begin + i] = 1;
+      }
+    }
+    for (int64_t g = 0; chunk_bad && g < chunk.groups; ++g) {
+      bool group_bad = false;
+      for (int64_t i = chunk.bounds[g]; i < chunk.bounds[g + 1]; ++i) {
+        group_bad |= (!keep || keep[i]) && !(max(values[i], -values[i]) <= largest);
+      }
+      if (group_bad) poison(rewards, chunk, g, keep);
+    }
+    for (int64_t g = 0; g < chunk.groups; ++g) {
+      if (extremes.range[chunk.first_group + g] != kBadKey) continue;
+      poison(rewards, chunk, g, keep);
+    }
+    write(rewards, chunk, out);
+    write(open, chunk, gated);
+  });
+  return bad != 0;
+}
+
+}  // namespace
+
+// The survey is that of the lengths; `bad` covers the posteriors too. Ranges are rounded to
+// the result's type.
+Survey group_extremes(const Array& posteriors, const Array& lengths, const Groups& groups,
+                      GroupExtremes extremes, bool wide, int threads) {
+  Survey survey{0, kNoKey, false};
+  const bool floats = is_float(posteriors.dtype);
+  in_parallel(groups.rollouts, threads, [&](Spans& spans) {
+    KeyReader posterior_reader, length_reader;
+    Buffer<uint8_t> mask_buffer;
+    int64_t kept = 0, longest = kNoKey;
+    for_each_chunk(groups, spans, [&](const Chunk& chunk) {
+      const uint8_t* keep = read(groups.mask, chunk, mask_buffer);
+      const int64_t* p = posterior_reader.read(posteriors, chunk, keep, 1);
+      const int64_t* l = length_reader.read(lengths, chunk, keep, largest_value(lengths.dtype));
+      Lookahead next_posteriors(posteriors, chunk), next_lengths(lengths, chunk);
+      int64_t left_out = 0;
+      for (int64_t i = 0; keep && i < chunk.size; ++i) left_out += keep[i] == 0;
+      kept += chunk.size - left_out;
+      for (int64_t g = 0; g < chunk.groups; ++g) {
+        const int64_t begin = chunk.bounds[g], size = chunk.bounds[g + 1] - begin;
+        next_posteriors.advance(size);
+        next_lengths.advance(size);
+        const Extremes length = extremes_of(l + begin, size), posterior = extremes_of(p + begin, size);
+        const double exact = difference(posterior.high, posterior.low, floats);
+        const double range = wide ? exact : static_cast<float>(exact);
+        const int64_t group = chunk.first_group + g;
+        extremes.shortest[group] = length.low;
+        extremes.longest[group] = length.high;
+        extremes.range[group] = posterior.high == kNoKey ? kNoKey : bit_cast<int64_t>(range);
+        longest = max(longest, length.high);
+        if (!posterior_reader.bad && !length_reader.bad) continue;
+        for (int64_t i = begin; i < begin + size; ++i) {
+          if ((!keep || keep[i]) && (p[i] | l[i]) < 0) extremes.range[group] = kBadKey;
+        }
+      }
+    });
+    add_to(survey.count, kept);
+    raise_to(survey.largest, longest);
+    raise_to(survey.bad, posterior_reader.bad || length_reader.bad);
+  });
+  return survey;
+}
+
+bool penalize(const Array& base, const Array& lengths, const Groups& groups, GroupExtremes extremes,
+              Gate gate, Output out, uint8_t* gated, int threads) {
+  bool bad = false;
+  const auto run = fits_float32(base.dtype) && !out.wide ? penalize_as<float> : penalize_as<double>;
+  in_parallel(groups.rollouts, threads, [&](Spans& spans) {
+    raise_to(bad, run(base, lengths, groups, extremes, gate, out, gated, spans));
+  });
+  return bad;
+}
+
+}  // namespace tailrl::TAILRL_ISA

@@ -1,0 +1,158 @@
+// SIMD vectors of TAILRL_VECTOR_BYTES bytes, on the compiler's vector extensions.
+//
+// Everything in this folder is compiled once per instruction set, inside namespace TAILRL_ISA. It
+// calls no function template of the standard library: the linker keeps one copy of each, and could
+// hand an AVX-512 copy to the baseline path.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "../arguments.h"
+
+#define TAILRL_INLINE inline __attribute__((always_inline))
+
+namespace tailrl::TAILRL_ISA {
+
+constexpr int kLanes = TAILRL_VECTOR_BYTES / 8;
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * Lanes)));
+};
+template <class T, int Lanes = kLanes>
+using Vector = typename VectorOf<T, Lanes>::type;
+
+using F64 = Vector<double>;
+using I64 = Vector<int64_t>;
+using Words = Vector<int32_t, 2 * kLanes>;
+
+template <class To, class From>
+TAILRL_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V, class T>
+TAILRL_INLINE V load(const T* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V, class T>
+TAILRL_INLINE void store(T* to, V v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+template <class T>
+TAILRL_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+TAILRL_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class F, int... I>
+TAILRL_INLINE void unroll(F f, std::integer_sequence<int, I...>) {
+  (f(std::integral_constant<int, I>{}), ...);
+}
+
+// Calls f(0) ... f(Count - 1), each with a compile-time constant.
+template <int Count, class F>
+TAILRL_INLINE void unroll(F f) {
+  unroll(f, std::make_integer_sequence<int, Count>{});
+}
+
+template <class V, class F, int... I>
+TAILRL_INLINE V build(F f, std::integer_sequence<int, I...>) {
+  return V{f(I)...};
+}
+
+// The vector whose lane i is f(i).
+template <class V, class F>
+TAILRL_INLINE V build(F f) {
+  return build<V>(f, std::make_integer_sequence<int, sizeof(V) / sizeof(V{}[0])>{});
+}
+
+TAILRL_INLINE F64 splat(double x) { return x - F64{}; }
+
+TAILRL_INLINE F64 lane_numbers() {
+  return build<F64>([](int lane) { return static_cast<double>(lane); });
+}
+
+template <class Pattern, class V, int... I>
+TAILRL_INLINE auto shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, Pattern::source(I)...);
+#else  // GCC before 12.
+  constexpr int kWidth = sizeof(V) / sizeof(a[0]);
+  return Vector<std::decay_t<decltype(a[0])>, sizeof...(I)>{
+      (Pattern::source(I) < kWidth ? a : b)[Pattern::source(I) % kWidth]...};
+#endif
+}
+
+// `Lanes` lanes, of which lane i is lane Pattern::source(i) of a followed by b.
+template <class Pattern, int Lanes, class V>
+TAILRL_INLINE auto shuffle(V a, V b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, Lanes>{});
+}
+
+template <int Bits>
+struct XorPattern {
+  static constexpr int source(int lane) { return lane ^ Bits; }
+};
+
+// Lane i takes the value of lane i ^ Bits.
+template <int Bits, class V>
+TAILRL_INLINE V swap_lanes(V v) {
+  return shuffle<XorPattern<Bits>, kLanes>(v, v);
+}
+
+// Combines all lanes, and leaves the result in each.
+template <int Distance = kLanes / 2, class V, class Op>
+TAILRL_INLINE V across_lanes(V v, Op op) {
+  if constexpr (Distance == 0) {
+    return v;
+  } else {
+    return across_lanes<Distance / 2>(op(v, swap_lanes<Distance>(v)), op);
+  }
+}
+
+TAILRL_INLINE F64 sum_lanes(F64 v) {
+  return across_lanes(v, [](F64 a, F64 b) { return a + b; });
+}
+
+TAILRL_INLINE F64 max_lanes(F64 v) {
+  return across_lanes(v, [](F64 a, F64 b) { return max(a, b); });
+}
+
+TAILRL_INLINE bool same_lanes(F64 a, F64 b) {
+  return across_lanes(a != b, [](auto x, auto y) { return x | y; })[0] == 0;
+}
+
+// A running sum in each lane. Plain float64 is ample for a float32 result; a float64 result also
+// carries the rounding errors. Adding zero changes nothing in either, which keeps ties identical.
+template <bool Compensated>
+class Sum {
+ public:
+  TAILRL_INLINE void add(F64 term) {
+    const F64 next = total_ + term;
+    if constexpr (Compensated) {
+      const F64 absorbed = next - total_;
+      error_ += (total_ - (next - absorbed)) + (term - absorbed);
+    }
+    total_ = next;
+  }
+  TAILRL_INLINE F64 value() const { return Compensated ? total_ + error_ : total_; }
+
+ private:
+  F64 total_ = {};
+  F64 error_ = {};
+};
+
+}  // namespace tailrl::TAILRL_ISA

@@ -1,0 +1,238 @@
+"""Checks of types, shapes, devices and options. None of them reads a tensor's contents."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._types import GroupIds, Layout, float64_device
+
+_FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+_INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+_WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
+_NATIVE = _FLOATS | _INTEGERS | {torch.bool}
+_INT64_MIN = -(2**63)
+_INTEGER_TYPES = (int, np.integer, torch.SymInt)
+_NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
+
+
+def tensor(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be an ordinary strided tensor, not a sparse or nested one")
+    return value
+
+
+def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
+    """A real tensor with `dims` dimensions, or at least one, in a type that the kernels read."""
+    found = tensor(name, value).dim()
+    if found == 0 if dims is None else found != dims:
+        expected = "at least 1" if dims is None else dims
+        raise ValueError(f"{name} must have {expected} dimension(s), got shape {tuple(value.shape)}")
+    if value.dtype in _NATIVE:
+        return value
+    if value.dtype is torch.uint64:
+        raise TypeError(f"{name} has type uint64, which no kernel holds exactly; use int64")
+    if value.dtype in _WIDE_UNSIGNED:
+        return value.long()
+    raise TypeError(
+        f"{name} must be float64, float32, bfloat16, float16, integer or bool, got {value.dtype}"
+    )
+
+
+def same_device(name: str, value: Tensor, like: Tensor) -> None:
+    if value.device != like.device:
+        raise ValueError(f"{name} must be on {like.device} like the values, got {value.device}")
+
+
+def values_like(name: str, value: Any, like: Tensor) -> Tensor:
+    if tensor(name, value).shape != like.shape:
+        raise ValueError(f"{name} must have shape {tuple(like.shape)}, got {tuple(value.shape)}")
+    same_device(name, value, like)
+    return values(name, value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = 1e30) -> float:
+    if isinstance(value, bool) or not isinstance(value, _NUMBER_TYPES):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be in [{low:g}, {high:g}], got {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, _INTEGER_TYPES):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if not low <= value <= high:
+        bound = f"at least {low}" if value < low else f"at most {high}"
+        raise ValueError(f"{name} must be {bound}, got {value}")
+    return int(value)
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, (list, tuple, range, np.ndarray))
+
+
+def _fractions(name: str, given: Any) -> list[float]:
+    if not is_sequence(given):
+        raise TypeError(f"{name} must be a sequence of numbers, got {type(given).__name__}")
+    return [number(f"{name}[{i}]", value, high=1.0) for i, value in enumerate(given)]
+
+
+def quantiles(given: Sequence[float]) -> list[float]:
+    checked = _fractions("quantiles", given)
+    for before, after in pairwise(checked):
+        if after < before:
+            raise ValueError(f"quantiles must be ascending, got {after} after {before}")
+    return checked
+
+
+def filter_rates(given: Sequence[float], bins: int) -> list[float]:
+    checked = _fractions("filter_rates", given)
+    if len(checked) != bins:
+        raise ValueError(
+            f"filter_rates must have {bins} entries, one more than quantiles, got {len(checked)}"
+        )
+    return checked
+
+
+def ks(k: int | Sequence[int]) -> list[int]:
+    given: Any = k if is_sequence(k) else [k]
+    if len(given) == 0:
+        raise ValueError("k must be an integer or a sequence of at least one integer")
+    return [integer("k", value, 1) for value in given]
+
+
+def _scalar(value: float, like: Tensor) -> Tensor:
+    return torch.full((), value, dtype=torch.float64, device=float64_device(like))
+
+
+def threshold(name: str, value: float | Tensor | None, like: Tensor) -> Tensor | None:
+    """One of RLCPR's thresholds, as a float64 scalar."""
+    if value is None:
+        return None
+    if not isinstance(value, Tensor):
+        return _scalar(number(name, value, -1e300, 1e300), like)
+    if value.numel() != 1:
+        raise ValueError(f"{name} must hold one number, got shape {tuple(value.shape)}")
+    if value.device.type != "cpu":
+        same_device(name, value, like)
+    return values(name, value.detach().reshape(1)).reshape(()).to(float64_device(like)).double()
+
+
+def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
+    """Tail thresholds, as a scalar or a vector."""
+    if isinstance(given, Tensor):
+        same_device("thresholds", given, rewards)
+        if given.dim() > 1:
+            raise ValueError(f"thresholds must have at most 1 dimension, got {tuple(given.shape)}")
+        return values("thresholds", given.detach().reshape(-1)).reshape(given.shape)
+    # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
+    narrow = rewards.is_floating_point() and rewards.dtype is not torch.float64
+    dtype, limit = (torch.float32, 1e30) if narrow else (torch.float64, 1e300)
+    many: Any = given if is_sequence(given) else [given]
+    # Filled on the device, since a copy from the host could not be captured in a CUDA graph.
+    filled = [
+        rewards.new_full((), number("thresholds", value, -limit, limit), dtype=dtype)
+        for value in many
+    ]
+    if not is_sequence(given):
+        return filled[0]
+    return torch.stack(filled) if filled else rewards.new_empty(0, dtype=dtype)
+
+
+def label_ids(labels: Sequence[Any]) -> list[int]:
+    """Numbers strings, or integers of any size, in their sorted order."""
+    if not any(all(isinstance(x, kind) for x in labels) for kind in (str, (int, np.integer))):
+        kinds = ", ".join(sorted({type(label).__name__ for label in labels}))
+        raise TypeError(f"group_ids must be all strings or all integers, got {kinds}")
+    numbers = {label: i for i, label in enumerate(sorted(set(labels)))}
+    return [numbers[label] for label in labels]
+
+
+def _index_vector(name: str, index: Any, like: Tensor) -> Tensor:
+    if tensor(name, index).dtype not in _INTEGERS and index.dtype not in _WIDE_UNSIGNED:
+        raise TypeError(f"{name} must have an integer type, got {index.dtype}")
+    if index.dim() != 1:
+        raise ValueError(f"{name} must have 1 dimension, got shape {tuple(index.shape)}")
+    if like.dim() != 1:
+        raise ValueError(f"with {name} the values must be flat, got shape {tuple(like.shape)}")
+    same_device(name, index, like)
+    return index.long()
+
+
+def _group_ids(ids: Any, like: Tensor) -> Tensor:
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
+        ids = torch.from_numpy(ids.astype(f"{ids.dtype.kind}8")).to(like.device)
+    elif is_sequence(ids):
+        labels = ids.tolist() if isinstance(ids, np.ndarray) else ids
+        ids = torch.tensor(label_ids(labels), dtype=torch.int64, device=like.device)
+    checked = _index_vector("group_ids", ids, like)
+    if checked.shape != like.shape:
+        raise ValueError(f"group_ids must have {like.shape[0]} entries, got {checked.shape[0]}")
+    # Ids of 2^63 and above have wrapped round; this restores their order.
+    return checked ^ _INT64_MIN if ids.dtype is torch.uint64 else checked
+
+
+def layout(
+    like: Tensor,
+    offsets: Tensor | None,
+    group_ids: GroupIds | None,
+    mask: Tensor | None,
+    max_group_size: int | None,
+) -> Layout:
+    ids = None
+    if offsets is not None:
+        if group_ids is not None:
+            raise ValueError("pass either offsets or group_ids, not both")
+        offsets = _index_vector("offsets", offsets, like)
+        if offsets.shape[0] == 0:
+            raise ValueError("offsets must have G + 1 entries, so at least one")
+    elif group_ids is not None:
+        ids = _group_ids(group_ids, like)
+    if mask is not None:
+        if tensor("mask", mask).dtype is not torch.bool:
+            raise TypeError(f"mask must have type bool, got {mask.dtype}")
+        values_like("mask", mask, like)
+    if max_group_size is not None:
+        max_group_size = integer("max_group_size", max_group_size, 0)
+        if offsets is None and ids is None and like.shape[-1] > max_group_size:
+            raise ValueError(f"max_group_size is {max_group_size}, but groups have {like.shape[-1]}")
+    return Layout(offsets, ids, mask, max_group_size)
+
+
+def response_mask(mask: Any, advantages: Tensor) -> Tensor:
+    mask = values("response_mask", mask, dims=2)
+    same_device("response_mask", mask, advantages)
+    if mask.shape[0] != advantages.shape[0]:
+        raise ValueError(
+            f"response_mask must have {advantages.shape[0]} rows, one per advantage, "
+            f"got {mask.shape[0]}"
+        )
+    return mask
+
+
+def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
+    """A tensor whose shape broadcasts to that of `like`."""
+    shape = tensor(name, value).shape
+    same_device(name, value, like)
+    pairs = zip(reversed(shape), reversed(like.shape), strict=False)
+    if len(shape) > like.dim() or any(own != full and own != 1 for own, full in pairs):
+        raise ValueError(f"{name} must broadcast to {tuple(like.shape)}, got {tuple(shape)}")
+    return values(name, value.unsqueeze(0)).squeeze(0)
+
+
+def baseline(given: Tensor | float | None, scores: Tensor) -> Tensor:
+    if isinstance(given, Tensor):
+        return broadcast_to("baseline", given, scores).detach()
+    return _scalar(0.0 if given is None else number("baseline", given, high=1.0), scores)

@@ -1,0 +1,139 @@
+"""Names the bad value that a back end has flagged.
+
+Kernels only report that they met one. Finding it is left to the plain PyTorch here, which runs on
+the way to an error and so may take its time.
+"""
+
+import math
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from ._types import Layout, largest_value
+
+
+class Domain(NamedTuple):
+    """An argument, and the interval that its values must lie in besides being finite."""
+
+    name: str
+    values: Tensor | None
+    low: float = -math.inf
+    high: float = math.inf
+
+    def violations(self, mask: Tensor | None = None) -> Tensor:
+        assert self.values is not None
+        limit = largest_value(self.values.dtype)
+        wide = self.values if self.values.dtype is torch.float64 else self.values.float()
+        bad = ~((wide >= max(self.low, -limit)) & (wide <= min(self.high, limit)))
+        return bad if mask is None else bad & mask
+
+
+def _first(flags: Tensor) -> int | tuple[int, ...]:
+    flat = flags.reshape(-1).to(torch.uint8).argmax()
+    index = tuple(int(i) for i in torch.unravel_index(flat, flags.shape))
+    return index[0] if len(index) == 1 else index
+
+
+def check_domain(domain: Domain, mask: Tensor | None = None) -> None:
+    name, values, low, high = domain
+    if values is None or not (bad := domain.violations(mask)).any():
+        return
+    limit = largest_value(values.dtype)
+    position = _first(bad)
+    where = f" at position {position}" if values.dim() else ""
+    raise ValueError(
+        f"{name} has a bad value{where}: {values[position].item()}; "
+        f"expected a finite number in [{max(low, -limit):g}, {min(high, limit):g}]"
+    )
+
+
+def layout_fault(layout: Layout, rollouts: int) -> str | None:
+    """What is wrong with the contents of offsets or group_ids, if anything."""
+    offsets = layout.offsets
+    if offsets is not None:
+        if offsets[0] != 0:
+            return f"offsets must start at 0, got {int(offsets[0])} at position 0"
+        if (falls := offsets[1:] < offsets[:-1]).any():
+            at = int(falls.nonzero()[0]) + 1
+            return (
+                f"offsets must never fall, got {int(offsets[at])} at position {at} "
+                f"after {int(offsets[at - 1])}"
+            )
+        if offsets[-1] != rollouts:
+            return (
+                f"offsets must end at the number of rollouts, {rollouts}, "
+                f"got {int(offsets[-1])} at position {len(offsets) - 1}"
+            )
+        sizes = offsets.diff()
+    elif layout.group_ids is not None:
+        sizes = layout.group_ids.unique(return_counts=True)[1]
+    else:
+        return None
+    if layout.max_group_size is not None and (over := sizes > layout.max_group_size).any():
+        group = _first(over)
+        return (
+            f"max_group_size is {layout.max_group_size}, "
+            f"but group {group} has {int(sizes[group])} rollouts"
+        )
+    return None
+
+
+def _check_k(rewards: Tensor, layout: Layout, k: int, empty_is_bad: bool) -> None:
+    kept = torch.ones_like(rewards, dtype=torch.bool) if layout.mask is None else layout.mask
+    if layout.offsets is not None:
+        sizes = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[layout.offsets].diff()
+    elif layout.group_ids is not None:
+        ids, index = layout.group_ids.unique(return_inverse=True)
+        sizes = torch.bincount(index[kept], minlength=len(ids))
+    else:
+        sizes = torch.atleast_1d(kept.sum(-1))
+    if (small := (sizes < k) & ((sizes > 0) | empty_is_bad)).any():
+        group = _first(small)
+        raise ValueError(
+            f"k is {k}, but group {group} of rewards has only {int(sizes[group])} rollout(s)"
+        )
+
+
+def check(layout: Layout, *domains: Domain, k: int = 0, empty_is_bad: bool = False) -> None:
+    """Raises for the first fault of the layout, of the values, or of a group smaller than k."""
+    values = domains[0].values
+    assert values is not None
+    if fault := layout_fault(layout, values.numel()):
+        raise ValueError(fault)
+    for domain in domains:
+        is_scalar = domain.values is not None and domain.values.dim() == 0
+        check_domain(domain, None if is_scalar else layout.mask)
+    if k:
+        _check_k(values, layout, k, empty_is_bad)
+
+
+def explain(layout: Layout, *domains: Domain, k: int = 0, empty_is_bad: bool = False) -> NoReturn:
+    check(layout, *domains, k=k, empty_is_bad=empty_is_bad)
+    raise RuntimeError("a kernel flagged a bad value that is not there; did the input change?")
+
+
+def rlcpr_domains(
+    posteriors: Tensor,
+    lengths: Tensor,
+    base_rewards: Tensor | None,
+    length_threshold: Tensor | None,
+    range_threshold: Tensor | None,
+) -> tuple[Domain, ...]:
+    return (
+        Domain("posteriors", posteriors, 0, 1),
+        Domain("lengths", lengths, 0),
+        Domain("base_rewards", base_rewards),
+        Domain("length_threshold", length_threshold),
+        Domain("range_threshold", range_threshold),
+    )
+
+
+def token_domains(advantages: Tensor, response_mask: Tensor) -> tuple[Domain, Domain]:
+    """An advantage counts only if its row has a token, and a weight must fit the result's type."""
+    limit = largest_value(advantages.dtype)
+    used = torch.where((response_mask != 0).any(-1), advantages, advantages.new_zeros(()))
+    return Domain("advantages", used), Domain("response_mask", response_mask, -limit, limit)
+
+
+NOTHING_RETAINED = "filter_rates leave every prompt with a weight of 0"

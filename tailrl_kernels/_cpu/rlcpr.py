@@ -1,0 +1,153 @@
+"""Launches RLCPR's kernels, and does the exact arithmetic between them in Python's integers.
+
+The kernels compare keys: non-negative int64 that order like their values. An integer is its own
+key, and a float's key is its float64 bits.
+"""
+
+import math
+import struct
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._quantiles import as_typed, counts_below
+from .._types import Layout, RLCPRResult, result_dtype
+from . import extension
+from .arrays import Call, output
+
+_NO_KEY = -1
+_LARGEST_KEY = 2**63 - 1
+_NO_OUTPUT = (0, 0, False)
+
+
+def _key(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", abs(value)))[0]
+
+
+def _value(key: int, floats: bool) -> Fraction:
+    return Fraction(struct.unpack("d", struct.pack("q", key))[0] if floats else key)
+
+
+def _quantile(
+    source: tuple[Any, ...], count: int, quantile: float, floats: bool
+) -> tuple[int, int, float]:
+    """The keys on either side of a quantile, and its value. No key of the batch is between them."""
+    if count == 0:
+        return 0, 0, math.nan
+    position = as_typed(quantile) * (count - 1)
+    ranks = [math.floor(position), math.ceil(position)]
+    below, above = extension.kernels.select(*source, ranks, torch.get_num_threads())
+    low, high = _value(below, floats), _value(above, floats)
+    return below, above, float(low + (high - low) * (position - ranks[0]))
+
+
+def _longest_key_within(threshold: float, floats: bool) -> int:
+    if threshold < 0:
+        return _NO_KEY
+    return _key(threshold) if floats else min(math.floor(threshold), _LARGEST_KEY)
+
+
+def _spoilt(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCPRResult, bool]:
+    rewards.fill_(math.nan)
+    if mask is not None:
+        rewards.masked_fill_(~mask, 0)
+    nan = rewards.new_full((), math.nan, dtype=torch.float64)
+    return RLCPRResult(rewards, gated.zero_(), nan, nan.clone()), True
+
+
+def rlcpr(
+    posteriors: Tensor,
+    lengths: Tensor,
+    base_rewards: Tensor | None,
+    length_threshold: Tensor | None,
+    range_threshold: Tensor | None,
+    layout: Layout,
+    length_quantile: float,
+    range_quantile: float,
+    strength: float,
+) -> tuple[RLCPRResult, bool]:
+    kernels, threads, call = extension.kernels, torch.get_num_threads(), Call()
+    rewards = posteriors.new_empty(posteriors.shape, dtype=result_dtype(posteriors, base_rewards))
+    gated = torch.empty_like(rewards, dtype=torch.bool)
+    groups = call.groups(posteriors, layout)
+    if groups is None:
+        return _spoilt(rewards, gated, None)
+
+    extremes = posteriors.new_empty((3, groups[1]), dtype=torch.int64)
+    posterior_array, length_array = call.array(posteriors), call.array(lengths)
+    kept, longest, bad = kernels.group_extremes(
+        posterior_array, length_array, groups, extremes.data_ptr(), output(rewards)[2], threads
+    )
+    given = [t.item() for t in (length_threshold, range_threshold) if t is not None]
+    if (bad and len(given) < 2) or not all(abs(t) <= 1e300 for t in given):
+        return _spoilt(rewards, gated, layout.mask)
+
+    floats = lengths.is_floating_point()
+    if length_threshold is None:
+        source = length_array, groups[-1], lengths.numel(), longest
+        length_key, _, delta = _quantile(source, kept, length_quantile, floats)
+    else:
+        delta = given[0]
+        length_key = _longest_key_within(delta, floats)
+    if range_threshold is None:
+        ranges = extremes[2]
+        source = call.array(ranges), None, len(ranges), _key(1.0)
+        filled = kernels.survey(source[0], len(ranges), threads)[0]
+        _, range_key, alpha = _quantile(source, filled, range_quantile, True)
+    else:
+        alpha = given[-1]
+        range_key = _key(max(alpha, 0.0))
+
+    base = posterior_array if base_rewards is None else call.array(base_rewards)
+    inputs = base, length_array, groups, extremes.data_ptr()
+    bad |= kernels.penalize(
+        *inputs, length_key, range_key, strength, output(rewards), gated.data_ptr(), threads
+    )
+    thresholds = (rewards.new_full((), t, dtype=torch.float64) for t in (delta, alpha))
+    return RLCPRResult(rewards, gated, *thresholds), bad
+
+
+def _find_edges(
+    call: Call, entropies: Tensor, quantiles: list[float]
+) -> tuple[Any, int, list[int]] | None:
+    """The opening arguments of the bin kernel, or None if an entropy is bad.
+
+    At least c entropies are below h exactly when h is above the c-th smallest.
+    """
+    array, size, threads = call.array(entropies), len(entropies), torch.get_num_threads()
+    _, largest, bad = extension.kernels.survey(array, size, threads)
+    if bad:
+        return None
+    ranks = [count - 1 for count in counts_below(quantiles, size) if count > 0]
+    keys = extension.kernels.select(array, None, size, largest, ranks, threads) if ranks else []
+    return array, size, [_NO_KEY] * (len(quantiles) - len(ranks)) + keys
+
+
+def entropy_bins(entropies: Tensor, quantiles: list[float]) -> tuple[Tensor, bool]:
+    bins, call = entropies.new_empty(entropies.shape, dtype=torch.int64), Call()
+    edges = _find_edges(call, entropies, quantiles)
+    if edges is None:
+        return bins.fill_(-1), True
+    extension.kernels.bin(*edges, bins.data_ptr(), 0, 0, _NO_OUTPUT, torch.get_num_threads())
+    return bins, False
+
+
+def retention(
+    entropies: Tensor, quantiles: list[float], filter_rates: list[float]
+) -> tuple[Tensor, bool]:
+    result, call = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies)), Call()
+    edges = _find_edges(call, entropies, quantiles)
+    if edges is None:
+        return result.fill_(math.nan), True
+    threads = torch.get_num_threads()
+    counts = entropies.new_zeros(len(filter_rates), dtype=torch.int64)
+    extension.kernels.bin(*edges, 0, counts.data_ptr(), 0, _NO_OUTPUT, threads)
+    weights = 1 - entropies.new_tensor(filter_rates, dtype=torch.float64)
+    total = math.fsum((weights * counts).tolist())
+    if total == 0:
+        return result.fill_(math.nan), len(result) > 0
+    table = weights / total
+    extension.kernels.bin(*edges, 0, 0, table.data_ptr(), output(result), threads)
+    return result, False

@@ -1,0 +1,108 @@
+"""RLCPR's rewards: the probability of the reference answer, and the gated length penalty."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import _arguments as check
+from . import _ops, reference
+from ._library import GROUP_KEYWORDS, public_op
+from ._types import GroupIds, RLCPRResult, lacks_float64, result_dtype
+
+
+def _schema(overload: str, length_type: str, range_type: str) -> str:
+    return (
+        f"{overload}(Tensor posteriors, Tensor lengths, *, float length_quantile=0.5, "
+        f"float range_quantile=0.5, float strength=1.0, {length_type}? length_threshold=None, "
+        f"{range_type}? range_threshold=None, Tensor? base_rewards=None, {GROUP_KEYWORDS}) "
+        "-> (Tensor rewards, Tensor gated, Tensor length_threshold, Tensor range_threshold)"
+    )
+
+
+@public_op(
+    _schema("", "Tensor", "Tensor"),
+    _schema(".number_length", "float", "Tensor"),
+    _schema(".number_range", "Tensor", "float"),
+    _schema(".numbers", "float", "float"),
+)
+def rlcpr_rewards(
+    posteriors: Tensor,
+    lengths: Tensor,
+    *,
+    length_quantile: float = 0.5,
+    range_quantile: float = 0.5,
+    strength: float = 1.0,
+    length_threshold: float | Tensor | None = None,
+    range_threshold: float | Tensor | None = None,
+    base_rewards: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> RLCPRResult:
+    """Penalises length in the groups that are long throughout and whose posteriors nearly agree.
+
+    A group is gated when its shortest rollout is longer than the length threshold and the range of
+    its posteriors is below the range threshold. There, a rollout loses
+    ``strength * (L - min L) / max(max L - min L, 1)``. Nothing carries a gradient.
+
+    Args:
+        posteriors: The probability of the reference answer after each rollout, in [0, 1].
+        lengths: Each rollout's length, at least 0.
+        length_quantile: The length threshold is this exact quantile of the batch's lengths.
+        range_quantile: The range threshold is this exact quantile of the groups' ranges.
+        length_threshold, range_threshold: A number or a scalar tensor that replaces its quantile.
+        base_rewards: What the penalty is taken from, in place of the posteriors.
+    """
+    posteriors = check.values("posteriors", posteriors).detach()
+    if base_rewards is not None:
+        base_rewards = check.values_like("base_rewards", base_rewards, posteriors).detach()
+    results = _ops.rlcpr(
+        posteriors,
+        check.values_like("lengths", lengths, posteriors).detach(),
+        base_rewards,
+        check.threshold("length_threshold", length_threshold, posteriors),
+        check.threshold("range_threshold", range_threshold, posteriors),
+        *check.layout(posteriors, offsets, group_ids, mask, max_group_size),
+        check.number("length_quantile", length_quantile, high=1.0),
+        check.number("range_quantile", range_quantile, high=1.0),
+        check.number("strength", strength),
+        check.flag("validate", validate),
+    )
+    return RLCPRResult(*results)
+
+
+@public_op("(Tensor log_probs, Tensor mask, *, Tensor? baseline=None, bool validate=True) -> Tensor")
+def probability_reward(
+    log_probs: Tensor,
+    mask: Tensor,
+    *,
+    baseline: Tensor | float | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """RLPR's reward: the mean probability of the reference answer's tokens, 0 if it has none.
+
+    The result carries no gradient.
+
+    Args:
+        log_probs: ``[..., T]`` log-probabilities of the answer's tokens, at most 0.
+        mask: Non-zero at the answer's tokens.
+        baseline: The same score without reasoning, broadcast to ``[...]``. The result is then
+            ``clamp(score - baseline, 0, 1)``.
+    """
+    log_probs = check.values("log_probs", log_probs).detach()
+    kept = check.values_like("mask", mask, log_probs) != 0
+    validate = check.flag("validate", validate)
+    if lacks_float64(log_probs):
+        return reference.probability_reward(log_probs, mask, baseline=baseline, validate=validate)
+    tokens = kept.sum(-1)
+    floor = check.baseline(baseline, tokens)
+    log_probs = log_probs.masked_fill(~kept, 0)
+    bad_logs, bad_floor = _ops.find_bad(
+        [log_probs, floor], "log_probs baseline", [-1e300, 0.0], [0.0, 1.0], validate
+    )
+    score = torch.where(kept, log_probs.double().exp(), 0).sum(-1) / tokens.clamp(min=1)
+    reward = (score - floor.double()).clamp(0, 1).masked_fill(bad_logs.any(-1) | bad_floor, math.nan)
+    return reward.to(result_dtype(log_probs))

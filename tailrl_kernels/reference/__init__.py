@@ -1,0 +1,41 @@
+"""Every function in plain PyTorch, written straight from its formula.
+
+These take the same arguments as the functions they check, and share their argument checks but none
+of their arithmetic. They compute in float64 on the CPU, return to the input's device, and are slow.
+"""
+
+from ._advantages import (
+    broadcast_to_tokens,
+    grpo_advantage,
+    maxrl_advantage,
+    pkpo_advantage,
+    reinforce_advantage,
+    rloo_advantage,
+    tailrl_advantage,
+)
+from ._measures import best_of_k, tail_likelihood, tail_probability
+from ._rlcpr import (
+    entropy_bins,
+    entropy_cdf,
+    probability_reward,
+    retention_probabilities,
+    rlcpr_rewards,
+)
+
+__all__ = [
+    "best_of_k",
+    "broadcast_to_tokens",
+    "entropy_bins",
+    "entropy_cdf",
+    "grpo_advantage",
+    "maxrl_advantage",
+    "pkpo_advantage",
+    "probability_reward",
+    "reinforce_advantage",
+    "retention_probabilities",
+    "rlcpr_rewards",
+    "rloo_advantage",
+    "tail_likelihood",
+    "tail_probability",
+    "tailrl_advantage",
+]

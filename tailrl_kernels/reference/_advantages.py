@@ -1,0 +1,184 @@
+"""The advantage estimators."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _arguments as check
+from .. import _bad_values
+from .._bad_values import Domain
+from .._types import GroupIds, Layout, result_dtype
+from ._groups import Groups, exact, gaps, minus
+
+
+def _groups(
+    rewards: Tensor, layout: tuple[Any, ...], validate: bool, low: float = -math.inf, k: int = 0
+) -> Groups:
+    return Groups(layout, validate, Domain("rewards", check.values("rewards", rewards), low), k=k)
+
+
+def _from_lowest(rows: Tensor) -> Tensor:
+    """A centred result ignores a constant, so it is taken out before it can cost accuracy."""
+    return minus(rows, rows.detach().amin(-1, keepdim=True))
+
+
+def _omega(rows: Tensor, weights: list[float]) -> Tensor:
+    ascending, order = rows.sort(stable=True)
+    omega = (gaps(ascending) * torch.tensor(weights, dtype=torch.float64)).cumsum(-1)
+    return omega.gather(-1, order.argsort())
+
+
+def tailrl_advantage(
+    rewards: Tensor,
+    *,
+    center: bool = True,
+    scale_by_group_size: bool = False,
+    min_tail_probability: float = 0.0,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """omega(i) = sum over j <= i of gap(j) / (N - j + 1), less its mean."""
+    floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
+    check.flag("center", center)
+    check.flag("scale_by_group_size", scale_by_group_size)
+
+    def formula(rows: Tensor) -> Tensor:
+        n = rows.shape[-1]
+        weights = [0.0 if survivors / n < floor else 1 / survivors for survivors in range(n, 0, -1)]
+        omega = _omega(rows, [0.0, *weights[1:]] if center else weights)  # The first is a constant.
+        advantages = omega - omega.mean(-1, keepdim=True) if center else omega
+        return advantages * n if scale_by_group_size else advantages
+
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(formula)
+
+
+def pkpo_advantage(
+    rewards: Tensor,
+    k: int,
+    *,
+    scale_by_group_size: bool = False,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """omega with the weights C(j - 1, k - 1) / C(N, k)."""
+    k = check.integer("k", k, 2)
+    check.flag("scale_by_group_size", scale_by_group_size)
+
+    def formula(rows: Tensor) -> Tensor:
+        n = rows.shape[-1]
+        subsets = math.comb(n, k)
+        omega = _omega(rows, [math.comb(j - 1, k - 1) / subsets for j in range(1, n + 1)])
+        return omega * n if scale_by_group_size else omega
+
+    layout = (offsets, group_ids, mask, max_group_size)
+    return _groups(rewards, layout, validate, k=k).per_rollout(formula, k)
+
+
+def _deviations(rows: Tensor) -> Tensor:
+    shifted = _from_lowest(rows)
+    return shifted - shifted.mean(-1, keepdim=True)
+
+
+def _over(divisor_of: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The formula deviation / divisor, which is 0 where the divisor is."""
+
+    def formula(rows: Tensor) -> Tensor:
+        divisor = divisor_of(rows)
+        return _deviations(rows) / divisor.masked_fill(divisor == 0, math.inf)
+
+    return formula
+
+
+def reinforce_advantage(
+    rewards: Tensor,
+    *,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """r - mean."""
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(_deviations)
+
+
+def rloo_advantage(
+    rewards: Tensor,
+    *,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """r - the mean of the others."""
+
+    def formula(rows: Tensor) -> Tensor:
+        shifted, others = _from_lowest(rows), rows.shape[-1] - 1
+        if others == 0:
+            return shifted - shifted
+        return shifted - (shifted.sum(-1, keepdim=True) - shifted) / others
+
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(formula)
+
+
+def grpo_advantage(
+    rewards: Tensor,
+    *,
+    eps: float = 1e-6,
+    correction: float = 1,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """(r - mean) / (std + eps)."""
+    eps, correction = check.number("eps", eps), check.number("correction", correction)
+
+    def divisor(rows: Tensor) -> Tensor:
+        deviations, freedom = _deviations(rows), rows.shape[-1] - correction
+        if freedom <= 0:
+            return deviations.new_zeros(())
+        unit = deviations.detach().abs().amax(-1, keepdim=True).clamp(min=1e-300)  # For the squares.
+        return unit * (deviations / unit).norm(dim=-1, keepdim=True) / math.sqrt(freedom) + eps
+
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(_over(divisor))
+
+
+def maxrl_advantage(
+    rewards: Tensor,
+    *,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """(r - mean) / mean."""
+    groups = _groups(rewards, (offsets, group_ids, mask, max_group_size), validate, low=0)
+    return groups.per_rollout(_over(lambda rows: rows.double().mean(-1, keepdim=True)))
+
+
+def broadcast_to_tokens(
+    advantages: Tensor, response_mask: Tensor, *, validate: bool = True
+) -> Tensor:
+    """advantages[:, None] * response_mask."""
+    advantages = check.values("advantages", advantages, dims=1)
+    mask = check.response_mask(response_mask, advantages).detach()
+    rows, weights = _bad_values.token_domains(advantages.detach(), mask)
+    if check.flag("validate", validate):
+        _bad_values.check(Layout(), rows, weights)
+    bad = (rows.violations() | weights.violations().any(-1)).cpu()
+    product = exact(advantages).double().masked_fill(bad, math.nan)[:, None] * exact(mask)
+    result = product.masked_fill(mask.cpu() == 0, 0)
+    return result.to(result_dtype(advantages)).to(advantages.device)

@@ -1,0 +1,87 @@
+"""Best-of-k, tail probabilities and the exact objective."""
+
+import bisect
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _arguments as check
+from .. import _bad_values
+from .._bad_values import Domain
+from .._types import GroupIds, Layout, result_dtype
+from ._groups import Groups, exact, gaps
+
+
+def best_of_k(
+    rewards: Tensor,
+    k: int | Sequence[int],
+    *,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """The sum of gap(j) * (1 - C(j - 1, k) / C(N, k))."""
+    ks = check.ks(k)
+
+    def chances(n: int, k: int) -> list[float]:
+        subsets = math.comb(n, k)
+        return [(subsets - math.comb(j - 1, k)) / subsets for j in range(1, n + 1)]
+
+    def formula(rows: Tensor) -> Tensor:
+        weights = torch.tensor([chances(rows.shape[-1], k) for k in ks], dtype=torch.float64)
+        return (gaps(rows.sort().values)[:, None, :] * weights).sum(-1)
+
+    domain = Domain("rewards", check.values("rewards", rewards))
+    layout = (offsets, group_ids, mask, max_group_size)
+    groups = Groups(layout, validate, domain, k=max(ks), empty_is_bad=True)
+    result = groups.per_group(formula, len(ks), max(ks))
+    return result if check.is_sequence(k) else result.squeeze(-1)
+
+
+def tail_probability(
+    rewards: Tensor,
+    thresholds: float | Sequence[float] | Tensor,
+    *,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """The share of rewards above each threshold, compared as Python compares numbers: exactly."""
+    rewards = check.values("rewards", rewards)
+    groups = Groups((offsets, group_ids, mask, max_group_size), validate, Domain("rewards", rewards))
+    levels = check.thresholds(thresholds, rewards)
+    domain = Domain("thresholds", levels.reshape(-1))
+    if validate:
+        _bad_values.check_domain(domain)
+    numbers = exact(levels).reshape(-1).tolist()
+
+    def formula(rows: Tensor) -> Tensor:
+        n, ascending = rows.shape[-1], rows.sort().values.tolist()
+        shares = [[(n - bisect.bisect_right(row, t)) / n for t in numbers] for row in ascending]
+        return torch.tensor(shares, dtype=torch.float64)
+
+    result = groups.per_group(formula, len(numbers)).masked_fill(domain.violations(), math.nan)
+    return result if levels.dim() else result.squeeze(-1)
+
+
+def tail_likelihood(
+    log_probs: Tensor, rewards: Tensor, *, min_tail_probability: float = 0.0, validate: bool = True
+) -> Tensor:
+    """The sum of gap(j) * log max(P(reward >= r(j)), min_tail_probability)."""
+    log_probs = check.values("log_probs", log_probs)
+    rewards = check.broadcast_to("rewards", rewards, log_probs).detach()
+    floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
+    domains = Domain("log_probs", log_probs), Domain("rewards", rewards)
+    if check.flag("validate", validate):
+        _bad_values.check(Layout(), *domains)
+    ascending, order = exact(rewards).expand(log_probs.shape).sort()
+    log_tails = exact(log_probs).double().gather(-1, order).flip(-1).logcumsumexp(-1).flip(-1)
+    total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)
+    bad = (domains[0].violations() | domains[1].violations()).any(-1).cpu()
+    return total.masked_fill(bad, math.nan).to(result_dtype(log_probs, rewards)).to(log_probs.device)
