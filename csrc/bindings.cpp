@@ -85,12 +85,12 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
                    keys.data(), threads);
     return keys;
   });
-  def("group_extremes",
-      [&](PyArray posteriors, PyArray lengths, PyGroups packed, Address extremes, bool wide, int threads) {
-        const Groups groups = groups_of(packed);
-        return tuple_of(kernels.group_extremes(array_of(posteriors), array_of(lengths), groups,
-                                               extremes_of(extremes, groups.count), wide, threads));
-      });
+  def("group_extremes", [&](PyArray posteriors, PyArray lengths, PyGroups packed, Address extremes,
+                            bool wide, int threads) {
+    const Groups groups = groups_of(packed);
+    return tuple_of(kernels.group_extremes(array_of(posteriors), array_of(lengths), groups,
+                                           extremes_of(extremes, groups.count), wide, threads));
+  });
   def("penalize", [&](PyArray base, PyArray lengths, PyGroups packed, Address extremes,
                       int64_t length_key, int64_t range_key, double strength, PyOutput out,
                       Address gated, int threads) {
@@ -104,11 +104,11 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
     kernels.bin(array_of(values), size, edges.data(), size_of(edges), fresh<int64_t>(bins, size),
                 at<int64_t>(counts), at<double>(table), output_of(out), threads);
   });
-  def("broadcast",
-      [&](PyArray advantages, PyArray mask, int64_t rows, int64_t tokens, PyOutput out, int threads) {
-        return kernels.broadcast(array_of(advantages), array_of(mask), rows, tokens, output_of(out),
-                                 threads);
-      });
+  def("broadcast", [&](PyArray advantages, PyArray mask, int64_t rows, int64_t tokens, PyOutput out,
+                       int threads) {
+    return kernels.broadcast(array_of(advantages), array_of(mask), rows, tokens, output_of(out),
+                             threads);
+  });
 }
 
 }  // namespace
@@ -133,7 +133,8 @@ PYBIND11_MODULE(_C, module) {
   module.def(
       "group_by_id",
       [](Address ids, int64_t size, Address order, Address offsets, int threads) {
-        return group_by_id(at<int64_t>(ids), size, at<int64_t>(order), at<int64_t>(offsets), threads);
+        return group_by_id(at<int64_t>(ids), size, at<int64_t>(order), at<int64_t>(offsets),
+                           threads);
       },
       py::call_guard<py::gil_scoped_release>());
 }

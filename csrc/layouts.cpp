@@ -84,8 +84,7 @@ void for_each_task(int64_t tasks, int64_t size, int threads, Work work) {
       work(task, scratch);
     }
   };
-  run_team(
-      size, threads, [](void* f, Spans&) { (*static_cast<decltype(drain)*>(f))(); }, &drain);
+  run_team(size, threads, [](void* f, Spans&) { (*static_cast<decltype(drain)*>(f))(); }, &drain);
 }
 
 template <class IdAt>

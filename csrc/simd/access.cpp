@@ -174,4 +174,10 @@ Lookahead::Lookahead(const Array& array, const Slots& slots) {
   next_ = reinterpret_cast<std::uintptr_t>(array.data) + (slots.begin + slots.size) * width_;
 }
 
+Lookahead::Lookahead(Output out, const Slots& slots) {
+  if (slots.order || slots.size > 8 * kChunk) return;
+  width_ = out.wide ? sizeof(double) : sizeof(float);
+  next_ = reinterpret_cast<std::uintptr_t>(out.data) + slots.begin * width_;
+}
+
 }  // namespace tailrl::TAILRL_ISA

@@ -65,15 +65,18 @@ class Lookahead {
  public:
   Lookahead() = default;
   Lookahead(const Array& array, const Slots& slots);
+  Lookahead(Output out, const Slots& slots);  // For the chunk's own results.
   TAILRL_INLINE void advance(int64_t slots) {
-    for (owed_ += slots * width_; owed_ > 0; owed_ -= 64, next_ += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
+    const std::uintptr_t end = next_ + slots * width_;
+    for (std::uintptr_t at = next_; at < end; at += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
     }
+    next_ = end;
   }
 
  private:
   std::uintptr_t next_ = 0;  // Not a pointer, because it runs past the end of the array.
-  int64_t width_ = 0, owed_ = 0;
+  int64_t width_ = 0;
 };
 
 // Gives NaN to the kept rollouts of group g.

@@ -13,11 +13,16 @@ constexpr int64_t kChunk = 2048;
 template <class T>
 class Buffer {
  public:
-  T* reserve(int64_t size) { return static_cast<T*>(bytes_.reserve(size * sizeof(T) + kSlack)); }
+  TAILRL_INLINE T* reserve(int64_t size) {
+    if (size > size_) data_ = static_cast<T*>(bytes_.reserve((size_ = size) * sizeof(T) + kSlack));
+    return data_;
+  }
 
  private:
   static constexpr int kSlack = 64;
   Scratch bytes_;
+  T* data_ = nullptr;
+  int64_t size_ = -1;
 };
 
 // Slots [begin, begin + size), which are the positions order[begin...] where there is an order.
@@ -36,8 +41,7 @@ struct Chunk : Slots {
 
 template <class Work>
 void in_parallel(int64_t size, int threads, Work work) {
-  run_team(
-      size, threads, [](void* f, Spans& spans) { (*static_cast<Work*>(f))(spans); }, &work);
+  run_team(size, threads, [](void* f, Spans& spans) { (*static_cast<Work*>(f))(spans); }, &work);
 }
 
 template <class T>
@@ -84,7 +88,7 @@ void for_each_chunk(const Groups& groups, Spans& spans, Visit visit) {
   int64_t dense_groups = 0;
   if (!groups.offsets) {
     const int64_t fit = kChunk / max<int64_t>(groups.width, 1);
-    dense_groups = min(groups.count, fit < kLanes ? max<int64_t>(fit, 1) : fit - fit % kLanes);
+    dense_groups = min(groups.count, fit < kWords ? max<int64_t>(fit, 1) : fit - fit % kWords);
     for (int64_t g = 0; g <= dense_groups; ++g) bounds[g] = g * groups.width;
   }
   for (int64_t begin, end; spans.claim(begin, end);) {

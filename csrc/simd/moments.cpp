@@ -36,6 +36,15 @@ struct Group {
   }
 };
 
+// The result is deviation / divisor; the divisor is infinite where the result is defined as 0.
+struct Moments {
+  double n, anchor, shift;  // The mean is anchor + shift.
+  double unit, squares;     // The sum of (deviation / unit)^2.
+  double std, divisor, inverse;
+
+  TAILRL_INLINE F64 deviation(F64 x) const { return (x - anchor) - shift; }
+};
+
 // `Wide` is for float64 results, whose sums need compensating and whose squares can overflow.
 template <bool Wide>
 class Normalizer {
@@ -54,11 +63,22 @@ class Normalizer {
       grad_ = grad_buffer_.reserve(chunk.size);
       __builtin_memcpy(grad_, read(grad_array_, chunk, raw_grad_), chunk.size * sizeof(double));
     }
+    // In stages, so that one group's divisions and square root overlap with the next group's.
+    Moments* moments = moment_buffer_.reserve(chunk.groups);
+    auto group = [&](int64_t g) { return Group{values, chunk.bounds[g], chunk.bounds[g + 1]}; };
     Lookahead lookahead(rewards_, chunk);
     for (int64_t g = 0; g < chunk.groups; ++g) {
-      const Group group{values, chunk.bounds[g], chunk.bounds[g + 1]};
-      lookahead.advance(group.end - group.begin);
-      normalize(group, reader_.pivot(g), keep != nullptr);
+      lookahead.advance(chunk.bounds[g + 1] - chunk.bounds[g]);
+      moments[g] = measure(group(g), reader_.pivot(g), keep != nullptr);
+    }
+    for (int64_t g = 0; g < chunk.groups; ++g) choose_divisor(moments[g]);
+    if (grad_) {
+      for (int64_t g = 0; g < chunk.groups; ++g) write_gradients(group(g), moments[g]);
+    } else {
+      for (int64_t g = 0; g < chunk.groups; ++g) {
+        const Moments m = moments[g];
+        emit(group(g), m, [&](int64_t, F64 x) { return m.deviation(x); });
+      }
     }
     for (int64_t g = 0; suspect && g < chunk.groups; ++g) {
       bool bad = false;
@@ -103,65 +123,79 @@ class Normalizer {
     return bad != 0;
   }
 
-  TAILRL_INLINE void normalize(const Group& group, double pivot, bool masked) {
+  TAILRL_INLINE Moments measure(const Group& group, double pivot, bool masked) const {
+    Moments m{};
     int64_t first = group.begin;
     while (first < group.end && group.values[first] != group.values[first]) ++first;
-    const double anchor = first < group.end ? group.values[first] : 0;
-    const double n = masked ? group.sum<false>([](int64_t, F64) { return splat(1); })
-                            : static_cast<double>(group.end - group.begin);
-    const double share = 1 / max(n, 1.0);
-    const double shift = group.sum<Wide>([&](int64_t, F64 x) { return x - anchor; }) * share;
-    auto deviation = [&](F64 x) { return (x - anchor) - shift; };
-
-    // The result is deviation / divisor, and 0 for a divisor of 0.
-    double divisor = 1, std = 0;
-    const double freedom = n - options_.correction;
-    if (options_.estimator == Estimator::kRloo) {
-      divisor = (n - 1) * share;
-    } else if (options_.estimator == Estimator::kMaxrl) {
-      divisor = group.sum<Wide>([&](int64_t, F64 x) { return x + pivot; }) * share;
-    } else if (options_.estimator == Estimator::kGrpo) {
-      std = freedom > 0 ? standard_deviation(group, deviation, freedom) : 0;
-      divisor = freedom > 0 ? std + options_.eps : 0;
-    }
-    const bool live = divisor > 0 && n > 1;
-    const double inverse = live ? 1 / divisor : 0;
-    auto scaled = [&](F64 x) { return Wide && live ? x / divisor : x * inverse; };
-    auto emit = [&](auto result) {
-      group.for_each([&](int64_t i, F64 x, auto kept) {
-        store(results_ + i, kept ? scaled(result(i, x)) + 0.0 : 0);  // -0 becomes 0.
+    m.anchor = first < group.end ? group.values[first] : 0;
+    m.n = masked ? group.sum<false>([](int64_t, F64) { return splat(1); })
+                 : static_cast<double>(group.end - group.begin);
+    // One pass is enough for a float32 result: since the anchor is one of the rewards, the squares
+    // cancel by a factor of N at most.
+    Sum<Wide> sum, squares;
+    group.for_each([&](int64_t, F64 x, auto kept) {
+      const F64 d = kept ? x - m.anchor : 0;
+      sum.add(d);
+      if constexpr (!Wide) squares.add(d * d);
+    });
+    const double total = sum_lanes(sum.value())[0];
+    m.shift = total / max(m.n, 1.0);
+    m.unit = 1;
+    m.squares = sum_lanes(squares.value())[0] - total * m.shift;
+    if (options_.estimator == Estimator::kMaxrl) {
+      m.divisor = group.sum<Wide>([&](int64_t, F64 x) { return x + pivot; }) / max(m.n, 1.0);
+    } else if (Wide && options_.estimator == Estimator::kGrpo) {
+      F64 largest = splat(0x1p-1000);
+      group.for_each([&](int64_t, F64 x, auto kept) {
+        largest = max(largest, kept ? max(m.deviation(x), -m.deviation(x)) : 0);
       });
-    };
-    if (!grad_) return emit([&](int64_t, F64 x) { return deviation(x); });
+      m.unit = max_lanes(largest)[0];
+      m.squares = group.sum<true>([&, per_unit = 1 / m.unit](int64_t, F64 x) {
+        const F64 d = m.deviation(x) * per_unit;
+        return d * d;
+      });
+    }
+    return m;
+  }
 
-    // The gradient has one term through the deviation and one through the divisor.
-    auto grad = [&](int64_t i) { return load<F64>(grad_ + i); };
-    const double mean_grad = group.sum<Wide>([&](int64_t i, F64) { return grad(i); }) * share;
-    const double pull = group.sum<Wide>(
-        [&](int64_t i, F64 x) { return (grad(i) - mean_grad) * scaled(deviation(x)); });
-    const double flat = options_.estimator == Estimator::kMaxrl ? pull * share : 0;
-    emit([&](int64_t i, F64 x) {
-      const F64 centred = grad(i) - mean_grad - flat;
-      return std > 0 ? centred - deviation(x) / std * (pull / freedom) : centred;
+  TAILRL_INLINE void choose_divisor(Moments& m) const {
+    const double freedom = m.n - options_.correction;
+    if (options_.estimator == Estimator::kReinforce) {
+      m.divisor = 1;
+    } else if (options_.estimator == Estimator::kRloo) {
+      m.divisor = (m.n - 1) / m.n;
+    } else if (options_.estimator == Estimator::kGrpo && freedom > 0) {
+      m.std = m.unit * __builtin_sqrt(max(m.squares, 0.0) / freedom);
+      m.divisor = m.std + options_.eps;
+    }
+    if (!(m.divisor > 0 && m.n > 1)) m.divisor = __builtin_inf();
+    m.inverse = 1 / m.divisor;
+  }
+
+  // The inverse of a tiny float64 divisor can overflow.
+  static TAILRL_INLINE F64 divided(F64 x, const Moments& m) {
+    return Wide ? x / m.divisor : x * m.inverse;
+  }
+
+  template <class Numerator>
+  TAILRL_INLINE void emit(const Group& group, const Moments& m, Numerator numerator) const {
+    group.for_each([&, results = results_](int64_t i, F64 x, auto kept) {
+      store(results + i, kept ? divided(numerator(i, x), m) + 0.0 : 0);  // -0 becomes 0.
     });
   }
 
-  template <class Deviation>
-  static TAILRL_INLINE double standard_deviation(const Group& group, Deviation deviation,
-                                                 double freedom) {
-    double unit = 1;
-    if constexpr (Wide) {
-      F64 largest = splat(0x1p-1000);
-      group.for_each([&](int64_t, F64 x, auto kept) {
-        largest = max(largest, kept ? max(deviation(x), -deviation(x)) : 0);
-      });
-      unit = max_lanes(largest)[0];
-    }
-    const double squares = group.sum<Wide>([&, per_unit = 1 / unit](int64_t, F64 x) {
-      const F64 d = deviation(x) * per_unit;
-      return d * d;
+  // The gradient has one term through the deviation and one through the divisor.
+  void write_gradients(const Group& group, const Moments m) const {
+    auto grad = [&](int64_t i) { return load<F64>(grad_ + i); };
+    const double mean = group.sum<Wide>([&](int64_t i, F64) { return grad(i); }) / m.n;
+    const double pull = group.sum<Wide>(
+        [&](int64_t i, F64 x) { return (grad(i) - mean) * divided(m.deviation(x), m); });
+    const double flat = options_.estimator == Estimator::kMaxrl ? pull / m.n : 0;
+    const double slope = pull / (m.n - options_.correction);
+    emit(group, m, [&](int64_t i, F64 x) {
+      const F64 centred = grad(i) - mean - flat;
+      return m.std > 0 ? centred - m.deviation(x) / m.std * slope : centred;
     });
-    return unit * __builtin_sqrt(squares / freedom);
   }
 
   const Array &rewards_, &grad_array_;
@@ -169,6 +203,7 @@ class Normalizer {
   const MomentOptions options_;
   double *grad_ = nullptr, *results_ = nullptr;
   WideReader reader_;
+  Buffer<Moments> moment_buffer_;
   Buffer<uint8_t> mask_buffer_;
   Buffer<int64_t> integer_buffer_;
   Buffer<double> value_buffer_, raw_grad_, grad_buffer_, result_buffer_;

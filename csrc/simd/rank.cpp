@@ -7,6 +7,7 @@
 #include "network.h"
 #include "rank_keys.h"
 #include "rank_scan.h"
+#include "rank_small.h"
 
 namespace tailrl::TAILRL_ISA {
 namespace {
@@ -33,10 +34,12 @@ template <class Row, Pass P>
 class Ranker {
   using Value = typename Row::Value;
   using Code = typename Row::Code;
+  static constexpr bool kHasSmallPath = P == Pass::kAdvantages && !Row::kWide;
   static constexpr bool kStable = P == Pass::kGradients;
 
  public:
-  explicit Ranker(const Job& job) : job_(job), options_(job.options) {
+  explicit Ranker(const Job& job)
+      : job_(job), options_(job.options), small_(job.options, job.groups.mask.data != nullptr) {
     for (int64_t i = 0; i < options_.k_count; ++i) largest_k_ = max(largest_k_, options_.ks[i]);
   }
 
@@ -45,12 +48,14 @@ class Ranker {
     chunk_ = &chunk;
     keep_ = read(job_.groups.mask, chunk, mask_buffer_);
     suspect_ = encode();
-    if constexpr (P != Pass::kBestOfK) results_ = result_buffer_.reserve(chunk.size + 1);
+    if constexpr (P != Pass::kBestOfK)
+      results_ = result_buffer_.reserve(chunk.size + 1 + kSmallGroup);
     if constexpr (P == Pass::kGradients) load_grad();
     lookahead_ = Lookahead(job_.rewards, chunk);
     mask_lookahead_ = Lookahead(job_.groups.mask, chunk);
+    if constexpr (P != Pass::kBestOfK) out_lookahead_ = Lookahead(job_.out, chunk);
     visit_groups();
-    const bool bad = suspect_ && poison_bad_groups();
+    const bool bad = (suspect_ || small_.met_short_group()) && poison_bad_groups();
     if constexpr (P != Pass::kBestOfK) write(results_ + 1, chunk, job_.out);
     return bad;
   }
@@ -86,23 +91,79 @@ class Ranker {
   }
 
   void visit_groups() {
-    const int64_t count = chunk_->groups;
-    if (!job_.groups.offsets) {
-      if (job_.groups.width <= kLaneGroup) return visit_lanes(count, [](int64_t i) { return i; });
-      for (int64_t g = 0; g < count; ++g) visit_shared(g);
-      return;
+    const int64_t count = chunk_->groups, width = job_.groups.width;
+    if (job_.groups.offsets) return visit_ragged();
+    if constexpr (kHasSmallPath) {
+      if (width <= kSmallGroup) return visit_small_dense();
     }
+    if (width <= kLaneGroup) return visit_lanes(count, [](int64_t i) { return i; });
+    for (int64_t g = 0; g < count; ++g) visit_shared(g);
+  }
+
+  void visit_ragged() {
     // A counting sort by height, in steps of 4 rows. The last class is the large groups.
     constexpr int64_t kLarge = kLaneGroup / 4 + 1;
-    auto class_of = [&](int64_t g) { return min((size_of(g) + 3) >> 2, kLarge); };
+    const int64_t count = chunk_->groups;
     int32_t next[kLarge + 2] = {}, by_size[kChunk];
-    for (int64_t g = 0; g < count; ++g) ++next[class_of(g) + 1];
+    uint8_t classes[kChunk];
+    for (int64_t g = 0; g < count; ++g) classes[g] = min((size_of(g) + 3) >> 2, kLarge);
+    int32_t places[kChunk];
+    for (int64_t g = 0; g < count; ++g) places[g] = next[classes[g] + 1]++;
     for (int64_t c = 0; c < kLarge; ++c) next[c + 1] += next[c];
-    const int64_t small = next[kLarge];
-    for (int64_t g = 0; g < count; ++g) by_size[next[class_of(g)]++] = static_cast<int32_t>(g);
+    for (int64_t g = 0; g < count; ++g) places[g] += next[classes[g]];
+    for (int64_t g = 0; g < count; ++g) by_size[places[g]] = static_cast<int32_t>(g);
+
+    const int64_t small = kHasSmallPath ? next[kSmallGroup / 4 + 1] : 0, medium = next[kLarge];
+    if constexpr (kHasSmallPath) visit_small_ragged(by_size, small);
     // Tallest first, so that the tile with lanes to spare is the cheapest.
-    visit_lanes(small, [&](int64_t i) { return by_size[small - 1 - i]; });
-    for (int64_t i = small; i < count; ++i) visit_shared(by_size[i]);
+    visit_lanes(medium - small, [&](int64_t i) { return by_size[medium - 1 - i]; });
+    for (int64_t i = medium; i < count; ++i) visit_shared(by_size[i]);
+  }
+
+  TAILRL_INLINE void run_small(int64_t tallest, const int32_t* from, Words sizes, const int32_t* to,
+                               float* results) {
+    prefetch(tallest * kWords);
+    if (tallest <= 4) return small_.run<4>(codes_, from, sizes, to, results);
+    if (tallest <= 8) return small_.run<8>(codes_, from, sizes, to, results);
+    if (tallest <= 12) return small_.run<12>(codes_, from, sizes, to, results);
+    small_.run<16>(codes_, from, sizes, to, results);
+  }
+
+  // Lanes to spare work on an empty group just past the chunk.
+  void visit_small_dense() {
+    const auto width = static_cast<int32_t>(job_.groups.width);
+    const auto size = static_cast<int32_t>(chunk_->size);
+    const Words steps = build<Words>([&](int lane) { return lane * width; });
+    for (int32_t first = 0; first < size; first += kWords * width) {
+      int32_t at[kWords];
+      store(at, min(first + steps, Words{} + size));
+      run_small(width, at, (first + steps < size) & width, at, results_ + 1);
+    }
+  }
+
+  // A small tile writes past the ends of its groups. So results are staged, and then copied out in
+  // the groups' order and ahead of all larger groups, each over the excess of the one before.
+  void visit_small_ragged(const int32_t* by_size, int64_t count) {
+    if (count == 0) return;
+    const int64_t* const bounds = chunk_->bounds;
+    const int64_t groups = chunk_->groups;
+    float* const staged = sorted_buffer_.reserve(groups * kSmallGroup);
+    for (int64_t left = count; left > 0; left -= kWords) {
+      int32_t from[kWords], sizes[kWords], to[kWords];
+      unroll<kWords>([&](auto lane) {
+        const int32_t g = by_size[max<int64_t>(left - 1 - lane, 0)];
+        from[lane] = static_cast<int32_t>(bounds[g]);
+        sizes[lane] = static_cast<int32_t>(bounds[g + 1] - bounds[g]);
+        to[lane] = g * kSmallGroup;
+      });
+      run_small(sizes[0], from, build<Words>([&](int lane) { return sizes[lane]; }), to, staged);
+    }
+    float* const results = results_ + 1;
+    for (int64_t g = 0, begin = 0; g < groups; ++g) {
+      const int64_t end = bounds[g + 1];
+      __builtin_memcpy(results + begin, staged + g * kSmallGroup, kSmallGroup * sizeof(float));
+      begin = end;
+    }
   }
 
   // Lanes to spare repeat the last group, and write the same results again.
@@ -111,17 +172,18 @@ class Ranker {
     Row* const rows = row_buffer_.reserve(kLaneGroup);
     const int64_t* const bounds = chunk_->bounds;
     for (int64_t first = 0; first < count; first += kLanes) {
-      int64_t group[kLanes], begin[kLanes], end[kLanes];
+      int64_t group[kLanes];
+      int32_t begin[kLanes], end[kLanes];
       unroll<kLanes>([&](auto lane) {
         group[lane] = group_at(min(first + lane, count - 1));
-        begin[lane] = bounds[group[lane]];
-        end[lane] = bounds[group[lane] + 1];
+        begin[lane] = static_cast<int32_t>(bounds[group[lane]]);
+        end[lane] = static_cast<int32_t>(bounds[group[lane] + 1]);
       });
-      const int64_t tallest = max<int64_t>(end[0] - begin[0], 1), used = round_up(tallest, 4);
+      const int64_t used = round_up(max(end[0] - begin[0], 1), 4);
       Row::template load_groups<kStable>(codes_, begin, end, rows, used);
       sort(rows, used <= kRegisterRows ? used : power_of_two_from(used), used);
       const F64 sizes = build<F64>([&](int l) { return static_cast<double>(end[l] - begin[l]); });
-      finish(Tile<Row, false>{rows, job_.groups.offsets ? used : tallest, sizes}, group);
+      finish(Tile<Row, false>{rows, used, sizes}, group);
     }
   }
 
@@ -136,9 +198,14 @@ class Ranker {
     finish(Tile<Row, true>{rows, size, splat(static_cast<double>(size_of(g)))}, group);
   }
 
+  TAILRL_INLINE void prefetch(int64_t slots) {
+    lookahead_.advance(slots);
+    mask_lookahead_.advance(slots);
+    out_lookahead_.advance(slots);
+  }
+
   TAILRL_INLINE void sort(Row* rows, int64_t size, int64_t used) {
-    lookahead_.advance(used * kLanes);
-    mask_lookahead_.advance(used * kLanes);
+    prefetch(used * kLanes);
     for (int64_t r = used; r < size; ++r) rows[r] = Row::padding();
     sort_lanes(rows, size, used);
   }
@@ -150,9 +217,10 @@ class Ranker {
       for (int64_t r = 0; r < tile.size; ++r) kept += tile.rows[r].is_kept() ? splat(1) : F64{};
       tile.n = tile.group_sum(kept);
     }
-    if (largest_k_ > 0) suspect_ |= !same_lanes(max(tile.n, splat(double(largest_k_))), tile.n);
+    if (largest_k_ > 0) suspect_ |= !same_bits(max(tile.n, splat(double(largest_k_))), tile.n);
     F64 pivot = {};
-    if constexpr (Row::kWide) pivot = build<F64>([&](int l) { return wide_reader_.pivot(group[l]); });
+    if constexpr (Row::kWide)
+      pivot = build<F64>([&](int l) { return wide_reader_.pivot(group[l]); });
 
     if constexpr (P == Pass::kBestOfK) {
       for (int64_t i = 0; i < options_.k_count; ++i) {
@@ -164,14 +232,16 @@ class Ranker {
     } else {
       Weights& weights = weights_[0];
       weights.update(tile, options_, largest_k_);
+      F64* const scratch = scan_buffer_.reserve(tile.size);
+      const SortedResults<Row> sorted(sorted_buffer_.reserve(tile.size * kLanes));
       if constexpr (P == Pass::kGradients) {
-        scan_gradients(tile, weights, options_.center, grad_, incoming_.reserve(tile.size),
-                       results_);
+        scan_gradients(tile, weights, options_.center, grad_, scratch, sorted);
       } else if (keep_) {
-        scan_advantages<true>(tile, weights, options_.center, pivot, results_);
+        scan_advantages<true>(tile, weights, options_.center, pivot, scratch, sorted);
       } else {
-        scan_advantages<false>(tile, weights, options_.center, pivot, results_);
+        scan_advantages<false>(tile, weights, options_.center, pivot, scratch, sorted);
       }
+      sorted.template scatter<kStable>(tile.rows, tile.size, results_);
     }
   }
 
@@ -209,20 +279,21 @@ class Ranker {
   const Job& job_;
   const RankOptions options_;
   int64_t largest_k_ = 0;
+  SmallRanker small_;
 
   const Chunk* chunk_ = nullptr;
   const uint8_t* keep_ = nullptr;
   Code* codes_ = nullptr;
   Value *grad_ = nullptr, *results_ = nullptr;  // Both indexed by slot, from 1.
   bool suspect_ = false;
-  Lookahead lookahead_, mask_lookahead_;
+  Lookahead lookahead_, mask_lookahead_, out_lookahead_;
 
   WideReader wide_reader_;
   Buffer<uint8_t> mask_buffer_;
-  Buffer<Value> value_buffer_, grad_buffer_, result_buffer_;
+  Buffer<Value> value_buffer_, grad_buffer_, sorted_buffer_, result_buffer_;
   Buffer<Code> code_buffer_;
   Buffer<Row> row_buffer_;
-  Buffer<F64> incoming_;
+  Buffer<F64> scan_buffer_;
   Weights weights_[P == Pass::kBestOfK ? kCachedWeights : 1];
 };
 
@@ -231,7 +302,8 @@ bool run_pass(const Job& job, int threads) {
   bool bad = false;
   in_parallel(job.groups.rollouts, threads, [&](Spans& spans) {
     Ranker<Row, P> ranker(job);
-    for_each_chunk(job.groups, spans, [&](const Chunk& chunk) { raise_to(bad, ranker.run(chunk)); });
+    for_each_chunk(job.groups, spans,
+                   [&](const Chunk& chunk) { raise_to(bad, ranker.run(chunk)); });
   });
   return bad;
 }

@@ -4,14 +4,9 @@
 #pragma once
 
 #include "access.h"
+#include "transpose.h"
 
 namespace tailrl::TAILRL_ISA {
-
-// Within each 128-bit block, the lower or upper halves of two vectors, word about.
-template <int Half>
-struct Interleaved {
-  static constexpr int source(int w) { return w / 4 * 4 + 2 * Half + w / 2 % 2 + w % 2 * 2 * kLanes; }
-};
 
 struct HighWords {
   static constexpr int source(int lane) { return 2 * lane + 1; }
@@ -35,10 +30,10 @@ struct PackedRow {
   // Returns the code of a reward, and notes whether it is bad.
   static TAILRL_INLINE Code encode(float reward, bool kept, Code& bad) {
     const Code bits = bit_cast<Code>(reward), magnitude = bits & INT32_MAX;
-    const Code good = -Code{magnitude <= kLargest}, used = -Code{kept};
-    bad |= used & ~good;
-    const Code code = (magnitude == 0 ? 0 : bits & good) + kBias;
-    return (code & used & good) | (kLeftOut & ~(used & good));
+    const Code left_out = -Code{magnitude > kLargest}, used = -Code{kept};
+    bad |= used & left_out;
+    const auto code = static_cast<Code>(static_cast<uint32_t>(magnitude ? bits : 0) + kBias);
+    return left_out | ~used ? kLeftOut : code;
   }
 
   static TAILRL_INLINE PackedRow padding() {
@@ -48,15 +43,15 @@ struct PackedRow {
   // One group per lane, four rows at a time. Each 128-bit block takes four codes from each of two
   // groups, so the transposition is two rounds of in-block interleaving.
   template <bool Stable>
-  static TAILRL_INLINE void load_groups(const Code* codes, const int64_t* begin, const int64_t* end,
+  static TAILRL_INLINE void load_groups(const Code* codes, const int32_t* begin, const int32_t* end,
                                         PackedRow* rows, int64_t count) {
     auto of_group = [](int word) { return word / 4 * 2 + word % 2; };
-    Words slots = build<Words>([&](int w) { return static_cast<int32_t>(begin[of_group(w)]); }) +
+    Words slots = build<Words>([&](int w) { return begin[of_group(w)]; }) +
                   build<Words>([](int w) { return w / 2 % 2 + 1; });
-    const Words last = build<Words>([&](int w) { return static_cast<int32_t>(end[of_group(w)]); });
+    const Words last = build<Words>([&](int w) { return end[of_group(w)]; });
     for (int64_t r = 0; r < count; r += 4) {
-      const Words even = load_blocks<kLanes / 2>(codes + r, begin);
-      const Words odd = load_blocks<kLanes / 2>(codes + r, begin + 1);
+      const Words even = load_blocks<2>(codes + r, begin);
+      const Words odd = load_blocks<2>(codes + r, begin + 1);
       pack<Stable>(interleave<0>(even, odd), slots, slots > last, rows + r);
       slots += 2;
       pack<Stable>(interleave<1>(even, odd), slots, slots > last, rows + r + 2);
@@ -69,7 +64,7 @@ struct PackedRow {
   static TAILRL_INLINE void load_group(const Code* codes, int64_t begin, int64_t end,
                                        PackedRow* rows, int64_t count) {
     const Words words = build<Words>([](int w) { return w; });
-    for (int64_t r = 0, at = begin; r < count; r += 2, at += 2 * kLanes) {
+    for (int64_t r = 0, at = begin; r < count; r += 2, at += kWords) {
       const auto left = static_cast<int32_t>(end - at);
       pack<Stable>(load<Words>(codes + min(at, end)), words + static_cast<int32_t>(at + 1),
                    words >= left, rows + r);
@@ -90,23 +85,6 @@ struct PackedRow {
   }
 
  private:
-  template <int Half>
-  static TAILRL_INLINE Words interleave(Words a, Words b) {
-    return shuffle<Interleaved<Half>, 2 * kLanes>(a, b);
-  }
-
-  // Four codes from each of the groups 0, 2, 4, ...
-  template <int Blocks>
-  static TAILRL_INLINE Vector<Code, 4 * Blocks> load_blocks(const Code* codes,
-                                                            const int64_t* begin) {
-    if constexpr (Blocks == 1) {
-      return load<Vector<Code, 4>>(codes + *begin);
-    } else {
-      return shuffle<XorPattern<0>, 4 * Blocks>(load_blocks<Blocks / 2>(codes, begin),
-                                                load_blocks<Blocks / 2>(codes, begin + Blocks));
-    }
-  }
-
   // Negative keys fall as their low bits grow, so a stable order needs their slots inverted.
   template <bool Stable>
   static TAILRL_INLINE void pack(Words codes, Words slots, Words is_padding, PackedRow* rows) {
@@ -158,7 +136,7 @@ struct WideRow {
   static TAILRL_INLINE WideRow padding() { return {splat(kPadding), F64{}}; }
 
   template <bool Stable>
-  static TAILRL_INLINE void load_groups(const Code* codes, const int64_t* begin, const int64_t* end,
+  static TAILRL_INLINE void load_groups(const Code* codes, const int32_t* begin, const int32_t* end,
                                         WideRow* rows, int64_t count) {
     F64 slots = build<F64>([&](int lane) { return static_cast<double>(begin[lane]); });
     const F64 last = build<F64>([&](int lane) { return static_cast<double>(end[lane]); });

@@ -57,7 +57,7 @@ class Weights {
   template <class Row, bool Shared>
   TAILRL_INLINE void update(const Tile<Row, Shared>& tile, const RankOptions& options, int64_t k) {
     const int64_t shape = Shared ? -tile.size : tile.size;
-    if (shape == shape_ && k == k_ && same_lanes(tile.n, n_)) return;
+    if (shape == shape_ && k == k_ && same_bits(tile.n, n_)) return;
     shape_ = shape, k_ = k, n_ = tile.n;
     rows = buffer_.reserve(tile.size);
     const F64 n = max(tile.n, splat(1)), scale = options.scale_by_group_size ? n : splat(1);
@@ -100,7 +100,8 @@ class Weights {
       product *= j <= tile.n ? max(j - k, F64{}) / max(j - 1, splat(1)) : 1;
       product = product < 0x1p-1022 ? 0 : product;  // Subnormals are slow, and would stick.
     }
-    const F64 top = tile.template carry<-1>(product, splat(1), [](auto a, auto b) { return a * b; });
+    const F64 top =
+        tile.template carry<-1>(product, splat(1), [](auto a, auto b) { return a * b; });
     for (int64_t r = 0; r < tile.size; ++r) rows[r] *= top * (k * scale);
     top_rank = max(tile.n - 1, F64{});
   }
@@ -110,39 +111,67 @@ class Weights {
   int64_t shape_ = 0, k_ = 0;
 };
 
-template <bool Stable, class Row>
-TAILRL_INLINE void scatter(const Row& row, F64 values, typename Row::Value* results) {
-  const auto narrow = __builtin_convertvector(values, Vector<typename Row::Value>);
-  unroll<kLanes>([&](auto lane) { results[row.template slot<Stable>(lane)] = narrow[int{lane}]; });
-}
+// Results in sorted order, row by row, and the step that sends them to their slots.
+template <class Row>
+class SortedResults {
+  using Value = typename Row::Value;
+
+ public:
+  explicit SortedResults(Value* scratch) : values_(scratch) {}
+
+  TAILRL_INLINE void set(int64_t r, F64 values) const {
+    store(values_ + r * kLanes, __builtin_convertvector(values, Vector<Value>));
+  }
+
+  // Slots are read a batch ahead of the stores. Where speculative store bypass is off, as in most
+  // virtual machines, a load waits for the address of every store before it.
+  template <bool Stable>
+  TAILRL_INLINE void scatter(const Row* rows, int64_t size, Value* results) const {
+    constexpr int kBatch = 8;
+    static_assert(kBatch <= 4 * kLanes, "tiles come in multiples of 4 rows");
+    for (const Value *values = values_, *end = values + size * kLanes; values < end;
+         values += kBatch, rows += kBatch / kLanes) {
+      int64_t slots[kBatch];
+      unroll<kBatch>(
+          [&](auto i) { slots[i] = rows[i / kLanes].template slot<Stable>(i % kLanes); });
+      unroll<kBatch>([&](auto i) { results[slots[i]] = values[i]; });
+    }
+  }
+
+ private:
+  Value* values_;
+};
 
 // The mean of omega is (highest reward that counts) / N, so centring only moves the start of the
 // sum. Starting from a difference of rewards gives exact zeros for equal ones, at any offset.
+// `scratch` has room for one vector per row.
 template <bool Masked, class Row, bool Shared>
 TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, const Weights& weights,
-                                   bool center, F64 pivot, typename Row::Value* results) {
+                                   bool center, F64 pivot, F64* scratch,
+                                   SortedResults<Row> results) {
+  const int64_t size = tile.size;
   const Row* const rows = tile.rows;
   const F64* const weight = weights.rows;
-  auto scan = [&](auto emit) {
-    Sum<Row::kWide> sum;
-    F64 below = tile.below_first_row();
-    for (int64_t r = 0, size = tile.size; r < size; ++r) {
-      const F64 value = rows[r].value();
-      sum.add((value - below) * weight[r]);
-      below = value;
-      emit(rows[r], sum.value());
+  auto emit = [&](int64_t r, F64 v) { results.set(r, Masked ? (rows[r].is_kept() ? v : 0) : v); };
+  F64 start =
+      (tile.lowest() + (center ? -tile.value_at(weights.top_rank) : pivot)) * weights.lowest;
+  Sum<Row::kWide> sum;
+  F64 below = tile.below_first_row();
+  for (int64_t r = 0; r < size; ++r) {
+    const F64 value = rows[r].value();
+    sum.add((value - below) * weight[r]);
+    below = value;
+    if constexpr (Shared) {
+      scratch[r] = sum.value();
+    } else {
+      emit(r, start + sum.value());
     }
-    return sum.value();
-  };
-  F64 start = (tile.lowest() + (center ? -tile.value_at(weights.top_rank) : pivot)) * weights.lowest;
+  }
   if constexpr (Shared) {
     // A lane starts on the very bits that the lane before ends on, so ties survive the boundary.
-    const F64 totals = scan([](const Row&, F64) {});
-    start = tile.template carry<1>(totals, start, [](auto a, auto b) { return a + b; });
+    start = tile.template carry<1>(sum.value(), start, [](auto a, auto b) { return a + b; });
+    for (int64_t r = 0; r < size; ++r) emit(r, start + scratch[r]);
   }
-  scan([&](const Row& row, F64 sum) {
-    scatter<false>(row, Masked ? (row.is_kept() ? start + sum : 0) : start + sum, results);
-  });
 }
 
 // With S(j) the sum of the incoming gradient from rank j up, the gradient at rank j is
@@ -150,7 +179,7 @@ TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, const Weights&
 template <class Row, bool Shared>
 TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, const Weights& weights,
                                   bool center, const typename Row::Value* grad, F64* incoming,
-                                  typename Row::Value* results) {
+                                  SortedResults<Row> results) {
   Sum<Row::kWide> total;
   for (int64_t r = 0; r < tile.size; ++r) {
     const Row& row = tile.rows[r];
@@ -171,7 +200,7 @@ TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, const Weights& 
     const auto is_kept = tile.rows[r].is_kept();
     suffix.add(is_kept ? incoming[r] - mean : 0);
     const F64 here = weights.rows[r] * (later + suffix.value());
-    scatter<true>(tile.rows[r], is_kept ? here - above : 0, results);
+    results.set(r, is_kept ? here - above : 0);
     above = here;
   }
 }

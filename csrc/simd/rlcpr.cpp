@@ -59,9 +59,9 @@ bool penalize_as(const Array& base, const Array& lengths, const Groups& groups,
       const int64_t group = chunk.first_group + g, shortest = extremes.shortest[group];
       if (shortest <= gate.length_key || extremes.range[group] >= gate.range_key) continue;
       const int64_t begin = chunk.bounds[g], count = chunk.bounds[g + 1] - begin;
-      const int64_t* keys = length_reader.read(lengths, {chunk.begin + begin, count, chunk.order},
-                                               keep ? keep + begin : nullptr,
-                                               largest_value(lengths.dtype));
+      const int64_t* keys =
+          length_reader.read(lengths, {chunk.begin + begin, count, chunk.order},
+                             keep ? keep + begin : nullptr, largest_value(lengths.dtype));
       const double span = max(difference(extremes.longest[group], shortest, floats), 1.0);
       for (int64_t i = 0; i < count; ++i) {
         if (keys[i] == kNoKey) continue;
@@ -111,7 +111,8 @@ Survey group_extremes(const Array& posteriors, const Array& lengths, const Group
         const int64_t begin = chunk.bounds[g], size = chunk.bounds[g + 1] - begin;
         next_posteriors.advance(size);
         next_lengths.advance(size);
-        const Extremes length = extremes_of(l + begin, size), posterior = extremes_of(p + begin, size);
+        const Extremes length = extremes_of(l + begin, size),
+                       posterior = extremes_of(p + begin, size);
         const double exact = difference(posterior.high, posterior.low, floats);
         const double range = wide ? exact : static_cast<float>(exact);
         const int64_t group = chunk.first_group + g;

@@ -34,20 +34,22 @@ bool broadcast_as(const Array& advantages, const Array& mask, int64_t rows, int6
   const auto largest = static_cast<T>(largest_value(advantages.dtype));
   const auto largest_weight = static_cast<T>(min<double>(largest_value(mask.dtype), largest));
   bool any_bad = false;
-  for_each_chunk({rows * tokens, rows, tokens, nullptr, nullptr, {}}, spans, [&](const Chunk& chunk) {
-    const T* values = read(advantages, {chunk.first_group, chunk.groups, nullptr}, advantage_buffer);
-    const Weight* weights = read(mask, chunk, mask_buffer);
-    for (int64_t g = 0; g < chunk.groups; ++g) {
-      const Weight* row = weights + chunk.bounds[g];
-      T* results = out + chunk.begin + chunk.bounds[g];
-      const bool bad = spread(values[g], row, tokens, largest_weight, results);
-      if (!bad && max(values[g], -values[g]) <= largest) continue;
-      for (int64_t t = 0; t < tokens; ++t) {
-        any_bad |= row[t] != 0;
-        results[t] = row[t] != 0 ? T(kNaN) : T(0);
-      }
-    }
-  });
+  for_each_chunk(
+      {rows * tokens, rows, tokens, nullptr, nullptr, {}}, spans, [&](const Chunk& chunk) {
+        const T* values =
+            read(advantages, {chunk.first_group, chunk.groups, nullptr}, advantage_buffer);
+        const Weight* weights = read(mask, chunk, mask_buffer);
+        for (int64_t g = 0; g < chunk.groups; ++g) {
+          const Weight* row = weights + chunk.bounds[g];
+          T* results = out + chunk.begin + chunk.bounds[g];
+          const bool bad = spread(values[g], row, tokens, largest_weight, results);
+          if (!bad && max(values[g], -values[g]) <= largest) continue;
+          for (int64_t t = 0; t < tokens; ++t) {
+            any_bad |= row[t] != 0;
+            results[t] = row[t] != 0 ? T(kNaN) : T(0);
+          }
+        }
+      });
   return any_bad;
 }
 
@@ -62,7 +64,8 @@ bool broadcast(const Array& advantages, const Array& mask, int64_t rows, int64_t
     raise_to(bad, kernel(advantages, mask, rows, tokens, data, spans));
   };
   in_parallel(rows * tokens, threads, [&](Spans& spans) {
-    out.wide ? run(static_cast<double*>(out.data), spans) : run(static_cast<float*>(out.data), spans);
+    out.wide ? run(static_cast<double*>(out.data), spans)
+             : run(static_cast<float*>(out.data), spans);
   });
   return bad;
 }

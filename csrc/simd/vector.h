@@ -5,6 +5,10 @@
 // hand an AVX-512 copy to the baseline path.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include <type_traits>
 #include <utility>
 
@@ -15,6 +19,7 @@
 namespace tailrl::TAILRL_ISA {
 
 constexpr int kLanes = TAILRL_VECTOR_BYTES / 8;
+constexpr int kWords = TAILRL_VECTOR_BYTES / 4;
 
 template <class T, int Lanes>
 struct VectorOf {
@@ -25,7 +30,7 @@ using Vector = typename VectorOf<T, Lanes>::type;
 
 using F64 = Vector<double>;
 using I64 = Vector<int64_t>;
-using Words = Vector<int32_t, 2 * kLanes>;
+using Words = Vector<int32_t, kWords>;
 
 template <class To, class From>
 TAILRL_INLINE To bit_cast(From from) {
@@ -131,8 +136,14 @@ TAILRL_INLINE F64 max_lanes(F64 v) {
   return across_lanes(v, [](F64 a, F64 b) { return max(a, b); });
 }
 
-TAILRL_INLINE bool same_lanes(F64 a, F64 b) {
-  return across_lanes(a != b, [](auto x, auto y) { return x | y; })[0] == 0;
+template <class V>
+TAILRL_INLINE bool same_bits(V a, V b) {
+  const I64 difference = bit_cast<I64>(a) ^ bit_cast<I64>(b);
+#if defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
+  return _mm256_testz_si256(bit_cast<__m256i>(difference), bit_cast<__m256i>(difference));
+#else
+  return across_lanes(difference, [](I64 x, I64 y) { return x | y; })[0] == 0;
+#endif
 }
 
 // A running sum in each lane. Plain float64 is ample for a float32 result; a float64 result also

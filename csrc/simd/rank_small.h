@@ -1,0 +1,109 @@
+// Advantages for the sizes that trainers use most: float32 groups of up to 16, one per lane.
+//
+// Bare 32-bit keys fill twice the lanes that packed ones do. The network remembers which pairs it
+// swapped and, run backwards, returns the results to their slots without a scatter. Sixteen terms
+// are few enough to sum in float32.
+#pragma once
+
+#include "network.h"
+#include "rank_keys.h"
+#include "rank_scan.h"
+#include "transpose.h"
+
+namespace tailrl::TAILRL_ISA {
+
+constexpr int kSmallGroup = 16;
+
+class SmallRanker {
+  using F32 = Vector<float, kWords>;
+
+ public:
+  SmallRanker(const RankOptions& options, bool masked)
+      : options_(options), masked_(masked), k_(options.k_count ? options.ks[0] : 0) {}
+
+  // Lane l has the `sizes[l]` codes from from[l], and writes `Rows` results from to[l].
+  template <int Rows>
+  __attribute__((flatten, noinline)) void run(const int32_t* codes, const int32_t* from,
+                                              Words sizes, const int32_t* to, float* results) {
+    Words rows[Rows];
+    load_transposed<Rows>(codes, from, rows);
+    unroll<Rows>([&](auto r) { rows[r] = sizes > int{r} ? rows[r] : PackedRow::kPadding; });
+    Words n = sizes;
+    if (masked_) {
+      n = Words{};
+      unroll<Rows>([&](auto r) { n -= rows[r] < PackedRow::kLeftOut; });
+    }
+    if (!same_bits(n, n_) || Rows > weight_rows_) load_weights<Rows>(n);
+
+    static constexpr OddEvenNetwork<Rows> kNetwork;
+    F32 x[Rows];
+    Words stayed[kNetwork.size];
+    unroll<Rows>([&](auto r) { x[r] = bit_cast<F32>(rows[r]); });
+    unroll<kNetwork.size>([&](auto i) {
+      const F32 a = x[kNetwork.low[i]], b = x[kNetwork.high[i]];
+      x[kNetwork.low[i]] = min(b, a);
+      x[kNetwork.high[i]] = max(b, a);
+      stayed[i] = bit_cast<Words>(x[kNetwork.low[i]]) == bit_cast<Words>(a);
+    });
+
+    // The same sum as scan_advantages.
+    unroll<Rows>([&](auto r) { x[r] = bit_cast<F32>(bit_cast<Words>(x[r]) - PackedRow::kBias); });
+    F32 top = {};
+    if (options_.center) unroll<Rows>([&](auto r) { top = weights_[r] != 0 ? x[r] : top; });
+    F32 sum = {};
+    unroll<Rows>([&](auto r) {
+      sum += (x[r] - (r == 0 ? top : x[r == 0 ? 0 : r - 1])) * bit_cast<F32>(weights_[r]);
+      rows[r] = bit_cast<Words>(sum) & (n > int{r});
+    });
+
+    unroll<kNetwork.size>([&](auto step) {
+      constexpr int i = kNetwork.size - 1 - step;
+      const Words a = rows[kNetwork.low[i]], b = rows[kNetwork.high[i]];
+      const Words change = (a ^ b) & ~stayed[i];
+      rows[kNetwork.low[i]] = a ^ change;
+      rows[kNetwork.high[i]] = b ^ change;
+    });
+    store_transposed<Rows>(rows, to, results);
+  }
+
+  // Whether any group so far was non-empty and smaller than k.
+  bool met_short_group() const { return met_short_group_; }
+
+ private:
+  template <int Rows>
+  TAILRL_INLINE void load_weights(Words n) {
+    int32_t at[kWords];
+    store(at, n * kSmallGroup);
+    uint32_t needed = 0;
+    for (int lane = 0; lane < kWords; ++lane) needed |= 1u << (at[lane] / kSmallGroup);
+    if (needed & ~tabulated_) tabulate(needed & ~tabulated_);
+    load_transposed<Rows>(table_, at, weights_);
+    n_ = n, weight_rows_ = Rows;
+  }
+
+  __attribute__((noinline)) void tabulate(uint32_t sizes) {
+    Weights weights;
+    for (int n = 0; n <= kSmallGroup; ++n) {
+      if (!(sizes >> n & 1)) continue;
+      weights.update(Tile<PackedRow, false>{nullptr, kSmallGroup, splat(n)}, options_, k_);
+      for (int r = 0; r < kSmallGroup; ++r) {
+        table_[n * kSmallGroup + r] = static_cast<float>(weights.rows[r][0]);
+      }
+      met_short_group_ |= 0 < n && n < k_;
+    }
+    tabulated_ |= sizes;
+  }
+
+  const RankOptions& options_;
+  const bool masked_;
+  const int64_t k_;
+  bool met_short_group_ = false;
+
+  float table_[(kSmallGroup + 1) * kSmallGroup];  // The weights for each size, filled on demand.
+  uint32_t tabulated_ = 0;
+  Words weights_[kSmallGroup];  // The bits of the weights for the sizes n_.
+  Words n_ = {};
+  int weight_rows_ = 0;
+};
+
+}  // namespace tailrl::TAILRL_ISA
