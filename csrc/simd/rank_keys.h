@@ -20,7 +20,7 @@ struct PackedRow {
   static constexpr bool kWide = false;
 
   // Added to the magnitude, so that no key is subnormal and flush-to-zero modes leave it alone.
-  static constexpr Code kBias = 0x00100000;
+  static constexpr Code kBias = 0x00800000;
   static constexpr Code kLargest = 0x7149f2ca;  // The bits of 1e30f.
   static constexpr Code kLeftOut = 0x7e000000;
   static constexpr Code kPadding = 0x7f000000;
