@@ -16,10 +16,12 @@ class CMakeBuild(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         destination = Path(self.get_ext_fullpath(ext.name)).resolve().parent
+        source = Path(__file__).resolve().parent
+        build = source / "build" / "cmake"  # Kept between builds, so that they are incremental.
         configure = [
             "-GNinja",
-            f"-S{Path(__file__).resolve().parent}",
-            f"-B{self.build_temp}",
+            f"-S{source}",
+            f"-B{build}",
             "-DCMAKE_BUILD_TYPE=Release",
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={destination}",
             f"-DPython_EXECUTABLE={sys.executable}",
@@ -27,9 +29,9 @@ class CMakeBuild(build_ext):
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         # An isolated build has new tools each time, so an earlier configuration is of no use.
-        Path(self.build_temp, "CMakeCache.txt").unlink(missing_ok=True)
+        (build / "CMakeCache.txt").unlink(missing_ok=True)
         subprocess.run(["cmake", *configure], check=True)
-        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        subprocess.run(["cmake", "--build", build], check=True)
 
 
 setup(ext_modules=[Extension("tailrl_kernels._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

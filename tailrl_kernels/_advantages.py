@@ -12,7 +12,9 @@ from ._types import GRPO, MAXRL, REINFORCE, RLOO, GroupIds
 _NO_OPTIONS = f"(Tensor rewards, *, {GROUP_KEYWORDS}) -> Tensor"
 
 
-def _run(op: Any, rewards: Tensor, groups: tuple[Any, ...], validate: bool, *options: Any) -> Tensor:
+def _run(
+    op: Any, rewards: Tensor, groups: tuple[Any, ...], validate: bool, *options: Any
+) -> Tensor:
     rewards = check.values("rewards", rewards)
     return op(rewards, *check.layout(rewards, *groups), *options, check.flag("validate", validate))
 
@@ -53,7 +55,9 @@ def tailrl_advantage(
     return _run(_ops.rank, rewards, groups, validate, 0, floor, center, scale)
 
 
-@public_op(f"(Tensor rewards, int k, *, bool scale_by_group_size=False, {GROUP_KEYWORDS}) -> Tensor")
+@public_op(
+    f"(Tensor rewards, int k, *, bool scale_by_group_size=False, {GROUP_KEYWORDS}) -> Tensor"
+)
 def pkpo_advantage(
     rewards: Tensor,
     k: int,

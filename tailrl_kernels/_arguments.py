@@ -32,7 +32,9 @@ def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
     found = tensor(name, value).dim()
     if found == 0 if dims is None else found != dims:
         expected = "at least 1" if dims is None else dims
-        raise ValueError(f"{name} must have {expected} dimension(s), got shape {tuple(value.shape)}")
+        raise ValueError(
+            f"{name} must have {expected} dimension(s), got shape {tuple(value.shape)}"
+        )
     if value.dtype in _NATIVE:
         return value
     if value.dtype is torch.uint64:
@@ -207,7 +209,9 @@ def layout(
     if max_group_size is not None:
         max_group_size = integer("max_group_size", max_group_size, 0)
         if offsets is None and ids is None and like.shape[-1] > max_group_size:
-            raise ValueError(f"max_group_size is {max_group_size}, but groups have {like.shape[-1]}")
+            raise ValueError(
+                f"max_group_size is {max_group_size}, but groups have {like.shape[-1]}"
+            )
     return Layout(offsets, ids, mask, max_group_size)
 
 

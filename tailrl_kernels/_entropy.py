@@ -35,7 +35,9 @@ def entropy_bins(
     The result is int64. With ``validate=False``, a bad value makes all of it -1.
     """
     entropies = check.values("entropies", entropies, dims=1).detach()
-    return _ops.entropy_bins(entropies, check.quantiles(quantiles), check.flag("validate", validate))
+    return _ops.entropy_bins(
+        entropies, check.quantiles(quantiles), check.flag("validate", validate)
+    )
 
 
 @public_op(

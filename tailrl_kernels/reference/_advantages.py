@@ -25,9 +25,11 @@ def _from_lowest(rows: Tensor) -> Tensor:
     return minus(rows, rows.detach().amin(-1, keepdim=True))
 
 
-def _omega(rows: Tensor, weights: list[float]) -> Tensor:
+def _omega(rows: Tensor, weights: list[float], center: bool = False) -> Tensor:
     ascending, order = rows.sort(stable=True)
     omega = (gaps(ascending) * torch.tensor(weights, dtype=torch.float64)).cumsum(-1)
+    if center:
+        omega = omega - omega.mean(-1, keepdim=True)
     return omega.gather(-1, order.argsort())
 
 
@@ -51,11 +53,14 @@ def tailrl_advantage(
     def formula(rows: Tensor) -> Tensor:
         n = rows.shape[-1]
         weights = [0.0 if survivors / n < floor else 1 / survivors for survivors in range(n, 0, -1)]
-        omega = _omega(rows, [0.0, *weights[1:]] if center else weights)  # The first is a constant.
-        advantages = omega - omega.mean(-1, keepdim=True) if center else omega
+        if center:  # The first term is the same for all, and would only cost accuracy.
+            weights[0] = 0.0
+        advantages = _omega(rows, weights, center)
         return advantages * n if scale_by_group_size else advantages
 
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(formula)
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
+        formula
+    )
 
 
 def pkpo_advantage(
@@ -108,7 +113,9 @@ def reinforce_advantage(
     validate: bool = True,
 ) -> Tensor:
     """r - mean."""
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(_deviations)
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
+        _deviations
+    )
 
 
 def rloo_advantage(
@@ -128,7 +135,9 @@ def rloo_advantage(
             return shifted - shifted
         return shifted - (shifted.sum(-1, keepdim=True) - shifted) / others
 
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(formula)
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
+        formula
+    )
 
 
 def grpo_advantage(
@@ -149,10 +158,14 @@ def grpo_advantage(
         deviations, freedom = _deviations(rows), rows.shape[-1] - correction
         if freedom <= 0:
             return deviations.new_zeros(())
-        unit = deviations.detach().abs().amax(-1, keepdim=True).clamp(min=1e-300)  # For the squares.
+        unit = (
+            deviations.detach().abs().amax(-1, keepdim=True).clamp(min=1e-300)
+        )  # For the squares.
         return unit * (deviations / unit).norm(dim=-1, keepdim=True) / math.sqrt(freedom) + eps
 
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(_over(divisor))
+    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
+        _over(divisor)
+    )
 
 
 def maxrl_advantage(

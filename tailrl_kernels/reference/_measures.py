@@ -54,7 +54,9 @@ def tail_probability(
 ) -> Tensor:
     """The share of rewards above each threshold, compared as Python compares numbers: exactly."""
     rewards = check.values("rewards", rewards)
-    groups = Groups((offsets, group_ids, mask, max_group_size), validate, Domain("rewards", rewards))
+    groups = Groups(
+        (offsets, group_ids, mask, max_group_size), validate, Domain("rewards", rewards)
+    )
     levels = check.thresholds(thresholds, rewards)
     domain = Domain("thresholds", levels.reshape(-1))
     if validate:
@@ -84,4 +86,6 @@ def tail_likelihood(
     log_tails = exact(log_probs).double().gather(-1, order).flip(-1).logcumsumexp(-1).flip(-1)
     total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)
     bad = (domains[0].violations() | domains[1].violations()).any(-1).cpu()
-    return total.masked_fill(bad, math.nan).to(result_dtype(log_probs, rewards)).to(log_probs.device)
+    return (
+        total.masked_fill(bad, math.nan).to(result_dtype(log_probs, rewards)).to(log_probs.device)
+    )

@@ -92,7 +92,9 @@ def rlcpr_rewards(
         torch.tensor(float(alpha), dtype=torch.float64),
     )
     device = posteriors.device
-    return RLCPRResult(*(x.to(float64_device(posteriors) if x.dim() == 0 else device) for x in results))
+    return RLCPRResult(
+        *(x.to(float64_device(posteriors) if x.dim() == 0 else device) for x in results)
+    )
 
 
 def probability_reward(
