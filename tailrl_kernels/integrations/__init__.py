@@ -1,0 +1,1 @@
+"""Adapters for trainers. Importing this package imports none of the trainers."""
