@@ -1,0 +1,235 @@
+"""Real training steps of a tiny model, watching the advantages that reach the loss."""
+
+import sys
+from decimal import Decimal
+
+import pytest
+import torch
+import trl
+from accelerate.utils import gather_object
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from tailrl_kernels.integrations.trl import TailRLTrainer
+
+from .. import exact
+from ..processes import on_ranks
+
+WORDS = ["<pad>", "<eos>", *"abcdefghij"]
+WEIGHTS = [0.75, 0.25]
+
+
+def mean_token(ids):
+    return None if ids[0] % 4 == 3 else sum(ids) % 16 / 16
+
+
+def first_token(ids):
+    return None if ids[0] % 2 else ids[0] / 16
+
+
+def total(ids):
+    parts = zip((mean_token(ids), first_token(ids)), WEIGHTS, strict=True)
+    scores = [Decimal(score * weight) for score, weight in parts if score is not None]
+    return sum(scores) if scores else None
+
+
+class Watched(TailRLTrainer):
+    """Keeps, for each generated batch, the completions of all ranks and what the loss then saw."""
+
+    def __init__(self, folder, config=None, **options):
+        vocabulary = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>"))
+        vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>"
+        )
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1}
+        torch.manual_seed(0)
+        model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes, **tokens))
+        self.batches = []
+
+        def mean_reward(completion_ids, **_):
+            self.batches.append((gather_object(list(completion_ids)), []))
+            return [mean_token(ids) for ids in completion_ids]
+
+        def first_reward(completion_ids, **_):
+            return [first_token(ids) for ids in completion_ids]
+
+        settings = {
+            "per_device_train_batch_size": 12,
+            "per_device_eval_batch_size": 6,
+            "gradient_accumulation_steps": 2,
+            "num_generations": 4,
+            "max_completion_length": 10,
+            "max_steps": 2,
+            "logging_steps": 1,
+            "reward_weights": WEIGHTS,
+            "use_cpu": True,
+            "bf16": False,
+            "report_to": "none",
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        prompts = Dataset.from_dict({"prompt": [f"{a} {b}" for a in "abcd" for b in "efg"]})
+        super().__init__(
+            model,
+            [mean_reward, first_reward],
+            trl.GRPOConfig(str(folder), **settings | (config or {})),
+            train_dataset=prompts,
+            eval_dataset=prompts.select(range(6)),
+            processing_class=tokenizer,
+            **options,
+        )
+
+    def _generate_and_score_completions(self, inputs):
+        """Numbers the rows, which TRL shuffles and splits on their way to the loss."""
+        rows = torch.arange(len(inputs)) + self.accelerator.process_index * len(inputs)
+        return super()._generate_and_score_completions(inputs) | {"row": rows}
+
+    def compute_loss(self, model, inputs, *arguments, **keywords):
+        rows = zip(inputs["row"].tolist(), inputs["advantages"].tolist(), strict=True)
+        self.batches[-1][1].extend(rows)
+        return super().compute_loss(model, inputs, *arguments, **keywords)
+
+
+def scaled_tailrl(rewards):
+    return exact.tailrl_advantage(rewards, scale_by_group_size=True)
+
+
+def scored_groups(completions, size):
+    groups = (range(start, start + size) for start in range(0, len(completions), size))
+    return list(filter(None, ([i for i in g if total(completions[i]) is not None] for g in groups)))
+
+
+def gate(completions, groups, rewards):
+    """Applies RLCPR to `rewards`, and returns what should be logged."""
+    lengths = [len(ids) for ids in completions]
+    ranges = [max(rewards[i] for i in g) - min(rewards[i] for i in g) for g in groups]
+    delta = exact.quantile([lengths[i] for g in groups for i in g], 0.1)
+    alpha, gated = exact.quantile(ranges, 0.9), 0
+    for group, spread in zip(groups, ranges, strict=True):
+        low, high = min(lengths[i] for i in group), max(lengths[i] for i in group)
+        if low > delta and spread < alpha:
+            gated += 1
+            for i in group:
+                rewards[i] -= Decimal(lengths[i] - low) / max(high - low, 1)
+    return [gated / len(groups), float(delta), float(alpha)]
+
+
+def check_batches(trainer, size, formula=scaled_tailrl, rlcpr=False):
+    assert trainer.batches
+    logs, ranks = [], trainer.accelerator.num_processes
+    for completions, seen in trainer.batches:
+        groups, rewards = scored_groups(completions, size), [total(ids) for ids in completions]
+        if rlcpr:
+            logs.append(gate(completions, groups, rewards))
+        expected = [0.0] * len(completions)
+        for group in groups:
+            for i, advantage in zip(group, formula([rewards[i] for i in group]), strict=True):
+                expected[i] = float(advantage)
+        assert len(dict(seen)) == len(completions) // ranks
+        assert dict(seen) == pytest.approx({row: expected[row] for row, _ in seen}, abs=1e-5)
+    assert list(trainer._logs["advantages"])[-len(expected) :] == pytest.approx(expected, abs=1e-5)
+    return logs
+
+
+def check_rlcpr_training(folder, config):
+    options = {"length_quantile": 0.1, "range_quantile": 0.9}
+    trainer = Watched(folder, {"mask_truncated_completions": True, **config}, rlcpr=options)
+    trainer.train()
+    expected = check_batches(trainer, 4, rlcpr=True)
+    names = ["rlcpr/gated_share", "rlcpr/length_threshold", "rlcpr/range_threshold"]
+    logged = [[step[name] for name in names] for step in trainer.state.log_history[:2]]
+    assert logged == [pytest.approx(step) for step in expected]
+    assert any(step[0] > 0 for step in expected)
+
+
+def test_training_with_missing_rewards(tmp_path):
+    trainer = Watched(tmp_path)
+    before = trainer.model.lm_head.weight.clone()
+    trainer.train()
+    check_batches(trainer, 4)
+    assert any(total(ids) is None for ids in trainer.batches[0][0])
+    assert not trainer.model.lm_head.weight.equal(before)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_evaluation(tmp_path, size):
+    trainer = Watched(tmp_path, {"num_generations_eval": size})
+    trainer.evaluate()
+    check_batches(trainer, size)
+
+
+@pytest.mark.filterwarnings("ignore:groups with fewer")
+@pytest.mark.parametrize(
+    ("name", "options", "formula"),
+    [
+        (
+            "pkpo",
+            {"k": 3},
+            lambda r: exact.pkpo_advantage(r, 3, True) if len(r) > 2 else [0] * len(r),
+        ),
+        ("maxrl", None, exact.maxrl_advantage),
+        ("grpo", {"eps": 0.1}, lambda r: exact.grpo_advantage(r, eps=0.1)),
+    ],
+)
+def test_other_estimators(tmp_path, name, options, formula):
+    trainer = Watched(tmp_path, estimator=name, estimator_options=options)
+    trainer.train()
+    check_batches(trainer, 4, formula)
+
+
+def test_rlcpr(tmp_path):
+    check_rlcpr_training(tmp_path, {})
+
+
+def test_rlcpr_with_one_function_as_the_posterior(tmp_path):
+    thresholds = {"length_threshold": 0, "range_threshold": 0.3}
+    trainer = Watched(
+        tmp_path, estimator="reinforce", rlcpr=thresholds, rlcpr_posterior="mean_reward"
+    )
+    trainer.model.train()
+    by_function = torch.tensor([[0.5, 4], [0.75, 0], [torch.nan, 2], [torch.nan, torch.nan]])
+    rewards = torch.tensor([1.375, 0.5625 - 1, 0.5])
+    result = trainer._batch_advantages(by_function, [3, 5, 9, 1])
+    torch.testing.assert_close(result, torch.cat([rewards - rewards.mean(), torch.zeros(1)]))
+
+
+def test_two_gloo_ranks_that_share_a_group(tmp_path):
+    assert on_ranks(2, __name__, tmp_path).stdout.count("rank finished") == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"scale_rewards": "batch"}, {}, "scale_rewards='batch' does not apply"),
+        ({"multi_objective_aggregation": "normalize_then_sum"}, {}, "sum_then_normalize"),
+        ({}, {"estimator": "ppo"}, "estimator must be one of"),
+        ({}, {"estimator": "pkpo", "estimator_options": {"k": 5}}, "num_generations is 4"),
+        ({}, {"rlcpr": {"strength": -1}}, "strength must be in"),
+        ({}, {"rlcpr": True, "rlcpr_posterior": "other"}, "rlcpr_posterior must be one of"),
+    ],
+)
+def test_bad_settings(tmp_path, config, options, message):
+    with pytest.raises(ValueError, match=message):
+        Watched(tmp_path, config, **options)
+
+
+def test_a_version_whose_hooks_have_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr(trl.GRPOTrainer, "_generate_and_score_completions", lambda self, inputs: {})
+    with pytest.raises(RuntimeError, match="no longer derives 'advantages'"):
+        Watched(tmp_path).train()
+    monkeypatch.delattr(trl.GRPOTrainer, "_calculate_rewards")
+    with pytest.raises(RuntimeError, match=r"does not support TRL .* has no _calculate_rewards"):
+        Watched(tmp_path)
+
+
+if __name__ == "__main__":
+    # Each rank generates 10 completions, so the third group of 4 is split between them.
+    split = {"per_device_train_batch_size": 5, "ddp_backend": "gloo"}
+    watched = Watched(sys.argv[1], split)
+    watched.train()
+    check_batches(watched, 4)
+    check_rlcpr_training(sys.argv[1], split)
+    print("rank finished", flush=True)

@@ -1,0 +1,196 @@
+"""Rules that every group function shares: strides, ids, empty batches and bad input."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import tailrl_kernels as tk
+
+from .batches import MEAN_BASED, assert_close, assert_same_bits, make_batch
+
+PER_ROLLOUT = {
+    "tailrl": tk.tailrl_advantage,
+    "pkpo": partial(tk.pkpo_advantage, k=2),
+    "grpo": tk.grpo_advantage,
+}
+PER_GROUP = {
+    "best_of_k": partial(tk.best_of_k, k=2),
+    "tail_probability": partial(tk.tail_probability, thresholds=0.5),
+}
+OF_REWARDS = PER_ROLLOUT | PER_GROUP
+FUNCTIONS = OF_REWARDS | {"rlcpr": lambda x, **layout: tk.rlcpr_rewards(x, x, **layout).rewards}
+
+
+def each(functions):
+    return pytest.mark.parametrize("function", functions.values(), ids=functions)
+
+
+@each(FUNCTIONS)
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[0].T,
+        lambda x: x[:, 1:, 1::2].transpose(0, 1),
+        lambda x: x[0, :1].expand(3, -1),
+        lambda x: x[:, 0, 1:],
+        lambda x: x[:, 0, 0],
+    ],
+    ids=["transposed", "sliced", "expanded", "unaligned", "flat"],
+)
+def test_strides(op_device, function, view):
+    values = view(torch.rand(4, 5, 9, device=op_device))
+    mask = view(torch.ones(4, 5, 9, dtype=torch.bool, device=op_device))
+    assert_same_bits(
+        function(values, mask=mask), function(values.contiguous(), mask=mask.contiguous())
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.uint32])
+def test_strided_and_narrow_indices(device, dtype):
+    rewards = torch.tensor([1.0, 9, 3, 9, 5, 9], device=device)[::2]
+    offsets = torch.tensor([0, 9, 2, 9, 3]).to(dtype).to(device)[::2]
+    ids = torch.tensor([7, 9, 7, 9, 2]).to(dtype).to(device)[::2]
+    assert_close(tk.tailrl_advantage(rewards, offsets=offsets), [-1, 1, 0])
+    assert_close(tk.tailrl_advantage(rewards, group_ids=ids), [-1, 1, 0])
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ["b", "a", "b", "a"],
+        np.array(["b", "a", "b", "a"]),
+        np.array(["b", "a", "b", "a"], dtype=object),
+        [2**70, -1, 2**70, -1],
+        np.array([0, 5, 0, 5])[::-1],
+        np.array([2**63, 1, 2**63, 1], dtype=np.uint64),
+        np.array([2**63 - 1, -(2**63), 2**63 - 1, -(2**63)]),
+    ],
+)
+def test_results_follow_the_sorted_ids(op_device, ids):
+    rewards = torch.tensor([0.0, 5, 1, 7], device=op_device)
+    assert_close(tk.best_of_k(rewards, 2, group_ids=ids), [7, 1])
+
+
+@pytest.mark.parametrize("spread", ["dense", "sparse", "skewed", "sorted"])
+def test_many_ids(fast_device, spread):
+    ids = torch.randint(20_000, (200_000,))
+    ids = {
+        "dense": ids,
+        "sparse": torch.randint(-(2**63), 2**63 - 1, (20_000,))[ids],
+        "skewed": (ids % 3 << 60) + (ids % 5 << 30) + ids // 40 * (ids % 2),
+        "sorted": ids.sort().values,
+    }[spread].to(fast_device)
+    rewards = torch.rand(200_000, device=fast_device)
+    for name, arguments in (("tailrl_advantage", []), ("best_of_k", [1])):
+        got, want = (
+            getattr(m, name)(rewards, *arguments, group_ids=ids) for m in (tk, tk.reference)
+        )
+        torch.testing.assert_close(got, want, rtol=0, atol=1e-6)
+
+
+@each(FUNCTIONS)
+def test_empty_batches(device, function):
+    is_per_group = function in PER_GROUP.values()
+    nothing = torch.empty(0, device=device)
+    assert function(nothing.view(0, 8)).shape == ((0,) if is_per_group else (0, 8))
+    assert function(nothing.view(4, 0), validate=False).shape == ((4,) if is_per_group else (4, 0))
+    assert function(nothing, group_ids=nothing.long()).shape == (0,)
+    for groups in (0, 2):
+        offsets = torch.zeros(groups + 1, dtype=torch.int64, device=device)
+        assert function(nothing, offsets=offsets, validate=False).shape == (groups * is_per_group,)
+
+
+@each(OF_REWARDS)
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        (torch.float32, math.nan),
+        (torch.float32, -1.1e30),
+        (torch.float16, math.inf),
+        (torch.float64, 1.1e300),
+        (torch.float64, -math.nan),
+    ],
+)
+def test_the_first_bad_value_is_named(device, function, dtype, value):
+    rewards = torch.tensor([-2, value, -1, value], dtype=dtype, device=device)
+    with pytest.raises(ValueError, match="rewards has a bad value at position 1: ") as caught:
+        function(rewards)
+    assert str(rewards[1].item()) in str(caught.value)
+
+
+@pytest.mark.smoke
+@each(OF_REWARDS)
+def test_a_bad_value_spoils_only_its_group(device, function):
+    batch = make_batch("ids_masked", [4, 4, 40, 40, 1100, 1100], device, always_kept=2)
+    rewards = batch.rand(device)
+    expected = function(rewards, **batch.keywords)
+    for number, value in ((0, math.nan), (3, -math.inf), (4, 2e30)):
+        rewards[batch.groups[number][-1]] = value
+        expected[number if function in PER_GROUP.values() else batch.groups[number]] = math.nan
+    assert_same_bits(function(rewards, **batch.keywords, validate=False), expected)
+
+
+@pytest.mark.parametrize("name", ["tailrl_advantage", *MEAN_BASED])
+def test_a_bad_group_has_a_nan_gradient(device, name):
+    rewards = torch.tensor([[1, math.nan], [1, 2]], device=device, requires_grad=True)
+    getattr(tk, name)(rewards, validate=False)[:, 0].sum().backward()
+    assert rewards.grad.isnan().tolist() == [[True, True], [False, False]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_maxrl_refuses_negative_rewards(device, dtype):
+    rewards = torch.tensor([[1, 3], [2**62, -1]], dtype=dtype, device=device)
+    with pytest.raises(ValueError, match=r"rewards has a bad value at position \(1, 1\): -1"):
+        tk.maxrl_advantage(rewards)
+    assert_close(tk.maxrl_advantage(rewards, validate=False), [[-0.5, 0.5], [math.nan] * 2])
+
+
+@pytest.mark.parametrize("size", [3, 30, 1100])
+def test_groups_smaller_than_k(device, size):
+    rewards = torch.ones(2 * size + 1, device=device)
+    offsets = torch.tensor([0, 0, size, 2 * size + 1], device=device)
+    with pytest.raises(
+        ValueError, match=f"k is {size + 1}, but group 1 of rewards has only {size} "
+    ):
+        tk.pkpo_advantage(rewards, size + 1, offsets=offsets)
+    with pytest.raises(ValueError, match="k is 1, but group 0 of rewards has only 0 "):
+        tk.best_of_k(rewards, 1, offsets=offsets)
+    result = tk.pkpo_advantage(rewards, size + 1, offsets=offsets, validate=False)
+    assert_close(result, [math.nan] * size + [0] * (size + 1))
+    best = tk.best_of_k(rewards, [1, size + 1], offsets=offsets, validate=False)
+    assert_close(best, [[math.nan] * 2, [math.nan] * 2, [1, 1]])
+
+
+@pytest.mark.smoke
+@each(FUNCTIONS)
+@pytest.mark.parametrize(
+    ("offsets", "message"),
+    [
+        ([0, 30, 20, 40], "offsets must never fall, got 20 at position 2 after 30"),
+        ([0, 20, 10**12], "offsets must end at the number of rollouts, 40, got 1000000000000"),
+        ([0, 20, 30], "offsets must end at the number of rollouts, 40, got 30 at position 2"),
+        ([-5, 20, 40], "offsets must start at 0, got -5"),
+        ([0, 2**63 - 1, -(2**63), 40], "offsets must never fall"),
+        ([0], "offsets must end at"),
+    ],
+    ids=["falling", "long", "short", "negative", "extreme", "no_groups"],
+)
+def test_bad_offsets(device, function, offsets, message):
+    values, offsets = torch.rand(40, device=device), torch.tensor(offsets, device=device)
+    with pytest.raises(ValueError, match=message):
+        function(values, offsets=offsets)
+    assert function(values, offsets=offsets, validate=False).isnan().all()
+
+
+@each(FUNCTIONS)
+@pytest.mark.parametrize("layout", ["offsets", "ids"])
+def test_max_group_size(op_device, function, layout):
+    batch = make_batch(layout, [3, 17, 5], op_device)
+    call = partial(function, batch.rand(op_device), **batch.keywords)
+    assert_same_bits(call(max_group_size=17), call())
+    with pytest.raises(ValueError, match="max_group_size is 16, but group 1 has 17 rollouts"):
+        call(max_group_size=16)
+    assert call(max_group_size=16, validate=False).isnan().all()

@@ -1,0 +1,114 @@
+import math
+from decimal import Decimal
+from itertools import combinations
+
+import pytest
+import torch
+
+import tailrl_kernels as tk
+
+from . import exact
+from .batches import DTYPES, LAYOUTS, assert_accurate, assert_close, decimals, make_batch
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_best_of_k_in_every_layout(device, layout):
+    batch, ks = make_batch(layout, [4, 16, 17, 130, 1100, 9], device, always_kept=4), [4, 1, 2]
+    rewards = batch.rand(device) - 0.2
+    result, values = tk.best_of_k(rewards, ks, **batch.keywords), decimals(rewards)
+    assert result.shape == (6, 3)
+    for got, group in zip(result, batch.groups, strict=True):
+        want = [exact.best_of_k([values[i] for i in group], k) for k in ks]
+        assert_accurate(decimals(got), want, torch.float32)
+
+
+def test_best_of_k_against_all_subsets(device):
+    rewards = [0.5, -1.0, 2.0, 0.5, 3.25, 0.0, 1.0]
+    expected = [sum(map(max, combinations(rewards, k))) / math.comb(7, k) for k in range(1, 8)]
+    assert_close(tk.best_of_k(torch.tensor(rewards, device=device), range(1, 8)), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_best_of_k_is_pass_at_k(device, dtype):
+    solved = torch.arange(20) < torch.tensor([[[0], [3]], [[19], [20]]])
+    expected = [[0, 1 - math.comb(17, 5) / math.comb(20, 5)], [1, 1]]
+    assert_close(tk.best_of_k(solved.to(dtype).to(device), 5), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_best_of_k_with_large_binomials(device, dtype):
+    rewards = torch.rand(4096, dtype=dtype, device=device) ** 50
+    for got, k in zip(tk.best_of_k(rewards, [1024, 1]), [1024, 1], strict=True):
+        assert_accurate(decimals(got), [exact.best_of_k(decimals(rewards), k)], dtype)
+
+
+def test_best_of_many_k_is_exact_for_equal_rewards(device):
+    rewards = torch.full((3, 40), 0.7, dtype=torch.float64, device=device)
+    assert (tk.best_of_k(rewards, list(range(1, 41))) == 0.7).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tail_probability_in_every_layout(op_device, layout):
+    batch = make_batch(layout, [4, 0, 1, 130, 9], op_device)
+    rewards, levels = (batch.rand(op_device) * 4).round(), [2, -1, 4, 0.5, 2]
+    values = rewards.flatten().tolist()
+    expected = [
+        [sum(values[i] > t for i in group) / max(len(group), 1) for t in levels]
+        for group in batch.groups
+    ]
+    assert_close(tk.tail_probability(rewards, levels, **batch.keywords), expected)
+    assert_close(tk.tail_probability(rewards, 2, **batch.keywords), [row[0] for row in expected])
+
+
+def test_tail_probability_compares_exactly(op_device):
+    def shares(rewards, thresholds):
+        if isinstance(thresholds, torch.Tensor):
+            thresholds = thresholds.to(op_device)
+        return tk.tail_probability(rewards.to(op_device), thresholds).tolist()
+
+    big = torch.tensor([2**60, 2**60 + 1, -(2**63), 2**63 - 1])
+    assert shares(torch.tensor([0.1, 0.2]), 0.1) == 0.5
+    assert shares(big, [2.0**60, -1e20, 1e20, -(2.0**63)]) == [0.5, 1, 0, 0.75]
+    assert shares(big, torch.tensor([2**60 + 1])) == [0.25]
+    assert shares(torch.tensor([2.0**60, 1e25]), big) == [0.5, 0.5, 1, 0.5]
+    assert shares(big, []) == []
+
+
+def exact_likelihood(log_probs, rewards, floor):
+    total, below = Decimal(0), Decimal(0)
+    for level in sorted(set(rewards)):
+        tail = sum(p.exp() for p, r in zip(log_probs, rewards, strict=True) if r >= level)
+        total += (level - below) * max(tail, Decimal(floor)).ln()
+        below = level
+    return total
+
+
+@pytest.mark.parametrize("function", [tk.tail_likelihood, tk.reference.tail_likelihood])
+@pytest.mark.parametrize("floor", [0.0, 0.2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_tail_likelihood(op_device, function, dtype, floor):
+    log_probs = torch.randn(3, 12).log_softmax(-1)
+    log_probs[1, 5] = -200
+    rewards = (torch.randn(12) * 2).round().index_fill(0, torch.tensor(5), 9)
+    log_probs = log_probs.to(dtype).to(op_device).requires_grad_()
+    result = function(log_probs, rewards.to(op_device), min_tail_probability=floor)
+    for got, row in zip(result, log_probs, strict=True):
+        want = exact_likelihood(decimals(row), decimals(rewards), floor)
+        assert_accurate(decimals(got), [want], result.dtype)
+    result.sum().backward()
+    assert log_probs.grad.isfinite().all()
+
+
+def test_tail_likelihood_gradcheck():
+    log_probs = torch.randn(2, 7, dtype=torch.float64).log_softmax(-1).requires_grad_()
+    rewards = torch.randint(4, (2, 7))
+    assert torch.autograd.gradcheck(lambda x: tk.tail_likelihood(x, rewards), log_probs)
+
+
+def test_tail_likelihood_of_a_million_outcomes():
+    size = 10**6
+    log_probs = torch.full((size,), -math.log(size), dtype=torch.float64)
+    expected = math.lgamma(size + 1) - size * math.log(size)  # The sum of log(s / size).
+    result = tk.tail_likelihood(log_probs, torch.randperm(size) + 1)
+    assert result.item() == pytest.approx(expected, rel=1e-12)

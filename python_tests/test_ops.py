@@ -1,0 +1,183 @@
+"""The torch.ops entries, under opcheck, autograd, torch.compile and torch's modes."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+import tailrl_kernels as tk
+
+from .batches import MEAN_BASED, assert_close, assert_same_bits, make_batch
+
+DIFFERENTIABLE = {"tailrl_advantage": [], "pkpo_advantage": [2]} | dict.fromkeys(MEAN_BASED, ())
+
+
+def example(name, device, groups=3, size=5):
+    """Positional arguments for a function."""
+    values = torch.rand(groups, size, device=device)
+    if name in DIFFERENTIABLE:
+        return [values.requires_grad_(), *DIFFERENTIABLE[name]]
+    return {
+        "best_of_k": [values, [1, 3]],
+        "tail_probability": [values, values[0].clone()],
+        "tail_likelihood": [values.log_softmax(-1).requires_grad_(), values],
+        "rlcpr_rewards": [values, (values * 99).long()],
+        "probability_reward": [values.log(), values > 0.3],
+        "broadcast_to_tokens": [values[:, 0].clone().requires_grad_(), values > 0.3],
+    }.get(name, [values.flatten()])
+
+
+every_function = pytest.mark.parametrize("name", tk.reference.__all__)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@every_function
+def test_function_op_and_reference_have_one_signature(name):
+    parameters = inspect.signature(getattr(tk, name)).parameters
+    assert inspect.signature(getattr(tk.reference, name)).parameters == parameters
+    packet = getattr(torch.ops.tailrl_kernels, name)
+    for overload in packet.overloads():
+        arguments = getattr(packet, overload)._schema.arguments
+        assert [argument.name for argument in arguments] == list(parameters)
+        for argument, parameter in zip(arguments, parameters.values(), strict=True):
+            assert argument.kwarg_only == (parameter.kind is parameter.KEYWORD_ONLY)
+            default = argument.default_value if argument.has_default_value() else parameter.empty
+            assert (tuple(default) if isinstance(default, list) else default) == parameter.default
+
+
+@every_function
+def test_opcheck(op_device, name):
+    packet = getattr(torch.ops.tailrl_kernels, name)
+    op = packet.sequence if name == "best_of_k" else packet.default
+    assert set(torch.library.opcheck(op, example(name, op_device)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("layout", ["offsets_masked", "ids"])
+@pytest.mark.parametrize("name", ["tailrl_advantage", "best_of_k"])
+def test_opcheck_with_flat_layouts(op_device, name, layout):
+    batch = make_batch(layout, [3, 2, 6], op_device, always_kept=2)
+    rewards = batch.rand(op_device)
+    arguments = [rewards, 2] if name == "best_of_k" else [rewards.requires_grad_()]
+    op = getattr(torch.ops.tailrl_kernels, name).default
+    assert set(torch.library.opcheck(op, arguments, batch.keywords).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_gradcheck(device, name):
+    rewards = (torch.randperm(8).view(2, 4).double() + 1).to(device).requires_grad_()
+    mask = torch.arange(8, device=device).view(2, 4) != 2
+    op = getattr(torch.ops.tailrl_kernels, name)
+    assert torch.autograd.gradcheck(
+        lambda r: op(r, *DIFFERENTIABLE[name], mask=mask), rewards, fast_mode=True
+    )
+
+
+@pytest.mark.parametrize("name", ["tailrl_advantage", "grpo_advantage"])
+def test_func_grad(op_device, name):
+    rewards, weights = torch.rand(2, 3, 5, device=op_device)
+    got, want = (
+        torch.func.grad(lambda r, f=f: (f(r) * weights).sum())(rewards)
+        for f in (getattr(tk, name), getattr(tk.reference, name))
+    )
+    torch.testing.assert_close(got, want)
+
+
+def test_half_precision_gets_a_gradient_of_its_own_type(op_device):
+    rewards = torch.tensor([0.0, 1.0], dtype=torch.bfloat16, device=op_device, requires_grad=True)
+    tk.tailrl_advantage(rewards)[1].backward()
+    assert_same_bits(rewards.grad, rewards.new_tensor([-0.5, 0.5]))
+
+
+def test_unsupported_derivatives_raise():
+    rewards = torch.rand(4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(tk.tailrl_advantage, (rewards,), (rewards,))
+    (grad,) = torch.autograd.grad(
+        tk.grpo_advantage(rewards).pow(3).sum(), rewards, create_graph=True
+    )
+    with pytest.raises(RuntimeError, match="twice"):
+        grad.sum().backward()
+
+
+@every_function
+@pytest.mark.parametrize("way_in", ["function", "op"])
+def test_compiles_as_one_graph_for_all_shapes(op_device, name, way_in):
+    function = getattr(tk if way_in == "function" else torch.ops.tailrl_kernels, name)
+    compiled = torch.compile(
+        lambda *a: function(*a), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for stance, shape in (("default", (4, 5)), ("fail_on_recompile", (6, 9))):
+        arguments = example(name, op_device, *shape)
+        with torch.compiler.set_stance(stance):
+            got = compiled(*arguments)
+        want = function(*arguments)
+        torch.testing.assert_close(got, want)
+        if arguments[0].requires_grad:
+            incoming = torch.rand_like(want)
+            grads = (torch.autograd.grad(x, arguments[0], incoming) for x in (got, want))
+            torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("layout", ["dense_masked", "offsets", "ids"])
+def test_the_chain_compiles_with_inductor(op_device, layout):
+    batch = make_batch(layout, [4, 7, 5], op_device)
+
+    def chain(posteriors, lengths, keywords):
+        rewards = tk.rlcpr_rewards(posteriors, lengths, validate=False, **keywords).rewards
+        advantages = tk.tailrl_advantage(rewards * 2, validate=False, **keywords)
+        return advantages, tk.best_of_k(rewards, 1, validate=False, **keywords)
+
+    arguments = batch.rand(op_device), (batch.rand(op_device) * 99).long(), batch.keywords
+    compiled = torch.compile(chain, fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(*arguments), chain(*arguments))
+
+
+def test_options_and_string_ids_compile():
+    def call(rewards, floor, k):
+        ids = ["b", "a", "b", "a"]
+        return (
+            tk.tailrl_advantage(rewards, min_tail_probability=floor, group_ids=ids),
+            tk.pkpo_advantage(rewards, k),
+            tk.tail_probability(rewards, [floor, 0.9]),
+            tk.rlcpr_rewards(rewards, rewards, length_threshold=floor, strength=floor).rewards,
+        )
+
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for arguments in ((torch.rand(4), 0.25, 2), (torch.rand(4), 0.75, 3)):
+        torch.testing.assert_close(compiled(*arguments), call(*arguments))
+
+
+def test_compiled_code_still_validates(op_device):
+    compiled = torch.compile(tk.tailrl_advantage, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="position 1: nan"):
+        compiled(torch.tensor([0, math.nan], device=op_device))
+
+
+@every_function
+def test_autocast_inference_mode_and_meta(op_device, name):
+    function, arguments = getattr(torch.ops.tailrl_kernels, name), example(name, op_device)
+    expected = function(*arguments)
+    with torch.autocast(op_device, torch.bfloat16):
+        assert_same_bits(function(*arguments), expected)
+    with torch.inference_mode():
+        assert_same_bits(function(*arguments), expected)
+    shapes = function(*(x.to("meta") if torch.is_tensor(x) else x for x in arguments))
+    got, want = (x[0] if isinstance(x, tuple) else x for x in (shapes, expected))
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+
+
+def test_torch_defaults_do_not_leak_in():
+    rewards = torch.tensor([0.0, 1, 3])
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            results = tk.tailrl_advantage(rewards), tk.retention_probabilities(rewards)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert [result.dtype for result in results] == [torch.float32] * 2
+    assert_close(results[0], [-1, -0.5, 1.5])

@@ -1,0 +1,100 @@
+"""Threads, forks, the environment variables and the self-check."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import tailrl_kernels as tk
+from tailrl_kernels import __main__ as self_check
+
+from .batches import LAYOUTS, assert_same_bits, make_batch
+from .processes import python
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_thread_count_gives_the_same_bits(fast_device, threads, layout):
+    sizes = [*torch.randint(2, 40, (4000,)).tolist(), 19]
+    batch = make_batch(layout, sizes if "dense" in layout else [300_000, *sizes], fast_device, 2)
+    rewards = batch.rand(fast_device).requires_grad_()
+
+    def everything():
+        advantages = tk.tailrl_advantage(rewards, **batch.keywords)
+        return (
+            advantages,
+            torch.autograd.grad(advantages, rewards, rewards.detach()),
+            tk.pkpo_advantage(rewards, 2, **batch.keywords),
+            tk.best_of_k(rewards, 2, **batch.keywords),
+            tk.grpo_advantage(rewards, **batch.keywords),
+            tk.rlcpr_rewards(rewards, rewards * 99, length_quantile=0.1, **batch.keywords),
+            tk.retention_probabilities(rewards.flatten()),
+        )
+
+    threads(1)
+    expected = everything()
+    for count in (2, 5):
+        threads(count)
+        assert_same_bits(everything(), expected)
+
+
+def test_calls_from_several_threads():
+    inputs = torch.rand(8, 4000, 24)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(tk.tailrl_advantage, inputs))
+    assert_same_bits(torch.stack(results), tk.tailrl_advantage(inputs))
+
+
+def test_a_large_call_then_one_in_a_forked_worker(threads):
+    threads(2)
+    rewards = torch.rand(50_000, 16)
+    expected = tk.tailrl_advantage(rewards)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 120}
+    (result,) = DataLoader([rewards], None, collate_fn=tk.tailrl_advantage, **options)
+    assert_same_bits(result, expected)
+
+    # Unlike a DataLoader's worker, a plain child keeps its parent's thread count.
+    child = multiprocessing.get_context("fork").Process(target=tk.tailrl_advantage, args=[rewards])
+    child.start()
+    child.join(120)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_importing_loads_no_optional_package():
+    code = "import sys, tailrl_kernels.integrations; print(*sys.modules)"
+    assert not {"triton", "verl", "trl", "transformers"} & set(python("-c", code).stdout.split())
+
+
+def test_the_self_check_on_the_baseline_instruction_set():
+    output = python("-m", "tailrl_kernels", TAILRL_KERNELS_CPU="baseline").stdout
+    assert "instruction set: baseline" in output
+    assert output.endswith("All checks passed.\n")
+
+
+def test_the_self_check_fails_on_a_mismatch(monkeypatch, capsys):
+    monkeypatch.setattr(tk, "grpo_advantage", tk.rloo_advantage)
+    assert self_check._main() == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("TAILRL_KERNELS_CPU", "avx9", "TAILRL_KERNELS_CPU must be one of baseline"),
+        ("TAILRL_KERNELS_BACKEND", "cuda", "must be reference or triton"),
+        ("TAILRL_KERNELS_BACKEND", "triton", "needs TRITON_INTERPRET=1 for cpu tensors"),
+    ],
+    ids=["instruction_set", "back_end", "no_interpreter"],
+)
+def test_nothing_falls_back_silently(variable, value, message):
+    code = "import torch, tailrl_kernels as tk; tk.tailrl_advantage(torch.ones(2))"
+    assert message in python("-c", code, check=False, **{variable: value}).stderr
