@@ -1,0 +1,99 @@
+"""Times the library beside its peers, prints tables, and saves the data and a chart."""
+
+import argparse
+import importlib.util
+import json
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import tailrl_kernels
+from tailrl_kernels._cpu import extension
+
+from . import report
+from .cases import SECTIONS, Case
+from .timing import peak_bytes, time_in_turn
+
+
+def _hardware(device: str) -> dict[str, str]:
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = ", ".join(
+            [*models[:1], extension.instruction_set, f"{torch.get_num_threads()} threads"]
+        )
+    versions = {module.__name__: module.__version__ for module in (tailrl_kernels, torch, np)}
+    return {"device": name, "python": platform.python_version(), **versions}
+
+
+def _measure(case: Case, device: str, rounds: int) -> dict[str, Any]:
+    subject, *others = case.calls
+    expected = case.calls[subject]()
+    for name in others:
+        result = case.calls[name]()  # Also the warm-up.
+        if name not in case.unchecked:
+            result = torch.as_tensor(result)
+            error = (result - expected[: len(result)]).abs().max() / expected.abs().max()
+            if not error < 1e-3:
+                raise RuntimeError(f"{case.name}: {name} differs from {subject} by {error:.1e}")
+        del result
+    del expected
+    return {
+        "seconds": time_in_turn(case.calls, device, rounds * (5 if case.extra_rounds else 1)),
+        "work": case.work,
+        "bytes": {
+            n: peak_bytes(call, device) for n, call in case.calls.items() if case.with_memory
+        },
+    }
+
+
+def main() -> None:
+    names = [*SECTIONS, "instructions"]
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: the GPU if there is one"
+    )
+    parser.add_argument("--log2-size", type=int, help="default: 24 on the CPU, 26 on the GPU")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=names, help="default: all that are installed")
+    parser.add_argument("--out", type=Path, default=Path("bench/results"))
+    arguments = parser.parse_args()
+    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    size = 1 << (arguments.log2_size or (26 if device == "cuda" else 24))
+    if arguments.only is None:
+        for section, package in (("verl", "verl"), ("instructions", "triton")):
+            if importlib.util.find_spec(package) is None:
+                print(f"Leaving out the {section} section: {package} is not installed.")
+                names.remove(section)
+    chosen = arguments.only or names
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(arguments.threads)
+
+    results: dict[str, Any] = {"hardware": _hardware(device), "size": size, "rows": []}
+    print(f"{size:,} rewards on {results['hardware']}", flush=True)
+    for section in (name for name in chosen if name in SECTIONS):
+        torch.manual_seed(0)
+        rows = [
+            {"section": section, "case": case.name, **_measure(case, device, arguments.rounds)}
+            for case in SECTIONS[section](size, device)
+        ]
+        results["rows"] += rows
+        print(f"\n{report.tables({'rows': rows})}", flush=True)
+        # Saved as it goes, so that a run that is cut short keeps what it has.
+        (arguments.out / f"{device}.json").write_text(json.dumps(results, indent=1) + "\n")
+        if section == "dense" and rows:
+            report.chart(results, arguments.out / f"{device}.png")
+    if "instructions" in chosen:
+        from . import instructions
+
+        instructions.report(arguments.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,216 @@
+"""What is timed. Each section yields cases for a batch of `size` float32 rewards."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tailrl_kernels as tk
+
+from . import peers
+
+OURS, PYTORCH, COMPILED, COPY = "tailrl_kernels", "PyTorch", "torch.compile", "copy"
+LOOP, DENSE = "loop over groups", "dense uniform"
+_LOOPED_GROUPS = 1000
+
+
+@dataclass
+class Case:
+    name: str
+    calls: dict[str, Callable[[], Any]]  # The first is the subject; ratios are against it.
+    unchecked: tuple[str, ...] = (COPY, DENSE)  # Calls that compute something else.
+    work: dict[str, float] = field(default_factory=dict)  # Rewards, as a share of the subject's.
+    extra_rounds: bool = False
+    with_memory: bool = False
+
+
+def _with_compiled(function: Callable[..., Tensor], *arguments: Any) -> dict[str, Any]:
+    torch.compiler.reset()
+    compiled = torch.compile(function, dynamic=False)
+    return {PYTORCH: partial(function, *arguments), COMPILED: partial(compiled, *arguments)}
+
+
+def _rewards(size: int, width: int, device: str) -> Tensor:
+    return torch.rand(max(size // width, 1), width, device=device)
+
+
+def _ragged(size: int, widest: int, device: str) -> tuple[Tensor, Tensor]:
+    """Rewards and offsets, for sizes that are uniform from 1 to `widest`."""
+    sizes = torch.randint(1, widest + 1, (max(2 * size // (widest + 1), 1),), device=device)
+    offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+    return torch.rand(int(offsets[-1]), device=device), offsets
+
+
+def dense(size: int, device: str) -> Iterator[Case]:
+    for width in (w for w in (8, 16, 64, 256, 1024, 16_384, 262_144) if w * 64 <= size):
+        rewards = _rewards(size, width, device)
+        calls = {
+            OURS: partial(tk.tailrl_advantage, rewards),
+            **_with_compiled(peers.tailrl, rewards),
+        }
+        if device == "cpu":
+            calls["NumPy"] = partial(peers.tailrl_numpy, rewards.numpy())
+        else:
+            calls["validate=False"] = partial(tk.tailrl_advantage, rewards, validate=False)
+        looped = rewards[:_LOOPED_GROUPS]
+        calls |= {LOOP: partial(peers.tailrl_loop, looped), COPY: rewards.clone}
+        yield Case(f"N = {width}", calls, work={LOOP: len(looped) / len(rewards)})
+
+
+def layouts(size: int, device: str) -> Iterator[Case]:
+    rewards = _rewards(size, 16, device)
+    mask, flat = torch.rand_like(rewards) < 0.8, rewards.flatten()
+    ours = partial(tk.tailrl_advantage, rewards, mask=mask)
+    yield Case("mask, N = 16", {OURS: ours, **_with_compiled(peers.tailrl_masked, rewards, mask)})
+    ids = torch.randperm(len(flat), device=device) // 16
+    peer = _with_compiled(peers.tailrl_by_ids, flat, ids, len(rewards))
+    yield Case(
+        "shuffled ids, N = 16", {OURS: partial(tk.tailrl_advantage, flat, group_ids=ids), **peer}
+    )
+    flat, offsets = _ragged(size, 64, device)
+    ours = partial(tk.tailrl_advantage, flat, offsets=offsets)
+    peer = _with_compiled(peers.tailrl_by_offsets, flat, offsets)
+    yield Case("offsets, N = 1 to 64", {OURS: ours, **peer})
+    small = torch.rand(64, 16, device=device)
+    calls = {OURS: partial(tk.tailrl_advantage, small), **_with_compiled(peers.tailrl, small)}
+    yield Case("one [64, 16] batch", calls, extra_rounds=True)
+
+
+def cliffs(size: int, device: str) -> Iterator[Case]:
+    """Against our own time on dense uniform rewards, at the next power of two."""
+
+    def case(name: str, width: int, rewards: Tensor, **layout: Any) -> Case:
+        plain = _rewards(size, 1 << (width - 1).bit_length(), device)
+        calls: dict[str, Any] = {
+            DENSE: partial(tk.tailrl_advantage, plain),
+            OURS: partial(tk.tailrl_advantage, rewards, **layout),
+        }
+        return Case(name, calls, (OURS,), {OURS: rewards.numel() / plain.numel()}, True)
+
+    for width in (5, 12, 24, 100, 1000):
+        yield case(f"N = {width}", width, _rewards(size, width, device))
+    for width in (16, 64, 1024):
+        x = _rewards(size, width, device)
+        yield case(f"mask, N = {width}", width, x, mask=torch.rand_like(x) < 0.8)
+        flat, offsets = _ragged(size, width, device)
+        yield case(f"offsets, N = 1 to {width}", width, flat, offsets=offsets)
+        yield case(f"binary, N = {width}", width, x.round())
+        yield case(f"sorted, N = {width}", width, x.sort().values)
+        yield case(f"all equal, N = {width}", width, torch.full_like(x, 0.7))
+        yield case(f"heavy-tailed, N = {width}", width, (1 - x) ** -3)
+
+    tiny, offsets = _ragged(size // 2, 16, device)
+    huge = torch.rand(size // 16, device=device)
+    both, after = torch.cat([huge, tiny]), torch.cat([offsets[:1], offsets + len(huge)])
+    calls: dict[str, Any] = {
+        "sum of the parts": lambda: (
+            tk.tailrl_advantage(huge),
+            tk.tailrl_advantage(tiny, offsets=offsets),
+        ),
+        OURS: partial(tk.tailrl_advantage, both, offsets=after),
+    }
+    yield Case("one huge group among tiny ones", calls, (OURS,), extra_rounds=True)
+
+
+def backward(size: int, device: str) -> Iterator[Case]:
+    def both_passes(function: Callable[[Tensor], Tensor], rewards: Tensor, grad: Tensor) -> Tensor:
+        return torch.autograd.grad(function(rewards), rewards, grad)[0]
+
+    for width in (16, 256):
+        # Without ties, at which the gradient depends on how a sort breaks them.
+        ranks = _rewards(size, width, device).argsort()
+        rewards = ((ranks + torch.rand(ranks.shape, device=device) / 2) / width).requires_grad_()
+        functions: dict[str, Any] = {OURS: tk.tailrl_advantage, PYTORCH: peers.tailrl}
+        grad = torch.randn_like(rewards)
+        calls: dict[str, Any] = {
+            n: partial(both_passes, f, rewards, grad) for n, f in functions.items()
+        }
+        yield Case(f"forward and backward, N = {width}", calls)
+
+
+def estimators(size: int, device: str) -> Iterator[Case]:
+    pairs: list[tuple[Any, Any, list[int]]] = [
+        (tk.pkpo_advantage, peers.pkpo, [4]),
+        (tk.best_of_k, peers.best_of_k, [4]),
+        (tk.grpo_advantage, peers.grpo, []),
+    ]
+    for width in (16, 1024):
+        rewards = _rewards(size, width, device)
+        for ours, peer, k in pairs:
+            calls: dict[str, Any] = {
+                OURS: partial(ours, rewards, *k),
+                PYTORCH: partial(peer, rewards, *k),
+            }
+            yield Case(f"{ours.__name__}, N = {width}", calls, extra_rounds=not k)
+
+
+def _rlcpr_inputs(size: int, device: str) -> tuple[Tensor, Tensor]:
+    """bfloat16-rounded posteriors, and lengths up to a limit; about a fifth of groups is gated."""
+    noise = _rewards(size, 16, device)
+    posteriors = (noise * torch.rand_like(noise[:, :1])).bfloat16().float()
+    lengths = torch.rand_like(noise[:, :1]) * 4000 + torch.rand_like(noise) * 800
+    return posteriors, lengths.long().clamp(max=4096)
+
+
+def rlcpr(size: int, device: str) -> Iterator[Case]:
+    inputs = _rlcpr_inputs(size, device)
+    calls: dict[str, Any] = {
+        OURS: lambda: tk.rlcpr_rewards(*inputs).rewards,
+        PYTORCH: partial(peers.rlcpr, *inputs),
+    }
+    yield Case("rlcpr_rewards, N = 16", calls)
+    entropies = torch.empty(size // 4, device=device).exponential_()
+    calls = {
+        OURS: partial(tk.retention_probabilities, entropies),
+        PYTORCH: partial(peers.retention, entropies),
+    }
+    yield Case("retention_probabilities", calls)
+
+
+def scaling(size: int, device: str) -> Iterator[Case]:
+    """Half the usual batch, against ten times that. Both are well beyond the caches."""
+    makers: dict[Any, Callable[[int], tuple[Tensor, ...]]] = {
+        tk.tailrl_advantage: lambda n: (_rewards(n, 16, device),),
+        tk.rlcpr_rewards: lambda n: _rlcpr_inputs(n, device),
+        tk.retention_probabilities: lambda n: (torch.empty(n, device=device).exponential_(),),
+    }
+    for function, make in makers.items():
+        calls: dict[str, Any] = {f"{n}x": partial(function, *make(n * size // 2)) for n in (1, 10)}
+        yield Case(function.__name__, calls, ("10x",), with_memory=True)
+
+
+def tokens(size: int, device: str) -> Iterator[Case]:
+    advantages = torch.randn(max(size // 2048, 1), device=device)
+    mask = (torch.rand(len(advantages), 2048, device=device) < 0.7).long()
+    calls: dict[str, Any] = {
+        OURS: partial(tk.broadcast_to_tokens, advantages, mask),
+        PYTORCH: lambda: advantages[:, None] * mask,
+    }
+    yield Case("broadcast_to_tokens, int64 mask", calls, extra_rounds=True)
+
+
+def verl(size: int, device: str) -> Iterator[Case]:
+    """The whole estimator call. This section needs verl."""
+    from verl.trainer.ppo.core_algos import get_adv_estimator_fn
+
+    rows = max(size // 2048, 16)
+    last = torch.randint(2048, (rows, 1), device=device)
+    places = torch.arange(2048, device=device)
+    batch = {
+        "token_level_rewards": (places == last) * torch.rand(rows, 1, device=device),
+        "response_mask": (places <= last).long(),
+        "index": np.array([f"prompt-{i}" for i in (torch.randperm(rows) // 16).tolist()], object),
+    }
+    names = {OURS: "tailrl", "verl's vectorised GRPO": "grpo_vectorized"}
+    calls: dict[str, Any] = {k: partial(get_adv_estimator_fn(v), **batch) for k, v in names.items()}
+    yield Case(f"{rows} rollouts of 2048 tokens", calls, tuple(calls), extra_rounds=True)
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (dense, layouts, cliffs, backward, estimators, rlcpr, scaling, tokens, verl)
+}

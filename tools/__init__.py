@@ -1,0 +1,1 @@
+"""Development commands that the Makefile and CI run."""
