@@ -1,0 +1,1 @@
+"""Runnable examples. Start them from the repository root, as `python -m examples.NAME`."""
