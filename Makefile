@@ -1,0 +1,92 @@
+# demo and test make their own virtual environments. gpu-check uses $(PYTHON) as it is.
+PYTHON ?= python3
+# The torch to install, for example TORCH='torch --index-url <PyTorch's CPU index>'.
+TORCH ?= torch
+OUT ?= gpu-results
+
+BIN := $(CURDIR)/.venv/bin
+SOURCES := setup.py CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/simd/*)
+OLD_TRITON := $(CURDIR)/.venv/triton-3.6.0
+PYTEST := $(BIN)/python -m pytest -q
+BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
+
+.PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
+	test-wheel rehearse-gpu-check
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python -m examples.demo
+
+test: .venv/installed
+	$(PYTEST) -n auto --dist worksteal
+
+gpu-check:
+	$(PYTHON) -m tools.gpu_check --out '$(OUT)'
+
+bench: .venv/installed
+	$(BIN)/python -m bench
+
+test-slow: .venv/installed
+	$(PYTEST) -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror csrc/*.* csrc/simd/*
+	@# Code that needs AVX must share no symbol with the rest, or the linker may pick its copy.
+	nm -C -g --defined-only -A $$(find build/cmake -name '*.o' -path '*/avx*') > build/avx-symbols
+	! grep -v -e 'tailrl::avx' -e 'DW.ref.__gxx' -e '__clang_call_terminate' build/avx-symbols
+
+# The oldest Triton that torch 2.11 brings. `test` has the one that pip chose.
+test-old-triton: .venv/installed $(OLD_TRITON)
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -n auto --dist worksteal -k 'triton and not test_ops' \
+		--ignore python_tests/integrations
+
+compile-kernels: .venv/installed $(OLD_TRITON)
+	$(BIN)/python -m tools.compile_kernels 80 90 100
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m tools.compile_kernels 90
+
+# This build also runs the 512-bit kernels, emulated, on machines that lack AVX-512.
+sanitize: .venv/installed
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	tar c --exclude='*.so' tailrl_kernels python_tests pyproject.toml | tar x -C build/sanitized
+	PATH=$(BIN):$$PATH cmake -GNinja -S . -B build/cmake-sanitized -DTAILRL_SANITIZE=ON \
+		-DTAILRL_EMULATE_AVX512=ON -DPython_EXECUTABLE=$(BIN)/python \
+		-Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir) \
+		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/build/sanitized/tailrl_kernels
+	$(BIN)/cmake --build build/cmake-sanitized
+	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(PYTEST) -n auto --dist worksteal --capture=sys -k 'cpu_ and not test_ops' \
+		--ignore python_tests/integrations
+
+# Builds the sdist, a wheel from it, and runs that wheel away from the sources.
+test-wheel: .venv/installed
+	rm -rf dist build/wheel
+	$(BIN)/python -m build > build/wheel.log 2>&1 || (cat build/wheel.log && false)
+	$(BIN)/pip install -q --no-deps --target build/wheel dist/*.whl
+	cd build/wheel && $(BIN)/python -m tailrl_kernels
+
+rehearse-gpu-check: .venv/installed
+	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_check --device cpu --out build/gpu-rehearsal
+
+.venv-demo/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q $(TORCH)
+	.venv-demo/bin/pip install -q -e '.[examples]'
+	touch $@
+
+.venv/dependencies: python_tests/integrations/requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --upgrade pip $(BUILD_TOOLS)
+	$(BIN)/pip install -q $(TORCH)
+	$(BIN)/pip install -q triton -r $<
+	$(BIN)/pip install -q --no-deps verl==0.9.1
+	touch $@
+
+.venv/installed: .venv/dependencies $(SOURCES)
+	PATH=$(BIN):$$PATH $(BIN)/pip install -q --no-build-isolation -e '.[dev,examples]'
+	touch $@
+
+$(OLD_TRITON): | .venv/dependencies
+	$(BIN)/pip install -q --no-deps --target $@ triton==3.6.0
