@@ -32,11 +32,8 @@ def calls() -> dict[str, Callable[[], Any]]:
         found[f"TailRL, dense {str(dtype)[6:]}, N = 6"] = partial(
             rank, rewards, None, Layout(), *_TAILRL
         )
-    rows, limit, quantiles = (
-        flat.view(-1, 16),
-        torch.zeros((), dtype=torch.float64),
-        (0.5, 0.5, 1.0),
-    )
+    rows, limit = flat.view(-1, 16), torch.zeros((), dtype=torch.float64)
+    quantiles = 0.5, 0.5, 1.0
     masked = Layout(mask=mask.view(-1, 16))
     found |= {
         "TailRL, masked float32, N = 16": partial(rank, rows, None, masked, *_TAILRL),

@@ -50,7 +50,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
         speeds = [
             results["size"] * row["work"].get(name, 1) / row["seconds"][name] / 1e6 for row in rows
         ]
-        style = {"color": "grey", "ls": "--"} if name == "copy" else {"marker": "o"}
+        style: Any = {"color": "grey", "ls": "--"} if name == "copy" else {"marker": "o"}
         axes.plot(
             [row["case"][4:] for row in rows], speeds, label=name, lw=1.5 + (index == 0), **style
         )

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cfenv>
 #include <cstdlib>
 #include <exception>
 #include <new>
@@ -18,6 +19,19 @@ constexpr int64_t kRolloutsPerThread = 16384;
 // OpenMP's threads do not survive a fork, and a child that waits for them hangs.
 bool forked = false;
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// torch.set_flush_denormal reaches some threads and not others, and results must not show which.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
 
 void place_between(int64_t* keys, int64_t begin, int64_t end, const int64_t* first,
                    const int64_t* last) {
@@ -47,14 +61,21 @@ void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* cont
   const int team =
       forked ? 1 : static_cast<int>(std::clamp<int64_t>(size / kRolloutsPerThread, 1, threads));
   Spans spans(size, team);
-  if (team == 1) return work(context, spans);
+  if (team == 1) {
+    const DefaultArithmetic on_this_thread;
+    return work(context, spans);
+  }
   std::exception_ptr failure;
 #pragma omp parallel num_threads(team)
-  try {
-    work(context, spans);
-  } catch (...) {
+  {
+    const DefaultArithmetic on_every_thread;
+    try {
+      work(context, spans);
+    } catch (...) {
 #pragma omp critical(tailrl_failure)
-    failure = std::current_exception();
+      failure = std::current_exception();
+    }
+#pragma omp barrier  // Here idle threads take on the tasks of huge groups.
   }
   if (failure) std::rethrow_exception(failure);
 }

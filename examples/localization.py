@@ -123,6 +123,7 @@ def train(
         objective(policy(batch.images), batch).backward()
         optimizer.step()
         schedule.step()
+    torch.set_flush_denormal(False)
 
 
 @torch.no_grad()

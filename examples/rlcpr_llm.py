@@ -58,7 +58,7 @@ class Model:
         return torch.special.entr(log_probs.exp()).sum(-1).mean()
 
     def roll_out(self, question: str, answer: str, count: int, limit: int) -> tuple[Tensor, Tensor]:
-        """The reference answer's probability after each of `count` reasonings, and their lengths."""
+        """The answer's probability after each of `count` reasonings, and their lengths."""
         prompt, target = self.prompt(REASONED.format(question)), self.encode(f" {answer}")
         reasonings = self.generate(prompt, limit, count, sample=True)
         contexts = [prompt + reasoning + self.encode(LEAD_IN) for reasoning in reasonings]
@@ -86,8 +86,8 @@ def main() -> None:
     entropies = torch.stack([model.direct_entropy(q) for q, _ in tqdm(QUESTIONS, "Entropies")])
     drawn = list(tk.RetentionSampler(entropies, arguments.groups))
     groups = [
-        model.roll_out(*QUESTIONS[index], arguments.rollouts, arguments.max_tokens)
-        for index in tqdm(drawn, "Rollouts")
+        model.roll_out(question, answer, arguments.rollouts, arguments.max_tokens)
+        for question, answer in tqdm([QUESTIONS[index] for index in drawn], "Rollouts")
     ]
     posteriors, lengths = (torch.stack(column) for column in zip(*groups, strict=True))
     rewards, gated, delta, alpha = tk.rlcpr_rewards(posteriors, lengths)

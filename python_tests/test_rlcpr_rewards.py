@@ -156,8 +156,11 @@ def test_a_large_batch(fast_device):
 
 @pytest.mark.parametrize(
     ("argument", "value"),
-    [("posteriors", 1.5), ("posteriors", -0.1), ("posteriors", math.nan), ("lengths", -1.0)]
-    + [("lengths", math.inf), ("base_rewards", math.nan)],
+    [
+        *(("posteriors", value) for value in (1.5, -0.1, math.nan)),
+        *(("lengths", value) for value in (-1.0, math.inf)),
+        ("base_rewards", math.nan),
+    ],
 )
 def test_bad_values(device, argument, value):
     inputs = {

@@ -140,13 +140,16 @@ def test_the_largest_published_group(fast_device, dtype):
 
 @pytest.mark.parametrize("size", [4, 16, 40, 300])
 def test_flushing_subnormals_changes_nothing(fast_device, size):
-    rewards = (torch.rand(9, size) - 0.5).clamp(min=0).to(fast_device)
-    expected = tk.tailrl_advantage(rewards)
+    rewards = torch.rand(40_000 // size, size, device=fast_device).round()
+    rewards[::2] *= 1e-40
+    expected = tk.tailrl_advantage(rewards), tk.grpo_advantage(rewards, eps=0)
     torch.set_flush_denormal(True)
     try:
-        assert_same_bits(tk.tailrl_advantage(rewards), expected)
+        got = tk.tailrl_advantage(rewards), tk.grpo_advantage(rewards, eps=0)
+        assert torch.tensor(1e-30) * 1e-10 == 0  # The caller's mode is back.
     finally:
         torch.set_flush_denormal(False)
+    assert_same_bits(got, expected)
 
 
 @pytest.mark.smoke

@@ -105,8 +105,7 @@ def tail_likelihood(
 def _gaps_to_next(falling: Tensor) -> Tensor:
     """Each value minus the next, and the last minus 0, in float64."""
     if falling.dtype is torch.int64:  # In halves, which neither round nor overflow.
-        return _gaps_to_next((falling >> 32).double()) * 2.0**32 + _gaps_to_next(
-            (falling & 0xFFFFFFFF).double()
-        )
+        high, low = (falling >> 32).double(), (falling & 0xFFFFFFFF).double()
+        return _gaps_to_next(high) * 2.0**32 + _gaps_to_next(low)
     wide = falling.double()
     return wide - torch.nn.functional.pad(wide, (0, 1))[..., 1:]

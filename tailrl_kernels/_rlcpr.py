@@ -106,7 +106,5 @@ def probability_reward(
         [log_probs, floor], "log_probs baseline", [-1e300, 0.0], [0.0, 1.0], validate
     )
     score = torch.where(kept, log_probs.double().exp(), 0).sum(-1) / tokens.clamp(min=1)
-    reward = (
-        (score - floor.double()).clamp(0, 1).masked_fill(bad_logs.any(-1) | bad_floor, math.nan)
-    )
-    return reward.to(result_dtype(log_probs))
+    reward = (score - floor.double()).clamp(0, 1).to(result_dtype(log_probs))
+    return reward.masked_fill(bad_logs.any(-1) | bad_floor, math.nan)

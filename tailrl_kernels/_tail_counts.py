@@ -22,11 +22,8 @@ def _group_numbers(rewards: Tensor, layout: Layout) -> tuple[Tensor, int, Tensor
     if offsets is None:
         return positions // max(rewards.shape[-1], 1), math.prod(rewards.shape[:-1]), bad
     bad = (offsets[0] != 0) | (offsets[-1] != size) | (offsets[1:] < offsets[:-1]).any()
-    return (
-        torch.searchsorted(offsets[1:].contiguous(), positions, right=True),
-        len(offsets) - 1,
-        bad,
-    )
+    numbers = torch.searchsorted(offsets[1:].contiguous(), positions, right=True)
+    return numbers, len(offsets) - 1, bad
 
 
 def _thresholds_below(rewards: Tensor, ascending: Tensor) -> Tensor:

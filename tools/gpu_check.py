@@ -89,7 +89,8 @@ def main() -> int:
     arguments = parser.parse_args()
     out = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    start, steps = time.monotonic(), {}
+    start = time.monotonic()
+    steps: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         for limit, commands in _stages(arguments.device, out, scratch):
             with ThreadPoolExecutor(len(commands)) as pool:

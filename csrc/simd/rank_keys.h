@@ -19,7 +19,7 @@ struct PackedRow {
   using Code = int32_t;
   static constexpr bool kWide = false;
 
-  // Added to the magnitude, so that no key is subnormal and flush-to-zero modes leave it alone.
+  // Added to the magnitude, so that a reward of 0 makes no subnormal key: those can be slow.
   static constexpr Code kBias = 0x00800000;
   static constexpr Code kLargest = 0x7149f2ca;  // The bits of 1e30f.
   static constexpr Code kLeftOut = 0x7e000000;

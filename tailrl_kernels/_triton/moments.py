@@ -1,8 +1,8 @@
 """REINFORCE, RLOO, GRPO and MaxRL, which are all (reward - mean) / divisor, in one kernel.
 
 A program walks its groups for their extremes, means and squares, and then to write; all but the
-first walk read from cache. Rewards are taken relative to the group's lowest, which gives exact zeros
-for equal rewards and loses nothing to a large offset.
+first walk read from cache. Rewards are taken relative to the group's lowest, which gives exact
+zeros for equal rewards and loses nothing to a large offset.
 """
 
 import triton

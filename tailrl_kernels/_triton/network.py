@@ -9,7 +9,7 @@ from .tiles import partner
 
 @triton.jit
 def sortable(rewards: tl.tensor, kept: tl.tensor) -> tl.tensor:
-    """Widened rewards, with finite stand-ins: the highest for bad ones, the lowest for the left out."""
+    """Widened rewards. Bad ones become the highest and the left out the lowest, both finite."""
     if rewards.dtype == tl.int64:
         return tl.where(kept, rewards, -INT64_MAX - 1)
     else:

@@ -1,8 +1,9 @@
 """TailRL, PKPO, Best-of-k and their gradients for groups that fit a tile, in one kernel.
 
 A group is spread over WIDTH / DEPTH threads, which sort it in registers, scan it, and write each
-result to the slot that travelled with its reward. Where one thread holds a whole float32 group, it sorts bare
-values instead and each rollout adds up the terms that it reaches, so stores stay coalesced.
+result to the slot that travelled with its reward. Where one thread holds a whole float32 group, it
+sorts bare values instead and each rollout adds up the terms that it reaches, so stores stay
+coalesced.
 """
 
 import triton
@@ -112,9 +113,8 @@ def rank_tile(
         offsets, listed, listed_count, status, dense_groups, WIDTH if FULL else dense_width, GROUPS
     )
     size = size.to(tl.int32)
-    if (
-        FULL
-    ):  # With one size for all, spare rows repeat the last group, and bounds checks fold away.
+    if FULL:
+        # With one size for all, spare rows repeat the last group, and bounds checks fold away.
         start = tl.minimum(group, dense_groups - 1) * WIDTH
         size = tl.full(size.shape, WIDTH, tl.int32)
     place = tl.arange(0, WIDTH)[None, :]

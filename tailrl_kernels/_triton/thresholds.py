@@ -64,15 +64,8 @@ def quantile(
     near = as_typed(q).limit_denominator(2**60)
     ranks = count.new_empty(2)
     share, value = (count.new_empty((), dtype=torch.float64) for _ in range(2))
-    place_quantile[(1,)](
-        count,
-        ranks,
-        share,
-        near.numerator,
-        near.denominator,
-        float(as_typed(q) - near),
-        num_warps=1,
-    )
+    fraction = near.numerator, near.denominator, float(as_typed(q) - near)
+    place_quantile[(1,)](count, ranks, share, *fraction, num_warps=1)
     keys, _ = select(values, mask, ranks, largest, key_bytes)
     interpolate[(1,)](count, keys, share, value, key_type, num_warps=1)
     return value, keys

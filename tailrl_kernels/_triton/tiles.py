@@ -1,8 +1,8 @@
 """Tiles ``[GROUPS, WIDTH]`` in which each thread holds DEPTH neighbouring places of one group.
 
 Triton has no way to ask for a layout: it follows from the loads. A flat load that cannot be
-vectorised deals its values to the threads in turn, and reshapes, transposes, splits and joins then only
-rename registers.
+vectorised deals its values to the threads in turn, and reshapes, transposes, splits and joins
+then only rename registers.
 """
 
 import triton

@@ -58,9 +58,8 @@ def tailrl_advantage(
         advantages = _omega(rows, weights, center)
         return advantages * n if scale_by_group_size else advantages
 
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
-        formula
-    )
+    layout = (offsets, group_ids, mask, max_group_size)
+    return _groups(rewards, layout, validate).per_rollout(formula)
 
 
 def pkpo_advantage(
@@ -113,9 +112,8 @@ def reinforce_advantage(
     validate: bool = True,
 ) -> Tensor:
     """r - mean."""
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
-        _deviations
-    )
+    layout = (offsets, group_ids, mask, max_group_size)
+    return _groups(rewards, layout, validate).per_rollout(_deviations)
 
 
 def rloo_advantage(
@@ -135,9 +133,8 @@ def rloo_advantage(
             return shifted - shifted
         return shifted - (shifted.sum(-1, keepdim=True) - shifted) / others
 
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
-        formula
-    )
+    layout = (offsets, group_ids, mask, max_group_size)
+    return _groups(rewards, layout, validate).per_rollout(formula)
 
 
 def grpo_advantage(
@@ -158,14 +155,12 @@ def grpo_advantage(
         deviations, freedom = _deviations(rows), rows.shape[-1] - correction
         if freedom <= 0:
             return deviations.new_zeros(())
-        unit = (
-            deviations.detach().abs().amax(-1, keepdim=True).clamp(min=1e-300)
-        )  # For the squares.
+        # In this unit, no square overflows.
+        unit = deviations.detach().abs().amax(-1, keepdim=True).clamp(min=1e-300)
         return unit * (deviations / unit).norm(dim=-1, keepdim=True) / math.sqrt(freedom) + eps
 
-    return _groups(rewards, (offsets, group_ids, mask, max_group_size), validate).per_rollout(
-        _over(divisor)
-    )
+    layout = (offsets, group_ids, mask, max_group_size)
+    return _groups(rewards, layout, validate).per_rollout(_over(divisor))
 
 
 def maxrl_advantage(

@@ -54,9 +54,8 @@ def tail_probability(
 ) -> Tensor:
     """The share of rewards above each threshold, compared as Python compares numbers: exactly."""
     rewards = check.values("rewards", rewards)
-    groups = Groups(
-        (offsets, group_ids, mask, max_group_size), validate, Domain("rewards", rewards)
-    )
+    layout = (offsets, group_ids, mask, max_group_size)
+    groups = Groups(layout, validate, Domain("rewards", rewards))
     levels = check.thresholds(thresholds, rewards)
     domain = Domain("thresholds", levels.reshape(-1))
     if validate:
@@ -86,6 +85,5 @@ def tail_likelihood(
     log_tails = exact(log_probs).double().gather(-1, order).flip(-1).logcumsumexp(-1).flip(-1)
     total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)
     bad = (domains[0].violations() | domains[1].violations()).any(-1).cpu()
-    return (
-        total.masked_fill(bad, math.nan).to(result_dtype(log_probs, rewards)).to(log_probs.device)
-    )
+    total = total.masked_fill(bad, math.nan)
+    return total.to(result_dtype(log_probs, rewards)).to(log_probs.device)
