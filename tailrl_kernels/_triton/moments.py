@@ -13,7 +13,8 @@ from .. import _types
 from .._types import Layout, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import any_in_row, is_good, minus, report, widen
-from .schedule import Schedule, find_groups, find_rollouts, launch_looping
+from .schedule import LOOP_DEPTH, Schedule, find_groups, find_rollouts, launch_looping
+from .tiles import dealt_slots, load_by_thread, store_by_thread
 
 RLOO = tl.constexpr(_types.RLOO)
 GRPO = tl.constexpr(_types.GRPO)
@@ -44,10 +45,10 @@ def normalize(
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    _, start, size, _ = find_groups(
+    start, size = find_groups(
         offsets, listed, listed_count, status, dense_groups, dense_width, GROUPS
-    )
-    end, lanes = tl.max(size), tl.arange(0, WIDTH)[None, :]
+    )[1:3]
+    end, lanes = tl.max(size), dealt_slots(WIDTH, LOOP_DEPTH)
     zero = tl.zeros((GROUPS, 1), tl.float64)
 
     # The extremes give the anchor, and a unit in which float64 squares cannot overflow.
@@ -56,8 +57,8 @@ def normalize(
     highest = lowest
     first = tl.zeros((), tl.int64)
     while first < end:
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes)
-        x = widen(tl.load(rewards + at, kept, 0))
+        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
         bad |= any_in_row((is_good(x) == 0) | ((estimator == MAXRL) & (x < 0)))
         low = tl.min(tl.where(kept, x, tl.max(x, 1, keep_dims=True)), 1, keep_dims=True)
         high = tl.max(tl.where(kept, x, low), 1, keep_dims=True)
@@ -73,22 +74,24 @@ def normalize(
     shift, mean_grad = zero, zero
     first = tl.zeros((), tl.int64)
     while first < end:
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes)
-        shift += _row_sum(minus(widen(tl.load(rewards + at, kept, 0)), lowest, tl.float64), kept)
+        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
+        shift += _row_sum(minus(x, lowest, tl.float64), kept)
         if grad is not None:
-            mean_grad += _row_sum(tl.load(grad + at, kept, 0).to(tl.float64), kept)
+            mean_grad += _row_sum(load_by_thread(grad, at, kept, LOOP_DEPTH).to(tl.float64), kept)
         first += WIDTH
     shift, mean_grad = shift * per_rollout, mean_grad * per_rollout
 
     squares, pull = zero, zero
     first = tl.zeros((), tl.int64)
     while first < tl.where((estimator == GRPO) | (grad is not None), end, 0):
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes)
-        x = widen(tl.load(rewards + at, kept, 0))
+        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
         z = (minus(x, lowest, tl.float64) - shift) * per_unit
         squares += _row_sum(z * z, kept)
         if grad is not None:
-            pull += _row_sum(z * (tl.load(grad + at, kept, 0).to(tl.float64) - mean_grad), kept)
+            centred = load_by_thread(grad, at, kept, LOOP_DEPTH).to(tl.float64) - mean_grad
+            pull += _row_sum(z * centred, kept)
         first += WIDTH
 
     freedom = n - tl.full((), correction, tl.float64)
@@ -106,15 +109,15 @@ def normalize(
     slope = tl.where(has_slope, pull * gain / tl.where(has_slope, spread * freedom, 1), 0)
     first = tl.zeros((), tl.int64)
     while first < end:
-        at, inside, kept = find_rollouts(order, mask, start, size, first + lanes)
-        x = widen(tl.load(rewards + at, kept, 0))
+        at, inside, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
         z = (minus(x, lowest, tl.float64) - shift) * per_unit
         if grad is None:
             result = z * gain
         else:
-            centred = tl.load(grad + at, kept, 0).to(tl.float64) - mean_grad
+            centred = load_by_thread(grad, at, kept, LOOP_DEPTH).to(tl.float64) - mean_grad
             result = tl.where(bad, float("nan"), (centred - flat_pull - z * slope) / divisor)
-        tl.store(results + at, tl.where(kept, result + 0.0, 0), inside)
+        store_by_thread(results, at, tl.where(kept, result + 0.0, 0), inside, LOOP_DEPTH)
         first += WIDTH
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .numbers import INT64_MAX, is_good
-from .tiles import partner
+from .tiles import opaque, partner
 
 
 @triton.jit
@@ -65,6 +65,7 @@ def sort_tagged(
                     )
                     swap, keys = chosen != keys, chosen
                 tags = tl.where(swap, other_tags, tags)
+            keys, tags = opaque(keys), opaque(tags)
     return keys, tags
 
 

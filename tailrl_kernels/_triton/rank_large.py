@@ -22,7 +22,7 @@ from .rank_scan import (
     within,
 )
 from .rank_tile import sort_tile
-from .schedule import find_groups, find_rollouts
+from .schedule import find_groups, find_positions, find_rollouts
 
 
 @triton.jit
@@ -165,7 +165,7 @@ def scan_runs(
         n = tl.zeros_like(n)
         first = tl.zeros((), tl.int64)
         while first < end:
-            at, _, kept = find_rollouts(order, mask, start, size, first + lanes)
+            at, _, kept = find_rollouts(order, mask, start, size, first + lanes, None)
             n += tl.sum(kept.to(tl.int32), 1, keep_dims=True)
             if grad is not None:
                 mean += tl.sum(tl.load(grad + at, kept, 0).to(tl.float64), 1, keep_dims=True)
@@ -199,7 +199,7 @@ def scan_runs(
                     term = weights * parts
                 else:
                     slot = _load_slots(ranked_tags, place, n, KEY)
-                    at = find_rollouts(order, None, start, size, slot)[0]
+                    at = find_positions(order, start, slot, slot < size, None)
                     parts = tl.load(grad + at, place < n, 0).to(tl.float64) - mean
                     term = weights * (total + tl.cumsum(parts, 1))
                 total += tl.sum(parts, 1, keep_dims=True)
@@ -226,5 +226,5 @@ def scan_runs(
                 above = tl.load(terms + start + place - 1, (place > 0) & (place < n), 0)
                 result = term - above
             slot = _load_slots(ranked_tags, place, size, KEY)
-            at = find_rollouts(order, None, start, size, slot)[0]
+            at = find_positions(order, start, slot, slot < size, None)
             tl.store(results + at, tl.where(place < n, result * factor, 0), place < size)

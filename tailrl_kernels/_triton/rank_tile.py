@@ -24,10 +24,11 @@ from .rank_scan import (
     suffix_sums,
     within,
 )
-from .schedule import find_groups, find_rollouts
+from .schedule import find_groups, find_positions, find_rollouts
 from .tiles import (
     add_terms_reached,
     cumulative,
+    dealt_slots,
     load_by_thread,
     load_rows,
     neighbours,
@@ -35,16 +36,6 @@ from .tiles import (
     store_rows,
     value_at,
 )
-
-
-@triton.jit
-def _positions(
-    order: tl.tensor, start: tl.tensor, slot: tl.tensor, inside: tl.tensor, DEPTH: tl.constexpr
-) -> tl.tensor:
-    if order is None:
-        return start + slot
-    else:
-        return load_by_thread(order, start + slot, inside, DEPTH)
 
 
 @triton.jit
@@ -60,15 +51,10 @@ def sort_tile(
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sorted keys and tags of WIDTH slots of each group, and how many of them are kept."""
-    place = tl.arange(0, WIDTH)[None, :]
-    # Any order will do before a sort, so neighbouring threads load neighbouring slots.
-    slot = first_slot + place % DEPTH * (WIDTH // DEPTH) + place // DEPTH
-    inside = slot < size
-    at = _positions(order, start, slot, inside, DEPTH)
-    kept = inside
+    slot = first_slot + dealt_slots(WIDTH, DEPTH)
+    at, inside, kept = find_rollouts(order, mask, start, size, slot, DEPTH)
     n = tl.minimum(size - first_slot, WIDTH)
     if mask is not None:
-        kept = load_by_thread(mask, at, inside, DEPTH) != 0
         n = tl.sum(kept.to(tl.int32), 1, keep_dims=True)
     values = widen(load_by_thread(rewards, at, inside, DEPTH))
     tags = to_tags(tl.broadcast_to(slot, at.shape), kept, values.dtype)
@@ -120,10 +106,13 @@ def rank_tile(
     place = tl.arange(0, WIDTH)[None, :]
 
     if LOOK_UP:
-        at, inside, kept = find_rollouts(order, None if FULL else mask, start, size, place)
-        if FULL and mask is not None:
-            kept = load_rows(mask + start, WIDTH) != 0
-        own = load_rows(rewards + start, WIDTH) if FULL else tl.load(rewards + at, inside, 0)
+        at, inside, kept = find_rollouts(order, None if FULL else mask, start, size, place, DEPTH)
+        if FULL:
+            own = load_rows(rewards + start, WIDTH)
+            if mask is not None:
+                kept = load_rows(mask + start, WIDTH) != 0
+        else:
+            own = load_by_thread(rewards, at, inside, DEPTH)
         own = sortable(widen(own), kept)
         n = size if mask is None else tl.sum(kept.to(tl.int32), 1, keep_dims=True)
         values = sort_bare(own)
@@ -150,7 +139,7 @@ def rank_tile(
         weights = rank_weights(place, n, k, counted, BINOMIAL, FLOAT, DEPTH)
         factor = tl.where(bad, float("nan"), tl.where(scale != 0, n, 1).to(FLOAT))
         if not LOOK_UP:
-            at = _positions(order, start, slots, inside, DEPTH)
+            at = find_positions(order, start, slots, inside, DEPTH)
         if PASS == ADVANTAGES:
             lower = neighbours(values, 1, DEPTH)
             gaps = gaps_below(values, lower, counted & (place + 1 < n), FLOAT)
@@ -169,7 +158,5 @@ def rank_tile(
         result = tl.where(kept, result * factor, 0).to(results.dtype.element_ty)
         if LOOK_UP and FULL:
             store_rows(results + start, result, live)
-        elif LOOK_UP:
-            tl.store(results + at, result, inside & live)
         else:
             store_by_thread(results, at, result, inside & live, DEPTH)

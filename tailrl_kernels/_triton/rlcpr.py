@@ -10,9 +10,10 @@ from torch import Tensor
 from .._types import Layout, RLCPRResult, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import INT64_MAX, NO_KEY, any_in_row, from_key, is_good, minus, report, to_key, widen
-from .schedule import Schedule, find_groups, find_rollouts, launch_looping
+from .schedule import LOOP_DEPTH, Schedule, find_groups, find_rollouts, launch_looping
 from .select import key_bytes
 from .thresholds import quantile
+from .tiles import dealt_slots, load_by_thread, store_by_thread
 
 BAD_RANGE = tl.constexpr(2.0)  # Real ranges are in [0, 1], and that of an empty group is -1.
 
@@ -48,14 +49,15 @@ def group_extremes(
     group, start, size, live = find_groups(
         offsets, listed, listed_count, status, dense_groups, dense_width, GROUPS
     )
-    end, lanes = tl.max(size), tl.arange(0, WIDTH)[None, :]
+    end, lanes = tl.max(size), dealt_slots(WIDTH, LOOP_DEPTH)
     n = tl.zeros((GROUPS, 1), tl.int64)
     low_p, high_p, low_length, high_length = n + INT64_MAX, n + NO_KEY, n + INT64_MAX, n + NO_KEY
     first = tl.zeros((), tl.int64)
     while first < end:
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes)
-        low_p, high_p = _extend(low_p, high_p, to_key(tl.load(posteriors + at, kept, 0)), kept)
-        keys = to_key(tl.load(lengths + at, kept, 0))
+        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        keys = to_key(load_by_thread(posteriors, at, kept, LOOP_DEPTH))
+        low_p, high_p = _extend(low_p, high_p, keys, kept)
+        keys = to_key(load_by_thread(lengths, at, kept, LOOP_DEPTH))
         low_length, high_length = _extend(low_length, high_length, keys, kept)
         n += tl.sum(kept.to(tl.int32), 1, keep_dims=True)
         first += WIDTH
@@ -115,7 +117,7 @@ def penalize(
     group, start, size, live = find_groups(
         offsets, listed, listed_count, status, dense_groups, dense_width, GROUPS
     )
-    end, lanes = tl.max(size), tl.arange(0, WIDTH)[None, :]
+    end, lanes = tl.max(size), dealt_slots(WIDTH, LOOP_DEPTH)
     DTYPE: tl.constexpr = lengths.dtype.element_ty
     low_key, spread = tl.load(shortest + group, live, 0), tl.load(ranges + group, live, -1)
     low, high = from_key(low_key, DTYPE), from_key(tl.load(longest + group, live, 0), DTYPE)
@@ -133,19 +135,20 @@ def penalize(
 
     first = tl.zeros((), tl.int64)
     while first < end:
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes)
-        bad |= any_in_row(is_good(widen(tl.load(base + at, kept, 0))) == 0)
+        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        bad |= any_in_row(is_good(widen(load_by_thread(base, at, kept, LOOP_DEPTH))) == 0)
         first += WIDTH
     report(status, bad & live, BAD_VALUE)
 
     first = tl.zeros((), tl.int64)
     while first < end:
-        at, inside, kept = find_rollouts(order, mask, start, size, first + lanes)
-        length = from_key(to_key(tl.load(lengths + at, kept & gate, 0)), DTYPE)
+        at, inside, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
+        length = from_key(to_key(load_by_thread(lengths, at, kept & gate, LOOP_DEPTH)), DTYPE)
         penalty = tl.full((), strength, tl.float64) * (minus(length, low, tl.float64) / span)
-        reward = widen(tl.load(base + at, kept, 0)).to(tl.float64) - tl.where(gate, penalty, 0)
-        tl.store(rewards + at, tl.where(kept, tl.where(bad, float("nan"), reward), 0), inside)
-        tl.store(gated + at, (kept & gate).to(tl.uint8), inside)
+        reward = widen(load_by_thread(base, at, kept, LOOP_DEPTH)).to(tl.float64)
+        reward = tl.where(bad, float("nan"), reward - tl.where(gate, penalty, 0))
+        store_by_thread(rewards, at, tl.where(kept, reward, 0), inside, LOOP_DEPTH)
+        store_by_thread(gated, at, (kept & gate).to(tl.uint8), inside, LOOP_DEPTH)
         first += WIDTH
 
 

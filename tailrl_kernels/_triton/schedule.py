@@ -17,11 +17,16 @@ from torch import Tensor
 from .._flat import count_groups, sort_ids
 from .._types import Layout
 from .launch import BAD_LAYOUT, flat, kernel, new_status, spoil
+from .tiles import load_by_thread
 
 WIDTHS = (16, 64, 256, 1024)
 WIDEST = WIDTHS[-1]
 LARGEST_GROUP = 2**31 - 1  # Slots within a group are int32.
 _LIST_BLOCK = 1024
+
+# Places per thread in a looping kernel's tile. In the layout of an ordinary load, each of a narrow
+# group's slots would have a thread of its own, which repeats the whole group's arithmetic.
+LOOP_DEPTH = tl.constexpr(8)
 
 
 class Launch(NamedTuple):
@@ -95,17 +100,30 @@ def find_groups(
 
 
 @triton.jit
+def find_positions(
+    order: tl.tensor, start: tl.tensor, slot: tl.tensor, inside: tl.tensor, DEPTH: tl.constexpr
+) -> tl.tensor:
+    if order is None:
+        return start + slot
+    else:
+        return load_by_thread(order, start + slot, inside, DEPTH)
+
+
+@triton.jit
 def find_rollouts(
-    order: tl.tensor, mask: tl.tensor, start: tl.tensor, size: tl.tensor, slot: tl.tensor
+    order: tl.tensor,
+    mask: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    slot: tl.tensor,
+    DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """For slots within groups: their positions, whether they exist, and whether they are kept."""
     inside = slot < size
-    at = start + slot
-    if order is not None:
-        at = tl.load(order + at, inside, 0)
+    at = find_positions(order, start, slot, inside, DEPTH)
     kept = inside
     if mask is not None:
-        kept = tl.load(mask + at, inside, 0) != 0
+        kept = load_by_thread(mask, at, inside, DEPTH) != 0
     return at, inside, kept
 
 
@@ -168,7 +186,12 @@ class Schedule:
 
 def launch_looping(function: Any, launch: Launch, *arguments: Any, **constants: Any) -> None:
     """Runs a kernel that walks along its groups, WIDTH slots at a time."""
-    groups = WIDEST // launch.width
+    groups, warps = WIDEST // launch.width, WIDEST // (32 * LOOP_DEPTH.value)
     function[(triton.cdiv(launch.groups, groups),)](
-        *launch.arguments, *arguments, GROUPS=groups, WIDTH=launch.width, **constants
+        *launch.arguments,
+        *arguments,
+        GROUPS=groups,
+        WIDTH=launch.width,
+        num_warps=warps,
+        **constants,
     )

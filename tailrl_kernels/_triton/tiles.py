@@ -2,11 +2,13 @@
 
 Triton has no way to ask for a layout: it follows from the loads. A flat load that cannot be
 vectorised deals its values to the threads in turn, and reshapes, transposes, splits and joins
-then only rename registers.
+then only rename registers. A DEPTH of None stands for the layout of an ordinary load.
 """
 
 import triton
 import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -27,12 +29,22 @@ def _by_thread(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def dealt_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """A slot for each place, when any order will do. Neighbouring threads get neighbouring ones."""
+    place = tl.arange(0, WIDTH)[None, :]
+    return place % DEPTH * (WIDTH // DEPTH) + place // DEPTH
+
+
+@triton.jit
 def load_by_thread(
     base: tl.tensor, at: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    pointers = base + tl.max_contiguous(_by_thread(at, DEPTH), 1)
-    values = tl.load(pointers, _by_thread(live, DEPTH), 0)
-    return tl.reshape(tl.trans(tl.reshape(values, (DEPTH, at.numel // DEPTH))), at.shape)
+    if DEPTH is None:
+        return tl.load(base + at, live, 0)
+    else:
+        pointers = base + tl.max_contiguous(_by_thread(at, DEPTH), 1)
+        values = tl.load(pointers, _by_thread(live, DEPTH), 0)
+        return tl.reshape(tl.trans(tl.reshape(values, (DEPTH, at.numel // DEPTH))), at.shape)
 
 
 @triton.jit
@@ -65,6 +77,22 @@ def store_rows(rows: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
 @triton.jit
 def _bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32 if x.dtype.primitive_bitwidth == 32 else tl.int64, bitcast=True)
+
+
+@triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """x, through a move that LLVM cannot see into and that ptxas removes.
+
+    Left alone, LLVM's vectoriser spends up to minutes on a sorting network, and gains nothing.
+    """
+    if _INTERPRETED:
+        return x
+    elif x.dtype.primitive_bitwidth == 32:
+        moved = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [_bits(x)], tl.int32, True, 1)
+        return moved.to(x.dtype, bitcast=True)
+    else:
+        moved = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [_bits(x)], tl.int64, True, 1)
+        return moved.to(x.dtype, bitcast=True)
 
 
 @triton.jit
@@ -128,10 +156,7 @@ def _before(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def cumulative(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """Running sums or products along rows. Triton's own would first change this layout.
-
-    A DEPTH of None is for tiles in the layout of an ordinary load.
-    """
+    """Running sums or products along rows. Triton's own would first change this layout."""
     if DEPTH is None:
         return tl.cumprod(x, 1) if PRODUCT else tl.cumsum(x, 1)
     else:

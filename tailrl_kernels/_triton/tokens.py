@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._types import Layout, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
-from .numbers import any_in_row, is_good, report, widen
+from .numbers import is_good, report, widen
 from .schedule import Schedule, find_groups, launch_looping
 
 
@@ -37,20 +37,20 @@ def spread_rows(
     walks = tl.full((), 2, tl.int32)
     while walks > 0:
         advantage = tl.where(bad, float("nan"), advantage)
-        used = tl.zeros((GROUPS, WIDTH), tl.int1)
-        bad_weight = used
+        worst = tl.zeros((GROUPS, WIDTH), tl.int32)  # 1 for a non-zero weight, 2 for a bad one.
         first = tl.zeros((), tl.int64)
         while first < dense_width:
             at, inside = start + first + lanes, first + lanes < size
             weight = widen(tl.load(weights + at, inside, 0))
-            used |= weight != 0
-            bad_weight |= (is_good(weight) & is_good(weight.to(FLOAT))) == 0
+            good = is_good(weight) & is_good(weight.to(FLOAT))
+            worst = tl.maximum(worst, tl.where(good, (weight != 0).to(tl.int32), 2))
             product = tl.where(weight != 0, advantage * weight.to(FLOAT) + 0.0, 0)
             tl.store(results + at, product, inside)
             first += WIDTH
-        bad |= any_in_row(bad_weight)
-        report(status, bad & any_in_row(used), BAD_VALUE)
-        walks = tl.where(tl.max(bad_weight.to(tl.int32)) > 0, walks - 1, 0)
+        in_row = tl.max(worst, 1, keep_dims=True)
+        bad |= in_row == 2
+        report(status, bad & (in_row > 0), BAD_VALUE)
+        walks = tl.where(tl.max(in_row) == 2, walks - 1, 0)
 
 
 @on_own_device
