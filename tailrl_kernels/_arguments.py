@@ -14,6 +14,7 @@ _FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
+_DENSE = Layout()
 _INT64_MIN = -(2**63)
 _INTEGER_TYPES = (int, np.integer, torch.SymInt)
 _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
@@ -193,6 +194,8 @@ def layout(
     mask: Tensor | None,
     max_group_size: int | None,
 ) -> Layout:
+    if offsets is None and group_ids is None and mask is None and max_group_size is None:
+        return _DENSE
     ids = None
     if offsets is not None:
         if group_ids is not None:

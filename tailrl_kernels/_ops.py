@@ -43,10 +43,21 @@ def _fake_per_group(
     "bool validate) -> Tensor",
     _fake_per_rollout,
 )
-def rank(rewards: Tensor, grad: Tensor | None, *arguments: Any) -> Tensor:
+def rank(
+    rewards: Tensor,
+    grad: Tensor | None,
+    offsets: Tensor | None,
+    group_ids: Tensor | None,
+    mask: Tensor | None,
+    max_group_size: int | None,
+    k: int,
+    floor: float,
+    center: bool,
+    scale: bool,
+    validate: bool,
+) -> Tensor:
     """TailRL when k is 0, PKPO otherwise."""
-    layout = Layout._make(arguments[:4])
-    k, floor, center, scale, validate = arguments[4:]
+    layout = Layout(offsets, group_ids, mask, max_group_size)
     result, bad = backend_for(rewards).rank(rewards, grad, layout, k, floor, center, scale)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=k)
