@@ -110,7 +110,7 @@ def compare(steps: int, seeds: int, workers: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=torch.get_num_threads())
     parser.add_argument("--out", type=Path, default=Path("docs/estimators"))
