@@ -57,7 +57,8 @@ def dense(size: int, device: str) -> Iterator[Case]:
         else:
             calls["validate=False"] = partial(tk.tailrl_advantage, rewards, validate=False)
         looped = rewards[:_LOOPED_GROUPS]
-        calls |= {LOOP: partial(peers.tailrl_loop, looped), COPY: rewards.clone}
+        calls[LOOP] = partial(peers.tailrl_loop, looped)
+        calls[COPY] = partial(torch.empty_like(rewards).copy_, rewards)  # Free of page faults.
         yield Case(f"N = {width}", calls, work={LOOP: len(looped) / len(rewards)})
 
 

@@ -59,9 +59,14 @@ class SmallRanker {
     unroll<kNetwork.size>([&](auto step) {
       constexpr int i = kNetwork.size - 1 - step;
       const Words a = rows[kNetwork.low[i]], b = rows[kNetwork.high[i]];
-      const Words change = (a ^ b) & ~stayed[i];
-      rows[kNetwork.low[i]] = a ^ change;
-      rows[kNetwork.high[i]] = b ^ change;
+      if constexpr (kWords == 16) {  // AVX-512 blends in one cheap instruction.
+        rows[kNetwork.low[i]] = stayed[i] ? a : b;
+        rows[kNetwork.high[i]] = stayed[i] ? b : a;
+      } else {
+        const Words change = (a ^ b) & ~stayed[i];
+        rows[kNetwork.low[i]] = a ^ change;
+        rows[kNetwork.high[i]] = b ^ change;
+      }
     });
     store_transposed<Rows>(rows, to, results);
   }

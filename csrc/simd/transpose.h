@@ -24,6 +24,13 @@ template <int Step, int Blocks = kWords / 4, class T>
 TAILRL_INLINE Vector<int32_t, 4 * Blocks> load_blocks(const T* words, const int32_t* at) {
   if constexpr (Blocks == 1) {
     return load<Block>(words + *at);
+#ifdef __AVX512F__
+  } else if constexpr (Blocks == 4) {  // GCC's own version takes five shuffles.
+    __m512i v = _mm512_zextsi128_si512(load<__m128i>(words + *at));
+    v = _mm512_inserti32x4(v, load<__m128i>(words + at[Step]), 1);
+    v = _mm512_inserti32x4(v, load<__m128i>(words + at[2 * Step]), 2);
+    return bit_cast<Words>(_mm512_inserti32x4(v, load<__m128i>(words + at[3 * Step]), 3));
+#endif
   } else {
     return shuffle<XorPattern<0>, 4 * Blocks>(
         load_blocks<Step, Blocks / 2>(words, at),
