@@ -44,6 +44,7 @@ def calls() -> dict[str, Callable[[], Any]]:
         "PKPO backward, N = 16": partial(rank, rows, rows, Layout(), 4, 0.0, False, False),
         "Best-of-k, int64 offsets": partial(_triton.best_of_k, flat.long(), offsets, [1, 2]),
         "mean-based, masked ids": partial(moments, flat, None, ids, GRPO, 0.0, 1.0),
+        "mean-based, N = 4096": partial(moments, flat, None, Layout(), GRPO, 0.0, 1.0),
         "mean-based backward, N = 16": partial(
             moments, rows.double(), rows.double(), Layout(), GRPO, 0.0, 1.0
         ),

@@ -13,7 +13,7 @@ from .. import _types
 from .._types import Layout, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import any_in_row, is_good, minus, report, widen
-from .schedule import LOOP_DEPTH, Schedule, find_groups, find_rollouts, launch_looping
+from .schedule import LOOP_DEPTH, Schedule, count_kept, find_groups, find_rollouts, launch_looping
 from .tiles import dealt_slots, load_by_thread, store_by_thread
 
 RLOO = tl.constexpr(_types.RLOO)
@@ -62,7 +62,7 @@ def normalize(
         bad |= any_in_row((is_good(x) == 0) | ((estimator == MAXRL) & (x < 0)))
         low = tl.min(tl.where(kept, x, tl.max(x, 1, keep_dims=True)), 1, keep_dims=True)
         high = tl.max(tl.where(kept, x, low), 1, keep_dims=True)
-        found = tl.sum(kept.to(tl.int32), 1, keep_dims=True)
+        found = count_kept(kept, mask, size - first)
         lowest = tl.where((found > 0) & ((n == 0) | (low < lowest)), low, lowest)
         highest = tl.where((found > 0) & ((n == 0) | (high > highest)), high, highest)
         n += found

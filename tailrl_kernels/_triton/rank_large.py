@@ -22,7 +22,7 @@ from .rank_scan import (
     within,
 )
 from .rank_tile import sort_tile
-from .schedule import find_groups, find_positions, find_rollouts
+from .schedule import count_kept, find_groups, find_positions, find_rollouts
 
 
 @triton.jit
@@ -166,7 +166,7 @@ def scan_runs(
         first = tl.zeros((), tl.int64)
         while first < end:
             at, _, kept = find_rollouts(order, mask, start, size, first + lanes, None)
-            n += tl.sum(kept.to(tl.int32), 1, keep_dims=True)
+            n += count_kept(kept, mask, size - first)
             if grad is not None:
                 mean += tl.sum(tl.load(grad + at, kept, 0).to(tl.float64), 1, keep_dims=True)
             first += WIDTH
@@ -180,7 +180,8 @@ def scan_runs(
     column = tl.zeros((), tl.int64)
     while column < k_count:
         column_k = tl.load(ks + column) if PASS == BEST_OF_K else k
-        total, weight_above = zero, zero + 1
+        # A scalar: as a column, it makes Triton 3.6 give every thread the whole tile of weights.
+        total, weight_above = zero, tl.full((), 1, tl.float64)
         first = tl.zeros((), tl.int64)
         while first < end:
             place = first + lanes
@@ -189,7 +190,7 @@ def scan_runs(
             weights = rank_weights(place, n, column_k, counted, BINOMIAL, tl.float64, None)
             if BINOMIAL:
                 weights *= weight_above
-                weight_above = tl.min(weights, 1, keep_dims=True)
+                weight_above = tl.min(weights)
             if PASS == BEST_OF_K:
                 total += tl.sum(weights * values.to(tl.float64), 1, keep_dims=True)
             else:

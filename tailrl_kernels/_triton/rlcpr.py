@@ -10,7 +10,7 @@ from torch import Tensor
 from .._types import Layout, RLCPRResult, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import INT64_MAX, NO_KEY, any_in_row, from_key, is_good, minus, report, to_key, widen
-from .schedule import LOOP_DEPTH, Schedule, find_groups, find_rollouts, launch_looping
+from .schedule import LOOP_DEPTH, Schedule, count_kept, find_groups, find_rollouts, launch_looping
 from .select import key_bytes
 from .thresholds import quantile
 from .tiles import dealt_slots, load_by_thread, store_by_thread
@@ -59,7 +59,7 @@ def group_extremes(
         low_p, high_p = _extend(low_p, high_p, keys, kept)
         keys = to_key(load_by_thread(lengths, at, kept, LOOP_DEPTH))
         low_length, high_length = _extend(low_length, high_length, keys, kept)
-        n += tl.sum(kept.to(tl.int32), 1, keep_dims=True)
+        n += count_kept(kept, mask, size - first)
         first += WIDTH
 
     DTYPE: tl.constexpr = posteriors.dtype.element_ty

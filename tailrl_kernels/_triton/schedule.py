@@ -127,6 +127,15 @@ def find_rollouts(
     return at, inside, kept
 
 
+@triton.jit
+def count_kept(kept: tl.tensor, mask: tl.tensor, slots_left: tl.tensor) -> tl.tensor:
+    if mask is None:
+        # No load ties `kept` to a layout, so Triton 3.6 would have every thread sum all of it.
+        return tl.minimum(tl.maximum(slots_left, 0), kept.shape[1]).to(tl.int32)
+    else:
+        return tl.sum(kept.to(tl.int32), 1, keep_dims=True)
+
+
 class Schedule:
     """A batch's groups on the device, and the status word of the call."""
 
@@ -193,5 +202,6 @@ def launch_looping(function: Any, launch: Launch, *arguments: Any, **constants: 
         GROUPS=groups,
         WIDTH=launch.width,
         num_warps=warps,
+        maxnreg=255,  # With no limit given, ptxas sets a low one and spills to meet it.
         **constants,
     )
