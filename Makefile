@@ -3,6 +3,7 @@ PYTHON ?= python3
 # The torch to install, for example TORCH='torch --index-url <PyTorch's CPU index>'.
 TORCH ?= torch
 OUT ?= gpu-results
+CURRENT_TRITON_TARGETS ?= 80 90 100
 
 BIN := $(CURDIR)/.venv/bin
 SOURCES := setup.py CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/simd/*)
@@ -43,8 +44,8 @@ test-old-triton: .venv/installed $(OLD_TRITON)
 		--ignore python_tests/integrations
 
 compile-kernels: .venv/installed $(OLD_TRITON)
-	$(BIN)/python -m tools.compile_kernels 80 90 100
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m tools.compile_kernels 90
+	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m tools.compile_kernels 80 90 100
+	$(BIN)/python -m tools.compile_kernels $(CURRENT_TRITON_TARGETS)
 
 # This build also runs the 512-bit kernels, emulated, on machines that lack AVX-512.
 sanitize: .venv/installed

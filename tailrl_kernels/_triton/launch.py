@@ -17,6 +17,9 @@ BAD_LAYOUT = tl.constexpr(2)
 BLOCK = 2048  # Elements per program, or per step, in kernels that ignore groups.
 MOST_STRIDING_PROGRAMS = 1024
 
+# For `maxnreg`. Given no limit, ptxas sets a low one, and may spill float64 work to meet it.
+ALL_REGISTERS = 255
+
 
 class kernel:
     """triton.jit, for functions that are launched.

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._types import Layout, result_dtype
-from .launch import filled, flat, on_own_device
+from .launch import ALL_REGISTERS, filled, flat, on_own_device
 from .rank_large import merge_runs, scan_runs, sort_runs
 from .rank_scan import ADVANTAGES, BEST_OF_K, GRADIENTS
 from .rank_tile import rank_tile
@@ -77,6 +77,7 @@ def _run(
             WIDTH=launch.width,
             DEPTH=depth,
             num_warps=warps,
+            maxnreg=None if narrow else ALL_REGISTERS,
         )
 
     for launch in schedule.launches(tuple(tiles)):

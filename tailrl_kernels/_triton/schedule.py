@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._flat import count_groups, sort_ids
 from .._types import Layout
-from .launch import BAD_LAYOUT, flat, kernel, new_status, spoil
+from .launch import ALL_REGISTERS, BAD_LAYOUT, flat, kernel, new_status, spoil
 from .tiles import load_by_thread
 
 WIDTHS = (16, 64, 256, 1024)
@@ -202,6 +202,6 @@ def launch_looping(function: Any, launch: Launch, *arguments: Any, **constants: 
         GROUPS=groups,
         WIDTH=launch.width,
         num_warps=warps,
-        maxnreg=255,  # With no limit given, ptxas sets a low one and spills to meet it.
+        maxnreg=ALL_REGISTERS,
         **constants,
     )
