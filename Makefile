@@ -50,7 +50,8 @@ compile-kernels: .venv/installed $(OLD_TRITON)
 # This build also runs the 512-bit kernels, emulated, on machines that lack AVX-512.
 sanitize: .venv/installed
 	rm -rf build/sanitized && mkdir -p build/sanitized
-	tar c --exclude='*.so' tailrl_kernels python_tests pyproject.toml | tar x -C build/sanitized
+	tar c --exclude='*.so' tailrl_kernels python_tests bench examples tools pyproject.toml \
+		| tar x -C build/sanitized
 	PATH=$(BIN):$$PATH cmake -GNinja -S . -B build/cmake-sanitized -DTAILRL_SANITIZE=ON \
 		-DTAILRL_EMULATE_AVX512=ON -DPython_EXECUTABLE=$(BIN)/python \
 		-Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir) \
