@@ -1,6 +1,7 @@
 """Takes a small language model through one RLCPR batch, from entropies to TailRL advantages."""
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .questions import QUESTIONS
 DIRECT = "{} Answer with one word or number."
 REASONED = "{} Think it through briefly, then answer."
 LEAD_IN = "\nSo the answer is"
+BATCH = 32
 
 
 class Model:
@@ -35,37 +37,66 @@ class Model:
             self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         )
 
-    def generate(self, prompt: list[int], limit: int, count: int, sample: bool) -> list[list[int]]:
-        """Continuations, without their end-of-text tokens."""
-        ids, end = torch.tensor([prompt] * count, device=self.device), self.tokenizer.eos_token_id
-        options = {"max_new_tokens": limit, "do_sample": sample, "eos_token_id": end}
+    def generate(self, prompts: list[list[int]], limit: int, sample: bool) -> list[list[int]]:
+        """One continuation of each prompt, without its end-of-text token."""
+        end, width = self.tokenizer.eos_token_id, max(map(len, prompts))
+        ids = [[end] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         output = self.network.generate(
-            ids, attention_mask=torch.ones_like(ids), pad_token_id=end, **options
+            torch.tensor(ids, device=self.device),
+            attention_mask=torch.tensor(mask, device=self.device),
+            max_new_tokens=limit,
+            do_sample=sample,
+            eos_token_id=end,
+            pad_token_id=end,
         )
-        rows = output[:, len(prompt) :].tolist()
-        return [row[: row.index(end)] if end in row else row for row in rows]
+        return [row[: row.index(end)] if end in row else row for row in output[:, width:].tolist()]
 
     def log_probs(self, tokens: list[int], last: int) -> Tensor:
         """The distributions after each of the last `last` tokens."""
         ids = torch.tensor([tokens], device=self.device)
         return self.network(ids, logits_to_keep=last).logits[0].log_softmax(-1).cpu()
 
-    def direct_entropy(self, question: str) -> Tensor:
-        """The mean token entropy of an answer given without reasoning."""
-        prompt = self.prompt(DIRECT.format(question))
-        (answer,) = self.generate(prompt, 8, 1, sample=False)
+    def mean_entropy(self, prompt: list[int], answer: list[int]) -> Tensor:
         log_probs = self.log_probs(prompt + answer[:-1], max(len(answer), 1))
         return torch.special.entr(log_probs.exp()).sum(-1).mean()
 
-    def roll_out(self, question: str, answer: str, count: int, limit: int) -> tuple[Tensor, Tensor]:
-        """The answer's probability after each of `count` reasonings, and their lengths."""
-        prompt, target = self.prompt(REASONED.format(question)), self.encode(f" {answer}")
-        reasonings = self.generate(prompt, limit, count, sample=True)
-        contexts = [prompt + reasoning + self.encode(LEAD_IN) for reasoning in reasonings]
-        scores = torch.stack([self.log_probs(c + target[:-1], len(target)) for c in contexts])
-        scores = scores[:, range(len(target)), target]
-        posteriors = tk.probability_reward(scores, torch.ones_like(scores, dtype=torch.bool))
-        return posteriors, torch.tensor([len(reasoning) for reasoning in reasonings])
+    def posterior(self, context: list[int], answer: str) -> Tensor:
+        """The probability of `answer` after a prompt and its reasoning."""
+        target = self.encode(f" {answer}")
+        log_probs = self.log_probs(context + self.encode(LEAD_IN) + target[:-1], len(target))
+        scores = log_probs[range(len(target)), target]
+        return tk.probability_reward(scores, torch.ones_like(scores, dtype=torch.bool))
+
+
+def _continuations(
+    model: Model, prompts: list[list[int]], limit: int, *, sample: bool, label: str
+) -> Iterator[tuple[list[int], list[int]]]:
+    """Each prompt with its continuation, generated a batch at a time under a progress bar."""
+    with tqdm(desc=label, total=len(prompts)) as progress:
+        for start in range(0, len(prompts), BATCH):
+            batch = prompts[start : start + BATCH]
+            yield from zip(batch, model.generate(batch, limit, sample), strict=True)
+            progress.update(len(batch))
+
+
+def direct_entropies(model: Model) -> Tensor:
+    """For each question, the mean token entropy of an answer given without reasoning."""
+    prompts = [model.prompt(DIRECT.format(question)) for question, _ in QUESTIONS]
+    answered = _continuations(model, prompts, 8, sample=False, label="Entropies")
+    return torch.stack([model.mean_entropy(prompt, answer) for prompt, answer in answered])
+
+
+def roll_out(model: Model, drawn: list[int], count: int, limit: int) -> tuple[Tensor, Tensor]:
+    """Posteriors and lengths, `[len(drawn), count]`, of sampled reasonings."""
+    tasks = [QUESTIONS[index] for index in drawn for _ in range(count)]
+    prompts = [model.prompt(REASONED.format(question)) for question, _ in tasks]
+    rollouts = _continuations(model, prompts, limit, sample=True, label="Rollouts")
+    posteriors, lengths = [], []
+    for (prompt, reasoning), (_, answer) in zip(rollouts, tasks, strict=True):
+        posteriors.append(model.posterior(prompt + reasoning, answer))
+        lengths.append(len(reasoning))
+    return torch.stack(posteriors).view(-1, count), torch.tensor(lengths).view(-1, count)
 
 
 def _numbers(values: Tensor, form: str) -> str:
@@ -76,20 +107,16 @@ def _numbers(values: Tensor, form: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--groups", type=int, default=16, help="prompts that the sampler draws")
+    parser.add_argument("--groups", type=int, default=32, help="prompts that the sampler draws")
     parser.add_argument("--rollouts", type=int, default=4, help="per prompt")
-    parser.add_argument("--max-tokens", type=int, default=64, help="of reasoning")
+    parser.add_argument("--max-tokens", type=int, default=128, help="of reasoning")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     model = Model(arguments.model)
 
-    entropies = torch.stack([model.direct_entropy(q) for q, _ in tqdm(QUESTIONS, "Entropies")])
+    entropies = direct_entropies(model)
     drawn = list(tk.RetentionSampler(entropies, arguments.groups))
-    groups = [
-        model.roll_out(question, answer, arguments.rollouts, arguments.max_tokens)
-        for question, answer in tqdm([QUESTIONS[index] for index in drawn], "Rollouts")
-    ]
-    posteriors, lengths = (torch.stack(column) for column in zip(*groups, strict=True))
+    posteriors, lengths = roll_out(model, drawn, arguments.rollouts, arguments.max_tokens)
     rewards, gated, delta, alpha = tk.rlcpr_rewards(posteriors, lengths)
     advantages = tk.tailrl_advantage(rewards, scale_by_group_size=True)
 
