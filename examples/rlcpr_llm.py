@@ -22,7 +22,8 @@ BATCH = 32
 class Model:
     def __init__(self, name: str) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="left")
+        self.tokenizer.pad_token = self.tokenizer.eos_token  # Some models have none of their own.
         self.network: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         self.network.to(self.device)
 
@@ -39,16 +40,10 @@ class Model:
 
     def generate(self, prompts: list[list[int]], limit: int, sample: bool) -> list[list[int]]:
         """One continuation of each prompt, without its end-of-text token."""
-        end, width = self.tokenizer.eos_token_id, max(map(len, prompts))
-        ids = [[end] * (width - len(prompt)) + prompt for prompt in prompts]
-        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        batch = self.tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self.device)
+        end, width = self.tokenizer.eos_token_id, batch.input_ids.shape[1]
         output = self.network.generate(
-            torch.tensor(ids, device=self.device),
-            attention_mask=torch.tensor(mask, device=self.device),
-            max_new_tokens=limit,
-            do_sample=sample,
-            eos_token_id=end,
-            pad_token_id=end,
+            **batch, max_new_tokens=limit, do_sample=sample, eos_token_id=end, pad_token_id=end
         )
         return [row[: row.index(end)] if end in row else row for row in output[:, width:].tolist()]
 
