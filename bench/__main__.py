@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import tailrl_kernels
-from tailrl_kernels._cpu import extension
+from tailrl_kernels._backends.cpu import extension
 
 from . import report
 from .cases import SECTIONS, Case

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from tailrl_kernels import _triton
-from tailrl_kernels._triton.rank import FLOAT32_TILES
-from tailrl_kernels._triton.schedule import WIDTHS
-from tailrl_kernels._types import GRPO, Layout
+from tailrl_kernels._backends import triton as _triton
+from tailrl_kernels._backends.triton.rank import FLOAT32_TILES
+from tailrl_kernels._backends.triton.schedule import WIDTHS
+from tailrl_kernels._core.types import GRPO, Layout
 
 _TAILRL = (0, 0.0, True, False)
 

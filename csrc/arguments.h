@@ -12,7 +12,7 @@ using std::uint32_t;
 using std::uint64_t;
 using std::uint8_t;
 
-// The order is that of _DTYPES in tailrl_kernels/_cpu/arrays.py.
+// The order is that of _DTYPES in tailrl_kernels/_backends/cpu/arrays.py.
 enum class DType { kF32, kF64, kF16, kBF16, kU8, kI8, kI16, kI32, kI64 };
 
 // A read-only matrix, addressed by flat row-major position. Absent when `data` is null.

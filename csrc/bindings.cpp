@@ -1,4 +1,4 @@
-// The private module tailrl_kernels._C. It takes addresses and sizes that tailrl_kernels._cpu has
+// The private module tailrl_kernels._C. It takes addresses and sizes that tailrl_kernels._backends.cpu has
 // checked, and knows nothing of torch, so one build serves every torch release.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

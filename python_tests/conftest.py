@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from tailrl_kernels import _backends
-from tailrl_kernels._cpu import extension
+from tailrl_kernels._backends.cpu import extension
 
 settings.register_profile(
     "seeded",

@@ -5,8 +5,8 @@ from .processes import python
 COUNT = """
 import torch
 from bench.offline import compiling
-from tailrl_kernels import _triton
-from tailrl_kernels._types import Layout
+from tailrl_kernels._backends import triton as _triton
+from tailrl_kernels._core.types import Layout
 
 for layout in (lambda r: (r, Layout()), lambda r: (r.flatten(), flat(len(r)))):
     flat = lambda groups: Layout(offsets=torch.arange(groups + 1) * 8, max_group_size=8)

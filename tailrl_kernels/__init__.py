@@ -14,7 +14,7 @@ Results are float64 for float64 input and float32 for all else.
 """
 
 from . import reference
-from ._advantages import (
+from ._api.advantages import (
     grpo_advantage,
     maxrl_advantage,
     pkpo_advantage,
@@ -22,12 +22,12 @@ from ._advantages import (
     rloo_advantage,
     tailrl_advantage,
 )
-from ._entropy import entropy_bins, entropy_cdf, retention_probabilities
-from ._measures import best_of_k, tail_likelihood, tail_probability
-from ._rlcpr import probability_reward, rlcpr_rewards
-from ._sampler import RetentionSampler
-from ._tokens import broadcast_to_tokens
-from ._types import RLCPRResult
+from ._api.entropy import entropy_bins, entropy_cdf, retention_probabilities
+from ._api.measures import best_of_k, tail_likelihood, tail_probability
+from ._api.rlcpr import probability_reward, rlcpr_rewards
+from ._api.sampler import RetentionSampler
+from ._api.tokens import broadcast_to_tokens
+from ._core.types import RLCPRResult
 
 __version__ = "0.1.0"
 

@@ -12,7 +12,7 @@ from torch import Tensor
 import tailrl_kernels
 
 from . import _backends, reference
-from ._cpu import extension
+from ._backends.cpu import extension
 
 _Case = tuple[str, tuple[Any, ...], dict[str, Any]]
 

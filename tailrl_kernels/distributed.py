@@ -18,10 +18,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _advantages, _rlcpr
-from . import _arguments as check
-from ._bad_values import layout_fault
-from ._types import RLCPRResult
+from ._api import advantages as _advantages
+from ._api import rlcpr as _rlcpr
+from ._core import arguments as check
+from ._core.bad_values import layout_fault
+from ._core.types import RLCPRResult
 
 __all__ = [
     "grpo_advantage",

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _advantages
-from .._rlcpr import rlcpr_rewards
-from .._types import RLCPRResult
+from .._api import advantages as _advantages
+from .._api.rlcpr import rlcpr_rewards
+from .._core.types import RLCPRResult
 
 ESTIMATORS = ("tailrl", "pkpo", "maxrl", "grpo", "rloo", "reinforce")
 _SET_BY_THE_ADAPTER = {

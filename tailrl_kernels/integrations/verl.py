@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import label_ids
-from .._tokens import broadcast_to_tokens
-from .._types import result_dtype
+from .._api.tokens import broadcast_to_tokens
+from .._core.arguments import label_ids
+from .._core.types import result_dtype
 from ._settings import Estimator, rlcpr_gate
 
 __all__ = ["compute_advantage"]

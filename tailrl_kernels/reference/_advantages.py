@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _arguments as check
-from .. import _bad_values
-from .._bad_values import Domain
-from .._types import GroupIds, Layout, result_dtype
+from .._core import arguments as check
+from .._core import bad_values
+from .._core.bad_values import Domain
+from .._core.types import GroupIds, Layout, result_dtype
 from ._groups import Groups, exact, gaps, minus
 
 
@@ -183,9 +183,9 @@ def broadcast_to_tokens(
     """advantages[:, None] * response_mask."""
     advantages = check.values("advantages", advantages, dims=1)
     mask = check.response_mask(response_mask, advantages).detach()
-    rows, weights = _bad_values.token_domains(advantages.detach(), mask)
+    rows, weights = bad_values.token_domains(advantages.detach(), mask)
     if check.flag("validate", validate):
-        _bad_values.check(Layout(), rows, weights)
+        bad_values.check(Layout(), rows, weights)
     bad = (rows.violations() | weights.violations().any(-1)).cpu()
     product = exact(advantages).double().masked_fill(bad, math.nan)[:, None] * exact(mask)
     result = product.masked_fill(mask.cpu() == 0, 0)

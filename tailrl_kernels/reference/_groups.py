@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _arguments as check
-from .. import _bad_values
-from .._bad_values import Domain
-from .._types import result_dtype
+from .._core import arguments as check
+from .._core import bad_values
+from .._core.bad_values import Domain
+from .._core.types import result_dtype
 
 
 def exact(values: Tensor) -> Tensor:
@@ -41,8 +41,8 @@ class Groups:
         self.values, self.domain = values, domains[0]
         self.layout = layout = check.layout(values, *arguments)
         if check.flag("validate", validate):
-            _bad_values.check(layout, *domains, **size_rule)
-        self.is_broken = _bad_values.layout_fault(layout, values.numel()) is not None
+            bad_values.check(layout, *domains, **size_rule)
+        self.is_broken = bad_values.layout_fault(layout, values.numel()) is not None
 
         if layout.group_ids is not None:
             ids, number = layout.group_ids.cpu().unique(return_inverse=True)

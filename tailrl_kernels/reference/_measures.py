@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _arguments as check
-from .. import _bad_values
-from .._bad_values import Domain
-from .._types import GroupIds, Layout, result_dtype
+from .._core import arguments as check
+from .._core import bad_values
+from .._core.bad_values import Domain
+from .._core.types import GroupIds, Layout, result_dtype
 from ._groups import Groups, exact, gaps
 
 
@@ -59,7 +59,7 @@ def tail_probability(
     levels = check.thresholds(thresholds, rewards)
     domain = Domain("thresholds", levels.reshape(-1))
     if validate:
-        _bad_values.check_domain(domain)
+        bad_values.check_domain(domain)
     numbers = exact(levels).reshape(-1).tolist()
 
     def formula(rows: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def tail_likelihood(
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
     domains = Domain("log_probs", log_probs), Domain("rewards", rewards)
     if check.flag("validate", validate):
-        _bad_values.check(Layout(), *domains)
+        bad_values.check(Layout(), *domains)
     ascending, order = exact(rewards).expand(log_probs.shape).sort()
     log_tails = exact(log_probs).double().gather(-1, order).flip(-1).logcumsumexp(-1).flip(-1)
     total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)

@@ -7,10 +7,10 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from .. import _arguments as check
-from .. import _bad_values
-from .._bad_values import Domain
-from .._types import GroupIds, Layout, RLCPRResult, float64_device, result_dtype
+from .._core import arguments as check
+from .._core import bad_values
+from .._core.bad_values import Domain
+from .._core.types import GroupIds, Layout, RLCPRResult, float64_device, result_dtype
 from ._groups import Groups, exact
 
 
@@ -53,7 +53,7 @@ def rlcpr_rewards(
         check.threshold("range_threshold", range_threshold, posteriors),
     )
     strength = check.number("strength", strength)
-    domains = _bad_values.rlcpr_domains(posteriors, lengths, base, *given)
+    domains = bad_values.rlcpr_domains(posteriors, lengths, base, *given)
     groups = Groups((offsets, group_ids, mask, max_group_size), validate, *domains)
     bad_gate, bad_base = groups.bad(domains[0]) | groups.bad(domains[1]), groups.bad(domains[2])
     all_bad = (
@@ -111,7 +111,7 @@ def probability_reward(
     floor = check.baseline(baseline, kept.sum(-1))
     domain = Domain("baseline", floor, 0, 1)
     if validate:
-        _bad_values.check_domain(domain)
+        bad_values.check_domain(domain)
     wide = torch.where(kept.cpu(), exact(log_probs.detach()).double().exp(), 0)
     reward = (wide.sum(-1) / kept.cpu().sum(-1).clamp(min=1) - exact(floor)).clamp(0, 1)
     bad = groups.bad(groups.domain).view(kept.shape).any(-1) | domain.violations().cpu()
@@ -123,7 +123,7 @@ def _count_below(entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
     entropies = check.values("entropies", entropies, dims=1).detach()
     domain = Domain("entropies", entropies, 0)
     if check.flag("validate", validate):
-        _bad_values.check(Layout(), domain)
+        bad_values.check(Layout(), domain)
     _, index, counts = exact(entropies).unique(return_inverse=True, return_counts=True)
     return (counts.cumsum(0) - counts)[index], bool(domain.violations().any())
 
@@ -157,5 +157,5 @@ def retention_probabilities(
     rates = check.filter_rates(filter_rates, len(quantiles) + 1)
     weights = 1 - torch.tensor([*rates, math.nan], dtype=torch.float64)[bins]
     if validate and len(weights) > 0 and not weights.any():
-        raise ValueError(_bad_values.NOTHING_RETAINED)
+        raise ValueError(bad_values.NOTHING_RETAINED)
     return (weights / weights.sum()).to(result_dtype(entropies)).to(entropies.device)

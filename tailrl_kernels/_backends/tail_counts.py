@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from . import _backends, _reference_backend
-from ._bad_values import Domain
-from ._flat import count_groups, sort_ids
-from ._types import Flag, Layout, result_dtype
+from .. import _backends
+from .._core.bad_values import Domain
+from .._core.flat import count_groups, sort_ids
+from .._core.types import Flag, Layout, result_dtype
+from . import reference
 
 
 def _group_numbers(rewards: Tensor, layout: Layout) -> tuple[Tensor, int, Tensor]:
@@ -44,7 +45,7 @@ def _thresholds_below(rewards: Tensor, ascending: Tensor) -> Tensor:
 
 def tail_probability(rewards: Tensor, thresholds: Tensor, layout: Layout) -> tuple[Tensor, Flag]:
     if _backends.name_for(rewards.device.type) == "reference":
-        return _reference_backend.tail_probability(rewards, thresholds, layout)
+        return reference.tail_probability(rewards, thresholds, layout)
     numbers, groups, bad_layout = _group_numbers(rewards, layout)
     ascending, order = thresholds.sort()
     width = len(order)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._quantiles import as_typed, counts_below
-from .._types import Layout, RLCPRResult, result_dtype
+from ..._core.quantiles import as_typed, counts_below
+from ..._core.types import Layout, RLCPRResult, result_dtype
 from . import extension
 from .arrays import Call, output
 

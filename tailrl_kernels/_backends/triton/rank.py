@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._types import Layout, result_dtype
+from ..._core.types import Layout, result_dtype
 from .launch import ALL_REGISTERS, filled, flat, on_own_device
 from .rank_large import merge_runs, scan_runs, sort_runs
 from .rank_scan import ADVANTAGES, BEST_OF_K, GRADIENTS

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from . import _arguments as check
-from ._bad_values import NOTHING_RETAINED
-from ._entropy import entropy_bins
+from .._core import arguments as check
+from .._core.bad_values import NOTHING_RETAINED
+from .entropy import entropy_bins
 
 _STATE_VERSION = 1
 _BLOCK = 1 << 16

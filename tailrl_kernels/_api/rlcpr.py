@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from . import _arguments as check
-from . import _ops, reference
-from ._library import GROUP_KEYWORDS, public_op
-from ._types import GroupIds, RLCPRResult, lacks_float64, result_dtype
+from .. import _ops, reference
+from .._core import arguments as check
+from .._core.types import GroupIds, RLCPRResult, lacks_float64, result_dtype
+from .._ops.library import GROUP_KEYWORDS, public_op
 
 
 def _schema(overload: str, length_type: str, range_type: str) -> str:

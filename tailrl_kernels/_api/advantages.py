@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _arguments as check
-from . import _ops
-from ._library import GROUP_KEYWORDS, public_op
-from ._types import GRPO, MAXRL, REINFORCE, RLOO, GroupIds
+from .. import _ops
+from .._core import arguments as check
+from .._core.types import GRPO, MAXRL, REINFORCE, RLOO, GroupIds
+from .._ops.library import GROUP_KEYWORDS, public_op
 
 _NO_OPTIONS = f"(Tensor rewards, *, {GROUP_KEYWORDS}) -> Tensor"
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _arguments as check
-from . import _ops, reference
-from ._library import public_op
-from ._types import lacks_float64, result_dtype
+from .. import _ops, reference
+from .._core import arguments as check
+from .._core.types import lacks_float64, result_dtype
+from .._ops.library import public_op
 
 
 @public_op("(Tensor entropies, *, bool validate=True) -> Tensor")

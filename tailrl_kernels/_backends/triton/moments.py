@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import _types
-from .._types import Layout, result_dtype
+from ..._core import types as _types
+from ..._core.types import Layout, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import any_in_row, is_good, minus, report, widen
 from .schedule import LOOP_DEPTH, Schedule, count_kept, find_groups, find_rollouts, launch_looping

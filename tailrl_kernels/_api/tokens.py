@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arguments as check
-from . import _ops
-from ._library import public_op, wants_gradient
+from .. import _ops
+from .._core import arguments as check
+from .._ops.library import public_op, wants_gradient
 
 
 class _Broadcast(torch.autograd.Function):

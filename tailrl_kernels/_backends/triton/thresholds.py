@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .._quantiles import as_typed
+from ..._core.quantiles import as_typed
 from .launch import kernel
 from .numbers import from_key, minus
 from .select import select

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._types import Layout
+from ..._core.types import Layout
 from .extension import native
 
 _DTYPES = {

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _arguments as check
-from . import _ops, reference
-from ._library import GROUP_KEYWORDS, public_op
-from ._types import GroupIds, lacks_float64, result_dtype
+from .. import _ops, reference
+from .._core import arguments as check
+from .._core.types import GroupIds, lacks_float64, result_dtype
+from .._ops.library import GROUP_KEYWORDS, public_op
 
 
 @public_op(

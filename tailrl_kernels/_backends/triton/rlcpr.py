@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._types import Layout, RLCPRResult, result_dtype
+from ..._core.types import Layout, RLCPRResult, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import INT64_MAX, NO_KEY, any_in_row, from_key, is_good, minus, report, to_key, widen
 from .schedule import LOOP_DEPTH, Schedule, count_kept, find_groups, find_rollouts, launch_looping

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._flat import count_groups, sort_ids
-from .._types import Layout
+from ..._core.flat import count_groups, sort_ids
+from ..._core.types import Layout
 from .launch import ALL_REGISTERS, BAD_LAYOUT, flat, kernel, new_status, spoil
 from .tiles import load_by_thread
 

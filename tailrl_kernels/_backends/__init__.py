@@ -11,7 +11,7 @@ from types import ModuleType
 
 from torch import Tensor
 
-from . import _cpu
+from . import cpu
 
 forced = os.environ.get("TAILRL_KERNELS_BACKEND") or None
 if forced not in (None, "reference", "triton"):
@@ -25,7 +25,7 @@ def name_for(device_type: str) -> str:
 @cache
 def _load(name: str, device_type: str) -> ModuleType:
     if name == "reference":
-        return importlib.import_module("._reference_backend", __package__)
+        return importlib.import_module(".reference", __package__)
     try:
         import triton
     except ImportError as error:
@@ -36,11 +36,11 @@ def _load(name: str, device_type: str) -> ModuleType:
         raise RuntimeError(
             f"TAILRL_KERNELS_BACKEND=triton needs TRITON_INTERPRET=1 for {device_type} tensors"
         )
-    return importlib.import_module("._triton", __package__)
+    return importlib.import_module(".triton", __package__)
 
 
 def backend_for(values: Tensor) -> ModuleType:
     if values.is_cpu and forced is None:
-        return _cpu
+        return cpu
     device_type = values.device.type
     return _load(name_for(device_type), device_type)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from .._types import Layout, result_dtype
+from ..._core.types import Layout, result_dtype
 from .launch import BAD_VALUE, flat, kernel, on_own_device
 from .numbers import is_good, report, widen
 from .schedule import Schedule, find_groups, launch_looping

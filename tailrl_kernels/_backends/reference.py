@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import reference
-from ._bad_values import layout_fault
-from ._types import GRPO, MAXRL, REINFORCE, RLOO, Flag, Layout, RLCPRResult, result_dtype
+from .. import reference
+from .._core.bad_values import layout_fault
+from .._core.types import GRPO, MAXRL, REINFORCE, RLOO, Flag, Layout, RLCPRResult, result_dtype
 
 
 def _run(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._types import Layout, result_dtype
+from ..._core.types import Layout, result_dtype
 from . import extension
 from .arrays import Call, output
 

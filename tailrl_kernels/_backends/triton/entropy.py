@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._quantiles import counts_below
-from .._types import result_dtype
+from ..._core.quantiles import counts_below
+from ..._core.types import result_dtype
 from .launch import BAD_VALUE, BLOCK, filled, flat, kernel, new_status, on_own_device, spoil
 from .numbers import report, to_key
 from .select import count_below, key_bytes, select

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from ._types import Layout, largest_value
+from .types import Layout, largest_value
 
 
 class Domain(NamedTuple):

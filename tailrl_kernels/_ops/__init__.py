@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _tail_counts
-from ._backends import backend_for
-from ._bad_values import (
+from .._backends import backend_for, tail_counts
+from .._core.bad_values import (
     NOTHING_RETAINED,
     Domain,
     check,
@@ -17,8 +16,8 @@ from ._bad_values import (
     rlcpr_domains,
     token_domains,
 )
-from ._library import LAYOUT, private_op, with_fused_backward
-from ._types import MAXRL, Layout, result_dtype
+from .._core.types import MAXRL, Layout, result_dtype
+from .library import LAYOUT, private_op, with_fused_backward
 
 
 def _fake_per_rollout(values: Tensor, *_: Any) -> Tensor:
@@ -93,7 +92,7 @@ def best_of_k(rewards: Tensor, ks: list[int], *arguments: Any) -> Tensor:
 )
 def tail_probability(rewards: Tensor, thresholds: Tensor, *arguments: Any) -> Tensor:
     layout, validate = Layout._make(arguments[:4]), arguments[4]
-    result, bad = _tail_counts.tail_probability(rewards, thresholds, layout)
+    result, bad = tail_counts.tail_probability(rewards, thresholds, layout)
     if validate and bad:
         check(layout, Domain("rewards", rewards))
         explain(Layout(), Domain("thresholds", thresholds))

@@ -1,0 +1,1 @@
+"""The public functions and the sampler, a file per topic."""

@@ -1,0 +1,1 @@
+"""What every layer shares: argument checks, bad values, limits, layouts and types."""
