@@ -1,14 +1,18 @@
-"""The `device` fixture runs a test once on every back end that this machine has."""
+"""The `device` fixture runs a test once on every back end that this machine has.
+
+Triton is one back end per process: the GPU if there is one, else the interpreter or, with
+TRITON_INTERPRET=0, the compiled code in tools/ptxsim, where a bad access or a race fails the test.
+"""
 
 import importlib.util
 import os
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# Triton reads this when it is imported, so one process has either the interpreter or the GPU.
-if not torch.cuda.is_available():
+if not torch.cuda.is_available():  # Triton reads this when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 from tailrl_kernels import _backends
@@ -24,7 +28,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 INSTRUCTION_SETS = [f"cpu_{name}" for name in extension.native.instruction_sets]
-TRITON = "triton_interpreter" if os.environ.get("TRITON_INTERPRET") == "1" else "triton_cuda"
+if os.environ.get("TRITON_INTERPRET") == "1":
+    TRITON = "triton_interpreter"
+else:
+    TRITON = "triton_cuda" if torch.cuda.is_available() else "triton_ptxsim"
 
 
 def pytest_addoption(parser):
@@ -37,18 +44,28 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[index::count]
 
 
+@contextmanager
+def _simulated():
+    from tools import ptxsim
+
+    torch.use_deterministic_algorithms(True)  # Fills new tensors, so unwritten results show.
+    try:
+        with ptxsim.simulate() as launches:
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [hazard for launch in launches for hazard in launch.hazards] == []
+
+
 def _select(name, monkeypatch):
     if name.startswith("cpu_"):
-        monkeypatch.setattr(_backends, "forced", None)
         monkeypatch.setattr(extension, "kernels", extension.native.instruction_sets[name[4:]])
-    elif name == "triton_cuda":
-        monkeypatch.setattr(_backends, "forced", None)
-        return "cuda"
-    else:
-        if name == TRITON and importlib.util.find_spec("triton") is None:
-            pytest.fail("Triton is not installed; deselect its tests with -k 'not triton'")
-        monkeypatch.setattr(_backends, "forced", name.partition("_")[0])
-    return "cpu"
+    if name == TRITON and importlib.util.find_spec("triton") is None:
+        pytest.fail("Triton is not installed; deselect its tests with -k 'not triton'")
+    is_default = name.startswith("cpu_") or name == "triton_cuda"
+    monkeypatch.setattr(_backends, "forced", None if is_default else name.partition("_")[0])
+    with _simulated() if name == "triton_ptxsim" else nullcontext():
+        yield "cuda" if name == "triton_cuda" else "cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -58,16 +75,16 @@ def seeded():
 
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, TRITON])
 def device(request, monkeypatch):
-    return _select(request.param, monkeypatch)
+    yield from _select(request.param, monkeypatch)
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, *["triton_cuda"] * (TRITON == "triton_cuda")])
 def fast_device(request, monkeypatch):
     """The compiled back ends, for inputs that are too large to interpret."""
-    return _select(request.param, monkeypatch)
+    yield from _select(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["reference", INSTRUCTION_SETS[-1], TRITON])
 def op_device(request, monkeypatch):
     """One of each kind of back end, for tests of what lies above the kernels."""
-    return _select(request.param, monkeypatch)
+    yield from _select(request.param, monkeypatch)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _ops
 from .._core import arguments as check
-from .._core.types import GRPO, MAXRL, REINFORCE, RLOO, GroupIds
+from .._core.types import Divisor, GroupIds
 from .._ops.library import GROUP_KEYWORDS, public_op
 
 _NO_OPTIONS = f"(Tensor rewards, *, {GROUP_KEYWORDS}) -> Tensor"
@@ -93,7 +93,7 @@ def reinforce_advantage(
 ) -> Tensor:
     """Each reward minus its group's mean."""
     groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, REINFORCE, 0.0, 0.0)
+    return _run(_ops.moments, rewards, groups, validate, Divisor.REINFORCE.value, 0.0, 0.0)
 
 
 @public_op(_NO_OPTIONS)
@@ -108,7 +108,7 @@ def rloo_advantage(
 ) -> Tensor:
     """Each reward minus the mean of the others in its group; 0 for a group of one."""
     groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, RLOO, 0.0, 0.0)
+    return _run(_ops.moments, rewards, groups, validate, Divisor.RLOO.value, 0.0, 0.0)
 
 
 @public_op(f"(Tensor rewards, *, float eps=1e-06, float correction=1, {GROUP_KEYWORDS}) -> Tensor")
@@ -131,7 +131,7 @@ def grpo_advantage(
     """
     eps, correction = check.number("eps", eps), check.number("correction", correction)
     groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, GRPO, eps, correction)
+    return _run(_ops.moments, rewards, groups, validate, Divisor.GRPO.value, eps, correction)
 
 
 @public_op(_NO_OPTIONS)
@@ -146,4 +146,4 @@ def maxrl_advantage(
 ) -> Tensor:
     """``(reward - mean) / mean``, and 0 where the mean is 0. Negative rewards are bad values."""
     groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, MAXRL, 0.0, 0.0)
+    return _run(_ops.moments, rewards, groups, validate, Divisor.MAXRL.value, 0.0, 0.0)

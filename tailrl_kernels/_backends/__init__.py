@@ -23,24 +23,16 @@ def name_for(device_type: str) -> str:
 
 
 @cache
-def _load(name: str, device_type: str) -> ModuleType:
-    if name == "reference":
-        return importlib.import_module(".reference", __package__)
+def _load(name: str) -> ModuleType:
     try:
-        import triton
+        return importlib.import_module(f".{name}", __package__)
     except ImportError as error:
         raise RuntimeError(
-            f"tailrl_kernels needs Triton for these {device_type} tensors and cannot import it"
+            f"the {name} back end of tailrl_kernels did not load: {error}"
         ) from error
-    if device_type != "cuda" and not triton.knobs.runtime.interpret:
-        raise RuntimeError(
-            f"TAILRL_KERNELS_BACKEND=triton needs TRITON_INTERPRET=1 for {device_type} tensors"
-        )
-    return importlib.import_module(".triton", __package__)
 
 
 def backend_for(values: Tensor) -> ModuleType:
     if values.is_cpu and forced is None:
         return cpu
-    device_type = values.device.type
-    return _load(name_for(device_type), device_type)
+    return _load(name_for(values.device.type))

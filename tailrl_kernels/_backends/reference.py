@@ -9,7 +9,18 @@ from torch import Tensor
 
 from .. import reference
 from .._core.bad_values import layout_fault
-from .._core.types import GRPO, MAXRL, REINFORCE, RLOO, Flag, Layout, RLCPRResult, result_dtype
+from .._core.types import (
+    Binomial,
+    Divisor,
+    Flag,
+    GateOptions,
+    Harmonic,
+    Layout,
+    MomentOptions,
+    RankOptions,
+    RLCPRResult,
+    result_dtype,
+)
 
 
 def _run(
@@ -25,17 +36,18 @@ def _run(
 
 
 def rank(
-    rewards: Tensor,
-    grad: Tensor | None,
-    layout: Layout,
-    k: int,
-    floor: float,
-    center: bool,
-    scale: bool,
+    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, Flag]:
-    tailrl = partial(reference.tailrl_advantage, center=center, min_tail_probability=floor)
-    estimator = partial(reference.pkpo_advantage, k=k) if k else tailrl
-    return _run(partial(estimator, scale_by_group_size=scale), rewards, layout, grad)
+    match options.weights:
+        case Harmonic(floor):
+            estimator = partial(
+                reference.tailrl_advantage, center=options.center, min_tail_probability=floor
+            )
+        case Binomial(k):
+            estimator = partial(reference.pkpo_advantage, k=k)
+    return _run(
+        partial(estimator, scale_by_group_size=options.scale_by_group_size), rewards, layout, grad
+    )
 
 
 def best_of_k(rewards: Tensor, layout: Layout, ks: list[int]) -> tuple[Tensor, Flag]:
@@ -47,42 +59,28 @@ def tail_probability(rewards: Tensor, thresholds: Tensor, layout: Layout) -> tup
 
 
 def moments(
-    rewards: Tensor,
-    grad: Tensor | None,
-    layout: Layout,
-    estimator: int,
-    eps: float,
-    correction: float,
+    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, Flag]:
     functions: dict[int, Callable[..., Tensor]] = {
-        REINFORCE: reference.reinforce_advantage,
-        RLOO: reference.rloo_advantage,
-        GRPO: partial(reference.grpo_advantage, eps=eps, correction=correction),
-        MAXRL: reference.maxrl_advantage,
+        Divisor.REINFORCE: reference.reinforce_advantage,
+        Divisor.RLOO: reference.rloo_advantage,
+        Divisor.GRPO: partial(
+            reference.grpo_advantage, eps=options.eps, correction=options.correction
+        ),
+        Divisor.MAXRL: reference.maxrl_advantage,
     }
-    return _run(functions[estimator], rewards, layout, grad)
+    return _run(functions[options.divisor], rewards, layout, grad)
 
 
 def rlcpr(
     posteriors: Tensor,
     lengths: Tensor,
     base_rewards: Tensor | None,
-    length_threshold: Tensor | None,
-    range_threshold: Tensor | None,
     layout: Layout,
-    length_quantile: float,
-    range_quantile: float,
-    strength: float,
+    options: GateOptions,
 ) -> tuple[RLCPRResult, Flag]:
     function = partial(
-        reference.rlcpr_rewards,
-        lengths=lengths,
-        base_rewards=base_rewards,
-        length_threshold=length_threshold,
-        range_threshold=range_threshold,
-        length_quantile=length_quantile,
-        range_quantile=range_quantile,
-        strength=strength,
+        reference.rlcpr_rewards, lengths=lengths, base_rewards=base_rewards, **options._asdict()
     )
     return _run(function, posteriors, layout)
 

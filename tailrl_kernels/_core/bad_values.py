@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .types import Layout, largest_value
+from .limits import largest_value
+from .types import Layout
 
 
 class Domain(NamedTuple):

@@ -1,6 +1,7 @@
 """The types that the public functions, the ops and the back ends pass between them."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,6 @@ GroupIds = Tensor | np.ndarray | Sequence[str] | Sequence[int]
 
 # Whether a back end met a bad value. A tensor is read, and so waited for, only when validating.
 Flag = bool | Tensor
-
-# The mean-based estimators, in the order of Estimator in csrc/arguments.h.
-REINFORCE, RLOO, GRPO, MAXRL = range(4)
 
 
 class Layout(NamedTuple):
@@ -33,6 +31,60 @@ class Layout(NamedTuple):
         return tuple(values.shape[:-1]) if self.is_dense else (groups,)
 
 
+class Harmonic(NamedTuple):
+    """TailRL's rank weights, 1 / survivors, and 0 where survivors / n is below the floor."""
+
+    floor: float
+
+
+class Binomial(NamedTuple):
+    """PKPO's rank weights. A non-empty group smaller than k is bad."""
+
+    k: int
+
+
+class WeightTable(NamedTuple):
+    """Any rank weights. The row for groups of n holds the float64 weights of 1 to n survivors.
+
+    That row begins at ``values[starts[n]]``. A non-empty group is bad if its size has no start, or
+    a negative one. Without `starts`, all of `values` is the one row.
+    """
+
+    values: Tensor
+    starts: Tensor | None
+
+
+class RankOptions(NamedTuple):
+    weights: Harmonic | Binomial | WeightTable
+    center: bool
+    scale_by_group_size: bool
+
+
+class Divisor(IntEnum):
+    """What (reward - mean) is divided by, in the order of Estimator in csrc/arguments.h."""
+
+    REINFORCE = 0
+    RLOO = 1
+    GRPO = 2
+    MAXRL = 3
+
+
+class MomentOptions(NamedTuple):
+    divisor: Divisor
+    eps: float
+    correction: float
+
+
+class GateOptions(NamedTuple):
+    """RLCPR's gate. A threshold is a float64 scalar, and replaces its quantile."""
+
+    length_quantile: float
+    range_quantile: float
+    strength: float
+    length_threshold: Tensor | None
+    range_threshold: Tensor | None
+
+
 class RLCPRResult(NamedTuple):
     """What :func:`tailrl_kernels.rlcpr_rewards` returns."""
 
@@ -48,11 +100,6 @@ def result_dtype(*inputs: Tensor | None) -> torch.dtype:
         if values is not None and values.dtype is torch.float64:
             return torch.float64
     return torch.float32
-
-
-def largest_value(dtype: torch.dtype) -> float:
-    """Magnitudes above this are bad values. The second figure is 1e30 as float32 stores it."""
-    return 1e300 if dtype is torch.float64 else 1.0000000150474662e30
 
 
 def lacks_float64(values: Tensor) -> bool:

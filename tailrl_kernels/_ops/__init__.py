@@ -16,7 +16,16 @@ from .._core.bad_values import (
     rlcpr_domains,
     token_domains,
 )
-from .._core.types import MAXRL, Layout, result_dtype
+from .._core.types import (
+    Binomial,
+    Divisor,
+    GateOptions,
+    Harmonic,
+    Layout,
+    MomentOptions,
+    RankOptions,
+    result_dtype,
+)
 from .library import LAYOUT, private_op, with_fused_backward
 
 
@@ -57,7 +66,8 @@ def rank(
 ) -> Tensor:
     """TailRL when k is 0, PKPO otherwise."""
     layout = Layout(offsets, group_ids, mask, max_group_size)
-    result, bad = backend_for(rewards).rank(rewards, grad, layout, k, floor, center, scale)
+    options = RankOptions(Binomial(k) if k else Harmonic(floor), center, scale)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, grad)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=k)
     return result
@@ -72,9 +82,10 @@ def rank(
 def moments(rewards: Tensor, grad: Tensor | None, *arguments: Any) -> Tensor:
     layout = Layout._make(arguments[:4])
     estimator, eps, correction, validate = arguments[4:]
-    result, bad = backend_for(rewards).moments(rewards, grad, layout, estimator, eps, correction)
+    options = MomentOptions(Divisor(estimator), eps, correction)
+    result, bad = backend_for(rewards).moments(rewards, layout, options, grad)
     if validate and bad:
-        explain(layout, Domain("rewards", rewards, 0 if estimator == MAXRL else -math.inf))
+        explain(layout, Domain("rewards", rewards, 0 if estimator == Divisor.MAXRL else -math.inf))
     return result
 
 
@@ -117,7 +128,9 @@ def _fake_rlcpr(posteriors: Tensor, lengths: Tensor, base: Tensor | None, *_: An
 def rlcpr(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, layout = arguments[:5], Layout._make(arguments[5:9])
     *options, validate = arguments[9:]
-    result, bad = backend_for(tensors[0]).rlcpr(*tensors, layout, *options)
+    result, bad = backend_for(tensors[0]).rlcpr(
+        *tensors[:3], layout, GateOptions._make([*options, *tensors[3:]])
+    )
     if validate and bad:
         explain(layout, *rlcpr_domains(*tensors))
     return tuple(result)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.types import Layout, result_dtype
+from ..._core.types import Binomial, Harmonic, Layout, MomentOptions, RankOptions, result_dtype
 from . import extension
 from .arrays import Call, output
 
@@ -27,21 +27,17 @@ def _per_rollout(
 
 
 def rank(
-    rewards: Tensor,
-    grad: Tensor | None,
-    layout: Layout,
-    k: int,
-    floor: float,
-    center: bool,
-    scale: bool,
+    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, bool]:
-    ks = [k] if k else []
+    weights, center, scale = options
+    ks = [weights.k] if isinstance(weights, Binomial) else []
+    floor = weights.floor if isinstance(weights, Harmonic) else 0.0
     kernel = extension.kernels.rank
     return _per_rollout(kernel, rewards, grad, layout, ks, floor, center, scale, False)
 
 
 def moments(
-    rewards: Tensor, grad: Tensor | None, layout: Layout, *options: float
+    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, bool]:
     return _per_rollout(extension.kernels.moments, rewards, grad, layout, *options)
 

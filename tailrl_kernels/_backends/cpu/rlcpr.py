@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._core.quantiles import as_typed, counts_below
-from ..._core.types import Layout, RLCPRResult, result_dtype
+from ..._core.types import GateOptions, Layout, RLCPRResult, result_dtype
 from . import extension
 from .arrays import Call, output
 
@@ -61,13 +61,10 @@ def rlcpr(
     posteriors: Tensor,
     lengths: Tensor,
     base_rewards: Tensor | None,
-    length_threshold: Tensor | None,
-    range_threshold: Tensor | None,
     layout: Layout,
-    length_quantile: float,
-    range_quantile: float,
-    strength: float,
+    options: GateOptions,
 ) -> tuple[RLCPRResult, bool]:
+    length_quantile, range_quantile, strength, length_threshold, range_threshold = options
     kernels, threads, call = extension.kernels, torch.get_num_threads(), Call()
     rewards = posteriors.new_empty(posteriors.shape, dtype=result_dtype(posteriors, base_rewards))
     gated = torch.empty_like(rewards, dtype=torch.bool)

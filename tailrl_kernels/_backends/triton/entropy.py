@@ -1,5 +1,7 @@
 """Entropy bins. A prompt's bin is the number of edges that its key is above."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -7,9 +9,9 @@ from torch import Tensor
 
 from ..._core.quantiles import counts_below
 from ..._core.types import result_dtype
-from .launch import BAD_VALUE, BLOCK, filled, flat, kernel, new_status, on_own_device, spoil
-from .numbers import report, to_key
-from .select import count_below, key_bytes, select
+from .launch import BLOCK, fill, filled, flat, kernel, on_own_device, striding_programs
+from .numbers import to_key
+from .select import count_below, select
 
 
 @kernel
@@ -27,7 +29,7 @@ def find_bins(
     """Writes each prompt's bin or, given a table, the table's entry for it."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     keys = to_key(tl.load(entropies + at, at < size, 0))
-    report(status, keys < 0, BAD_VALUE)
+    tl.store(status + tl.zeros_like(at), 1, keys < 0)
     bins = count_below(edges, edge_count, keys)
     if table is None:
         tl.store(results + at, lowest_bin + bins, at < size)
@@ -35,10 +37,19 @@ def find_bins(
         tl.store(results + at, tl.load(table + bins), at < size)
 
 
+@kernel
+def spoil_bins(results: tl.tensor, status: tl.tensor, size: tl.int64) -> None:
+    if tl.load(status) != 0:
+        fill(results, size, -1 if results.dtype.element_ty == tl.int64 else float("nan"))
+
+
 def _bin(
-    entropies: Tensor, quantiles: list[float], filter_rates: list[float] | None, dtype: torch.dtype
+    entropies: Tensor,
+    quantiles: Sequence[float],
+    filter_rates: Sequence[float] | None,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    size, status = len(entropies), new_status(entropies)
+    size, status = len(entropies), entropies.new_zeros((), dtype=torch.int32)
     result = entropies.new_empty(size, dtype=dtype)
     if size == 0:
         return result, status
@@ -48,7 +59,7 @@ def _bin(
     ranks = [count - 1 for count in counts_below(quantiles, size) if count > 0]
     lowest_bin = len(quantiles) - len(ranks)
     wanted = filled(ranks, torch.int64, values)
-    edges, at_most = select(values, None, wanted, None, key_bytes(values.dtype))
+    edges, at_most = select(values, wanted)
     table = None
     if filter_rates is not None:
         weights = 1 - filled(filter_rates[lowest_bin:], torch.float64, values)
@@ -56,20 +67,30 @@ def _bin(
         total = (weights * sizes).sum()
         table = (weights / total).to(dtype)
         status = (total == 0).int()
-    find_bins[(triton.cdiv(size, BLOCK),)](
-        values, edges, table, result, status, size, len(ranks), lowest_bin, BLOCK, num_warps=8
+    find_bins.launch(
+        triton.cdiv(size, BLOCK),
+        values,
+        edges,
+        table,
+        result,
+        status,
+        size,
+        len(ranks),
+        lowest_bin,
+        BLOCK,
+        threads=256,
     )
-    spoil(result, status, BAD_VALUE)
+    spoil_bins.launch(striding_programs(size), result, status, size)
     return result, status
 
 
 @on_own_device
-def entropy_bins(entropies: Tensor, quantiles: list[float]) -> tuple[Tensor, Tensor]:
+def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, Tensor]:
     return _bin(entropies, quantiles, None, torch.int64)
 
 
 @on_own_device
 def retention(
-    entropies: Tensor, quantiles: list[float], filter_rates: list[float]
+    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
 ) -> tuple[Tensor, Tensor]:
     return _bin(entropies, quantiles, filter_rates, result_dtype(entropies))

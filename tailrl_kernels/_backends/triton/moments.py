@@ -1,134 +1,160 @@
 """REINFORCE, RLOO, GRPO and MaxRL, which are all (reward - mean) / divisor, in one kernel.
 
-A program walks its groups for their extremes, means and squares, and then to write; all but the
-first walk read from cache. Rewards are taken relative to the group's lowest, which gives exact
-zeros for equal rewards and loses nothing to a large offset.
+The passes find a group's extremes, its mean and its squares, and then write. Rewards are taken
+relative to the group's lowest, which gives exact zeros for equal rewards and loses nothing to a
+large offset.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core import types as _types
-from ..._core.types import Layout, result_dtype
-from .launch import BAD_VALUE, flat, kernel, on_own_device
-from .numbers import any_in_row, is_good, minus, report, widen
-from .schedule import LOOP_DEPTH, Schedule, count_kept, find_groups, find_rollouts, launch_looping
-from .tiles import dealt_slots, load_by_thread, store_by_thread
+from ..._core.types import Divisor, Layout, MomentOptions, result_dtype
+from .launch import Float64, Int64, fill, flat, kernel, on_own_device
+from .numbers import beyond, is_good, minus, row_sum, widen
+from .schedule import (
+    WIDEST,
+    Batch,
+    Rows,
+    Schedule,
+    count_kept,
+    find_groups,
+    for_each_tile,
+    has_bad_layout,
+    report,
+)
+from .walk import Slots, find_slots, read, walk_length, write
 
-RLOO = tl.constexpr(_types.RLOO)
-GRPO = tl.constexpr(_types.GRPO)
-MAXRL = tl.constexpr(_types.MAXRL)
+RLOO = tl.constexpr(Divisor.RLOO.value)
+GRPO = tl.constexpr(Divisor.GRPO.value)
+MAXRL = tl.constexpr(Divisor.MAXRL.value)
+
+
+class MomentJob(NamedTuple):
+    rewards: tl.tensor
+    grad: tl.tensor
+    results: tl.tensor
+    estimator: Int64
+    eps: Float64
+    correction: Float64
 
 
 @triton.jit
-def _row_sum(values: tl.tensor, kept: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(kept, values, 0), 1, keep_dims=True)
+def _read(
+    batch: Batch,
+    job: MomentJob,
+    start: tl.tensor,
+    size: tl.tensor,
+    first: tl.tensor,
+    BOUND: tl.constexpr,
+    held: tl.tuple = None,
+) -> Any:
+    """Slots, their rewards and their incoming gradient; what is `held`, if that is the group."""
+    if held is not None and BOUND <= WIDEST:
+        return held
+    else:
+        slots = find_slots(batch, start, size, first, BOUND)
+        incoming = 0 if job.grad is None else read(job.grad, slots).to(tl.float64)
+        return slots, widen(read(job.rewards, slots)), incoming
 
 
-@kernel
-def normalize(
-    offsets: tl.tensor,
-    order: tl.tensor,
-    mask: tl.tensor,
-    listed: tl.tensor,
-    listed_count: tl.tensor,
-    status: tl.tensor,
-    dense_groups: tl.int64,
-    dense_width: tl.int64,
-    rewards: tl.tensor,
-    grad: tl.tensor,
-    results: tl.tensor,
-    estimator: tl.int64,
-    eps: tl.float64,
-    correction: tl.float64,
-    GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr,
+@triton.jit
+def _deviations(x: tl.tensor, slots: Slots, lowest: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """From lowest + shift. What is left out counts as the lowest."""
+    return minus(tl.where(slots.kept, x, lowest), lowest) - shift
+
+
+@triton.jit
+def _visit(
+    batch: Batch, job: MomentJob, rows: Rows, BOUND: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    start, size = find_groups(
-        offsets, listed, listed_count, status, dense_groups, dense_width, GROUPS
-    )[1:3]
-    end, lanes = tl.max(size), dealt_slots(WIDTH, LOOP_DEPTH)
-    zero = tl.zeros((GROUPS, 1), tl.float64)
+    _, start, size, _ = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+    end, origin = walk_length(size, BOUND), tl.zeros((), tl.int64)
+    held = _read(batch, job, start, size, origin, BOUND)
+    far, zero = beyond(held[1].dtype), tl.zeros((GROUPS, 1), tl.float64)
+    IS_WIDE: tl.constexpr = far.dtype == tl.float64
 
-    # The extremes give the anchor, and a unit in which float64 squares cannot overflow.
-    n, bad = zero, zero != 0
-    lowest = widen(tl.zeros((GROUPS, 1), rewards.dtype.element_ty))
-    highest = lowest
-    first = tl.zeros((), tl.int64)
+    # A bad reward counts as the lowest. float64 needs a unit, in which squares cannot overflow.
+    count, lowest, highest = tl.zeros_like(size), tl.full(size.shape, far, far.dtype), zero - 1e305
+    first = origin
     while first < end:
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
-        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
-        bad |= any_in_row((is_good(x) == 0) | ((estimator == MAXRL) & (x < 0)))
-        low = tl.min(tl.where(kept, x, tl.max(x, 1, keep_dims=True)), 1, keep_dims=True)
-        high = tl.max(tl.where(kept, x, low), 1, keep_dims=True)
-        found = count_kept(kept, mask, size - first)
-        lowest = tl.where((found > 0) & ((n == 0) | (low < lowest)), low, lowest)
-        highest = tl.where((found > 0) & ((n == 0) | (high > highest)), high, highest)
-        n += found
-        first += WIDTH
-    report(status, bad, BAD_VALUE)
-    unit = tl.maximum(minus(highest, lowest, tl.float64), 2.0**-1000)
-    per_unit, per_rollout = 1 / unit, 1 / tl.maximum(n, 1)
+        slots, x, _incoming = _read(batch, job, start, size, first, BOUND, held)
+        keys = tl.where(slots.kept, tl.where(is_good(x), x, -far), far)
+        lowest = tl.minimum(lowest, tl.min(keys, 1, keep_dims=True))
+        if IS_WIDE:
+            highest = tl.maximum(highest, tl.max(tl.where(slots.kept, x, -far), 1, keep_dims=True))
+        count += count_kept(batch, slots.kept, size - first)
+        first += WIDEST
+    bad = (count > 0) & (~is_good(lowest) | ((job.estimator == MAXRL) & (lowest < 0)))
+    report(batch, bad)
+    n = count.to(tl.float64)
+    unit = tl.maximum(highest - lowest, 2.0**-1000) if IS_WIDE else zero + 1
+    freedom = n - tl.full((), job.correction, tl.float64)
+    rollouts, degrees = tl.maximum(n, 1), tl.where(freedom > 0, freedom, 1)
+    per_both = 1 / (rollouts * degrees)  # Divisions are much of a small group's work.
+    per_unit, per_rollout, per_degree = 1 / unit, per_both * degrees, per_both * rollouts
 
-    shift, mean_grad = zero, zero
-    first = tl.zeros((), tl.int64)
+    shift, mean_grad, first = zero, zero, origin
     while first < end:
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
-        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
-        shift += _row_sum(minus(x, lowest, tl.float64), kept)
-        if grad is not None:
-            mean_grad += _row_sum(load_by_thread(grad, at, kept, LOOP_DEPTH).to(tl.float64), kept)
-        first += WIDTH
+        slots, x, incoming = _read(batch, job, start, size, first, BOUND, held)
+        shift += row_sum(_deviations(x, slots, lowest, zero))
+        if job.grad is not None:
+            mean_grad += row_sum(incoming)
+        first += WIDEST
     shift, mean_grad = shift * per_rollout, mean_grad * per_rollout
 
-    squares, pull = zero, zero
-    first = tl.zeros((), tl.int64)
-    while first < tl.where((estimator == GRPO) | (grad is not None), end, 0):
-        at, _, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
-        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
-        z = (minus(x, lowest, tl.float64) - shift) * per_unit
-        squares += _row_sum(z * z, kept)
-        if grad is not None:
-            centred = load_by_thread(grad, at, kept, LOOP_DEPTH).to(tl.float64) - mean_grad
-            pull += _row_sum(z * centred, kept)
-        first += WIDTH
+    squares, pull, first = zero, zero, origin
+    while first < (
+        tl.where(job.estimator == GRPO, end, 0) if BOUND > WIDEST and job.grad is None else end
+    ):
+        slots, x, incoming = _read(batch, job, start, size, first, BOUND, held)
+        z = tl.where(slots.kept, _deviations(x, slots, lowest, shift) * per_unit, 0)
+        squares += row_sum(z * z)
+        if job.grad is not None:
+            pull += row_sum(z * (incoming - mean_grad))
+        first += WIDEST
 
-    freedom = n - tl.full((), correction, tl.float64)
-    spread = tl.sqrt(squares / tl.where(freedom > 0, freedom, 1))  # The std, in units.
-    divisor = tl.where(freedom > 0, unit * spread + tl.full((), eps, tl.float64), 0)
-    divisor = tl.where(estimator == GRPO, divisor, 1)
-    divisor = tl.where(estimator == RLOO, (n - 1) * per_rollout, divisor)
-    divisor = tl.where(estimator == MAXRL, lowest.to(tl.float64) + shift, divisor)
-    divisor = tl.where((divisor > 0) & (n > 1), divisor, float("inf"))
+    spread = tl.sqrt(squares * per_degree)  # The std, in units.
+    divisor = tl.where(freedom > 0, unit * spread + tl.full((), job.eps, tl.float64), 0)
+    divisor = tl.where(job.estimator == GRPO, divisor, 1)
+    divisor = tl.where(job.estimator == RLOO, (n - 1) * per_rollout, divisor)
+    divisor = tl.where(job.estimator == MAXRL, lowest.to(tl.float64) + shift, divisor)
+    divisor = tl.where((divisor > 0) & (count > 1), divisor, float("inf"))
     gain = tl.where(bad, float("nan"), unit / divisor)
 
     # The gradient has one term through the deviation and one through the divisor.
-    flat_pull = tl.where(estimator == MAXRL, pull * gain * per_rollout, 0)
-    has_slope = (estimator == GRPO) & (spread > 0) & (freedom > 0)
+    flat_pull = tl.where(job.estimator == MAXRL, pull * gain * per_rollout, 0)
+    has_slope = (job.estimator == GRPO) & (spread > 0) & (freedom > 0)
     slope = tl.where(has_slope, pull * gain / tl.where(has_slope, spread * freedom, 1), 0)
-    first = tl.zeros((), tl.int64)
+    first = origin
     while first < end:
-        at, inside, kept = find_rollouts(order, mask, start, size, first + lanes, LOOP_DEPTH)
-        x = widen(load_by_thread(rewards, at, kept, LOOP_DEPTH))
-        z = (minus(x, lowest, tl.float64) - shift) * per_unit
-        if grad is None:
+        slots, x, incoming = _read(batch, job, start, size, first, BOUND, held)
+        z = _deviations(x, slots, lowest, shift) * per_unit
+        if job.grad is None:
             result = z * gain
         else:
-            centred = load_by_thread(grad, at, kept, LOOP_DEPTH).to(tl.float64) - mean_grad
-            result = tl.where(bad, float("nan"), (centred - flat_pull - z * slope) / divisor)
-        store_by_thread(results, at, tl.where(kept, result + 0.0, 0), inside, LOOP_DEPTH)
-        first += WIDTH
+            result = (incoming - mean_grad - flat_pull - z * slope) / divisor
+            result = tl.where(bad, float("nan"), result)
+        write(job.results, slots, result.to(job.results.dtype.element_ty) + 0.0)
+        first += WIDEST
+
+
+@kernel
+def normalize(batch: Batch, job: MomentJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    if has_bad_layout(batch):
+        fill(job.results, batch.rollouts, float("nan"))
+    for_each_tile(_visit, batch, job, CLASSES, GROUPS)
 
 
 @on_own_device
 def moments(
-    rewards: Tensor, grad: Tensor | None, layout: Layout, *options: float
+    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     schedule = Schedule(rewards, layout)
-    result = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
-    arguments = flat(rewards), flat(grad), result, *options
-    for launch in schedule.launches():
-        launch_looping(normalize, launch, *arguments)
-    schedule.finish(result)
-    return result, schedule.status
+    results = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
+    divisor, eps, correction = options
+    job = MomentJob(flat(rewards), flat(grad), results, divisor.value, eps, correction)
+    schedule.launch(normalize, job)
+    return results, schedule.status

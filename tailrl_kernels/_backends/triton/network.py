@@ -1,31 +1,20 @@
-"""A bitonic network that puts each row of a tile in falling order."""
+"""A bitonic network in plain Triton, which puts each row of a tile in falling order.
+
+A tag travels with each key: the rollout's slot, or -1 - slot if it is left out. So in a stable sort
+the left out lose every tie, and padding, which has the last slots, comes after masked rollouts.
+"""
 
 import triton
 import triton.language as tl
 
-from .numbers import INT64_MAX, is_good
-from .tiles import opaque, partner
+from .numbers import INT64_MAX, beyond, is_good, log2, widen
+from .schedule import Batch, count_kept, find_rollouts, tile_depth
+from .tiles import dealt_slots, load_by_thread, partner
 
 
 @triton.jit
-def sortable(rewards: tl.tensor, kept: tl.tensor) -> tl.tensor:
-    """Widened rewards. Bad ones become the highest and the left out the lowest, both finite."""
-    if rewards.dtype == tl.int64:
-        return tl.where(kept, rewards, -INT64_MAX - 1)
-    else:
-        beyond = tl.full((), 1e305 if rewards.dtype == tl.float64 else 1e38, rewards.dtype)
-        return tl.where(kept, tl.where(is_good(rewards), rewards, beyond), -beyond)
-
-
-@triton.jit
-def to_tags(slots: tl.tensor, kept: tl.tensor, KEY: tl.constexpr) -> tl.tensor:
-    """What travels with a key. No int64 is spare, so there the left out lose ties by their tags."""
-    return tl.where(kept, slots, -1 - slots) if tl.int64 == KEY else slots
-
-
-@triton.jit
-def to_slots(tags: tl.tensor, KEY: tl.constexpr) -> tl.tensor:
-    return to_tags(tags, tags >= 0, KEY)
+def to_slots(tags: tl.tensor) -> tl.tensor:
+    return tl.where(tags >= 0, tags, -1 - tags)
 
 
 @triton.jit
@@ -40,43 +29,66 @@ def is_above(
 
 
 @triton.jit
-def sort_tagged(
+def _exchange(
+    keys: tl.tensor,
+    tags: tl.tensor,
+    rising: tl.tensor,
+    DISTANCE: tl.constexpr,
+    STABLE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    others, other_tags = partner(keys, DISTANCE, DEPTH), partner(tags, DISTANCE, DEPTH)
+    first = (tl.arange(0, keys.shape[1])[None, :] & DISTANCE) == 0
+    above = is_above(keys, tags, others, other_tags, STABLE)
+    if STABLE and DISTANCE >= DEPTH:
+        swap = above == (first == rising)
+    else:  # Both of a pair ask the same question. Within a thread it is asked once.
+        swap = tl.where(first, above, is_above(others, other_tags, keys, tags, STABLE)) == rising
+    return tl.where(swap, others, keys), tl.where(swap, other_tags, tags)
+
+
+@triton.jit
+def _sort(
     keys: tl.tensor, tags: tl.tensor, STABLE: tl.constexpr, DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Stages between a thread's own places are most of them, and need no shuffle."""
+    """Phases across threads are a loop that skips stages, so 1024 places compile 16 and not 55."""
+    OWN: tl.constexpr = log2(DEPTH)
+    STAGES: tl.constexpr = log2(keys.shape[1])
     place = tl.arange(0, keys.shape[1])[None, :]
-    for phase in tl.static_range(1, 11):
-        if 2**phase <= keys.shape[1]:
-            rising = (place & 2**phase) != 0
-            for stage in tl.static_range(phase - 1, -1, -1):
-                others, other_tags = partner(keys, 2**stage), partner(tags, 2**stage)
-                first = (place & 2**stage) == 0
-                if 2**stage < DEPTH:  # Both of a pair ask the same question, so it is asked once.
-                    above = is_above(keys, tags, others, other_tags, STABLE)
-                    below = is_above(others, other_tags, keys, tags, STABLE)
-                    swap = tl.where(first, above, below) == rising
-                    keys = tl.where(swap, others, keys)
-                elif STABLE:
-                    swap = is_above(keys, tags, others, other_tags, True) == (first == rising)
-                    keys = tl.where(swap, others, keys)
-                else:  # On a tie, both keep their own.
-                    chosen = tl.where(
-                        first == rising, tl.minimum(keys, others), tl.maximum(keys, others)
-                    )
-                    swap, keys = chosen != keys, chosen
-                tags = tl.where(swap, other_tags, tags)
-            keys, tags = opaque(keys), opaque(tags)
+    for own_phase in tl.static_range(1, OWN + 1):
+        for stage in tl.static_range(own_phase - 1, -1, -1):
+            keys, tags = _exchange(keys, tags, place & 2**own_phase != 0, 2**stage, STABLE, DEPTH)
+    for phase in range(OWN + 1, STAGES + 1):
+        rising = place // DEPTH >> (phase - OWN) & 1 != 0
+        for stage in tl.static_range(STAGES - 1, -1, -1):
+            if stage <= OWN or stage < phase:
+                keys, tags = _exchange(keys, tags, rising, 2**stage, STABLE, DEPTH)
     return keys, tags
 
 
 @triton.jit
-def sort_bare(values: tl.tensor) -> tl.tensor:
-    """Up to 16 values without tags: a stage is one minimum or maximum per value."""
-    place = tl.arange(0, values.shape[1])[None, :]
-    for phase in tl.static_range(1, 5):
-        if 2**phase <= values.shape[1]:
-            for stage in tl.static_range(phase - 1, -1, -1):
-                others = partner(values, 2**stage)
-                takes_low = ((place & 2**stage) != 0) ^ ((place & 2**phase) != 0)
-                values = tl.where(takes_low, tl.minimum(values, others), tl.maximum(values, others))
-    return values
+def sort_tile(
+    batch: Batch,
+    rewards: tl.tensor,
+    start: tl.tensor,
+    size: tl.tensor,
+    first_slot: tl.tensor,
+    STABLE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The sorted keys and tags of WIDTH slots of each group, and how many of them are kept.
+
+    Keys are widened rewards. Bad ones become the highest and the left out the lowest.
+    """
+    DEPTH: tl.constexpr = tile_depth(WIDTH)
+    slot = first_slot + dealt_slots(WIDTH, DEPTH)
+    at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
+    values = widen(load_by_thread(rewards, at, inside, DEPTH))
+    if values.dtype == tl.int64:  # No int64 is spare, so the tags must part the left out.
+        keys = tl.where(kept, values, -INT64_MAX - 1)
+    else:
+        far = beyond(values.dtype)
+        keys = tl.where(kept, tl.where(is_good(values), values, far), -far)
+    tags = tl.where(kept, slot, -1 - slot)
+    keys, tags = _sort(keys, tags, STABLE or values.dtype == tl.int64, DEPTH)
+    return keys, tags, count_kept(batch, kept, size - first_slot)

@@ -1,9 +1,14 @@
 """Loading values exactly, and telling good ones from bad."""
 
+import torch
 import triton
 import triton.language as tl
 
-INT64_MAX = tl.constexpr(2**63 - 1)
+from ..._core import limits
+
+INT64_MAX = tl.constexpr(limits.LARGEST_INT64)
+_LARGEST_FLOAT32 = tl.constexpr(limits.LARGEST_FLOAT32)
+_LARGEST_FLOAT64 = tl.constexpr(limits.LARGEST_FLOAT64)
 NO_KEY = tl.constexpr(-1)
 
 
@@ -21,20 +26,47 @@ def widen(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def is_good(widened: tl.tensor) -> tl.tensor:
     if widened.dtype == tl.float64:
-        return tl.abs(widened) <= 1e300
+        return tl.abs(widened) <= _LARGEST_FLOAT64
     elif widened.dtype == tl.float32:
-        return tl.abs(widened) <= tl.full((), 1e30, tl.float32)
+        return tl.abs(widened) <= tl.full((), _LARGEST_FLOAT32, tl.float32)
     else:
         return widened == widened
 
 
 @triton.jit
-def minus(high: tl.tensor, low: tl.tensor, FLOAT: tl.constexpr) -> tl.tensor:
-    """high - low, where high >= low. Integers are subtracted before they are rounded."""
-    if high.dtype == tl.int64:
-        return (high - low).to(tl.uint64, bitcast=True).to(FLOAT)
+def beyond(DTYPE: tl.constexpr) -> tl.tensor:
+    """A widened value that no good one exceeds. It is finite, so a weight of 0 silences it."""
+    if tl.int64 == DTYPE:
+        return tl.full((), INT64_MAX, DTYPE)
     else:
-        return high.to(FLOAT) - low.to(FLOAT)
+        return tl.full((), 1e305 if tl.float64 == DTYPE else 1e38, DTYPE)
+
+
+@triton.jit
+def minus(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """high - low in float64, where high >= low. Integers are subtracted before rounding."""
+    if high.dtype == tl.int64:
+        return (high - low).to(tl.uint64, bitcast=True).to(tl.float64)
+    else:
+        return high.to(tl.float64) - low.to(tl.float64)
+
+
+@triton.constexpr_function
+def log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
+@triton.jit
+def bit_length(value: tl.tensor) -> tl.tensor:
+    bits = tl.zeros((), tl.int32)
+    for step in tl.static_range(5, -1, -1):
+        bits += tl.where(value.to(tl.int64) >> (bits + 2**step - 1) > 0, 2**step, 0)
+    return bits
+
+
+@triton.jit
+def row_sum(values: tl.tensor) -> tl.tensor:
+    return tl.sum(values, 1, keep_dims=True)
 
 
 @triton.jit
@@ -42,9 +74,9 @@ def any_in_row(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32), 1, keep_dims=True) > 0
 
 
-@triton.jit
-def report(status: tl.tensor, bad: tl.tensor, code: tl.constexpr) -> None:
-    tl.store(status + tl.zeros(bad.shape, tl.int32), code, bad)
+def key_size(dtype: torch.dtype) -> int:
+    """The bytes of a key that can be other than 0."""
+    return max(dtype.itemsize, 4) if dtype.is_floating_point else dtype.itemsize
 
 
 @triton.jit

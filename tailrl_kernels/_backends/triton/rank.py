@@ -1,118 +1,143 @@
 """Launches the rank kernels."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from ..._core.types import Layout, result_dtype
-from .launch import ALL_REGISTERS, filled, flat, on_own_device
-from .rank_large import merge_runs, scan_runs, sort_runs
-from .rank_scan import ADVANTAGES, BEST_OF_K, GRADIENTS
-from .rank_tile import rank_tile
-from .schedule import WIDEST, Launch, Schedule, launch_looping
-
-# Width: (places per thread, warps). Deeper threads shuffle less but need more registers, so the
-# second table, for passes in float64, is shallower. Chosen by instruction counts, not by timings.
-FLOAT32_TILES = {
-    8: (8, 4),
-    16: (16, 4),
-    32: (16, 4),
-    64: (16, 4),
-    128: (16, 4),
-    256: (16, 4),
-    512: (16, 4),
-    1024: (16, 2),
-}
-FLOAT64_TILES = {16: (4, 4), 64: (4, 4), 256: (8, 4), 1024: (8, 4)}
+from ..._core.types import Binomial, Harmonic, Layout, RankOptions, WeightTable, result_dtype
+from . import rank_search
+from .large_scan import SUMMARY_ROWS, Scanned, finish_runs, summarize_runs
+from .large_sort import Sorted, merge_runs, sort_runs
+from .launch import MOST_STRIDING_PROGRAMS, filled, flat, on_own_device, uses_ptx
+from .rank_tile import rank_by_tags
+from .rank_weights import (
+    ADVANTAGES,
+    BEST_OF_K,
+    BINOMIAL,
+    FLOORED,
+    GRADIENTS,
+    HARMONIC,
+    TABLE,
+    RankJob,
+    tabulate_binomial,
+)
+from .schedule import BOUNDS, LARGEST_GROUP, WIDEST, Schedule
 
 _WIDE_KEYS = {torch.float64: torch.float64, torch.int64: torch.int64, torch.int32: torch.int64}
+_TILE_BOUNDS = BOUNDS.value[:-1]
+# With the listing, the tiles, a sort and two scans, this makes 8 launches for groups of any size.
+_PASSES_WITHOUT_A_BOUND = 3
+_NO_JOB = RankJob(None, None, None, 0, None, None, 0, None, 0, 0, 0.0, 0, 0, None, None)
 
 
-def _sort_large(rewards: Tensor, schedule: Schedule, key: torch.dtype) -> tuple[Tensor, Tensor]:
-    rollouts, offsets = schedule.rollouts, schedule.offsets
-    keys = rewards.new_empty(2 * rollouts, dtype=key)
-    tags = torch.empty_like(keys, dtype=torch.int32)
-    if offsets is None:
-        tiles = schedule.groups * triton.cdiv(schedule.largest, WIDEST)
-        owners = tile_ends = None
+def _with_table(job: RankJob, table: WeightTable) -> RankJob:
+    values, starts = map(flat, table)
+    size = len(values if starts is None else starts)
+    return job._replace(table=values, starts=starts, table_size=size, WEIGHTS=TABLE)
+
+
+def _binomial_table(schedule: Schedule, k: int) -> WeightTable:
+    """Rows for all the sizes of group that may be in a tile: at most 4 MiB."""
+    ledger, size = schedule.batch.ledger, min(schedule.largest, WIDEST.value)
+    if schedule.is_dense and schedule.batch.mask is None:
+        table, rows = WeightTable(ledger.new_empty(size, dtype=torch.float64), None), 1
     else:
-        tiles = 2 * rollouts // WIDEST  # A large group's tiles are more than half full.
-        sizes = offsets.diff()
-        tile_ends = ((sizes + WIDEST - 1) // WIDEST * (sizes > WIDEST)).cumsum(0)
-        owners = torch.searchsorted(tile_ends, torch.arange(tiles, device=keys.device), right=True)
-    shared = offsets, owners, tile_ends, schedule.status, schedule.groups, schedule.largest
-    depth, warps = FLOAT64_TILES[WIDEST]
-    inputs = rewards, schedule.order, schedule.mask
-    sort_runs[(tiles,)](*shared, keys, tags, *inputs, WIDEST, depth, num_warps=warps)
-    run, source = WIDEST, 0
-    while run < schedule.largest:
-        merge_runs[(tiles,)](*shared, keys, tags, source, rollouts - source, run, WIDEST)
-        run, source = 2 * run, rollouts - source
-    return keys, tags
+        values = ledger.new_empty(size * (size + 1) // 2, dtype=torch.float64)
+        table, rows = WeightTable(values, ledger.new_empty(size + 1)), size + 1
+    tabulate_binomial.launch(rows, *table, size, k)
+    return table
 
 
-def _run(
-    rewards: Tensor, schedule: Schedule, arguments: tuple[Any, ...], constants: dict[str, Any]
-) -> None:
-    """`arguments` are those of the kernels from `grad` on."""
-    key = _WIDE_KEYS.get(rewards.dtype, torch.float32)
-    narrow = key is torch.float32 and constants["PASS"] == ADVANTAGES and not constants["BINOMIAL"]
-    tiles = FLOAT32_TILES if narrow else FLOAT64_TILES
-    rewards = flat(rewards)
+def _run_tiles(schedule: Schedule, job: RankJob) -> bool:
+    """Returns whether a table of weights took a launch of its own."""
+    if job.rewards.dtype in _WIDE_KEYS or job.grad is not None or not uses_ptx():
+        schedule.launch(rank_by_tags, job, bounds=_TILE_BOUNDS)
+        return False
+    tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL
+    schedule.launch(
+        rank_search.rank_by_search,
+        _with_table(job, _binomial_table(schedule, job.k)) if tabulates else job,
+        bounds=rank_search.DENSE_BOUNDS if schedule.is_dense else _TILE_BOUNDS,
+        tile=partial(rank_search.groups_per_tile, schedule.is_dense),
+        threads=rank_search.program_threads(schedule.is_dense),
+        registers=rank_search.most_registers(schedule.is_dense),
+    )
+    return tabulates
 
-    def run_tiles(launch: Launch) -> None:
-        depth, warps = tiles[launch.width]
-        groups = 32 * warps * depth // launch.width
-        rank_tile[(triton.cdiv(launch.groups, groups),)](
-            *launch.arguments,
-            rewards,
-            *arguments,
-            **constants,
-            FLOAT=tl.float32 if narrow else tl.float64,
-            FULL=schedule.offsets is None and schedule.largest == launch.width,
-            GROUPS=groups,
-            WIDTH=launch.width,
-            DEPTH=depth,
-            num_warps=warps,
-            maxnreg=None if narrow else ALL_REGISTERS,
+
+def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
+    batch, rewards, widest = schedule.batch, job.rewards, WIDEST.value
+    if schedule.is_dense:
+        runs = batch.groups * triton.cdiv(batch.width, widest)
+    else:  # A large group's runs are more than half full.
+        runs = 2 * batch.rollouts // widest if schedule.largest > widest else 0
+    # Merging in pairs is the least work, where the size is known to keep its passes few.
+    passes = max((max(schedule.largest - 1, 0) // widest).bit_length(), 1)
+    if schedule.bound == LARGEST_GROUP:
+        passes = min(passes, most_passes)
+
+    keys = rewards.new_empty(2 * batch.rollouts, dtype=_WIDE_KEYS.get(rewards.dtype, torch.float32))
+    kept = None if batch.mask is None else keys.new_zeros(runs, dtype=torch.int32)
+    scratch = Sorted(keys, torch.empty_like(keys, dtype=torch.int32), kept, passes)
+    sums = keys.new_empty(0 if job.PASS is BEST_OF_K else batch.rollouts, dtype=torch.float64)
+    scan = Scanned(sums, sums.new_empty(max(SUMMARY_ROWS, job.k_count) * runs), runs)
+
+    programs = min(runs, triton.cdiv(batch.rollouts, widest), MOST_STRIDING_PROGRAMS)
+    unmasked = batch._replace(mask=None)
+    sort_runs.launch(programs, batch, scratch, rewards)
+    for step in range(passes):
+        merge_runs.launch(
+            programs, unmasked._replace(order=None), scratch._replace(kept=None), step
         )
+    for scanning in (summarize_runs, finish_runs):
+        scanning.launch(programs, unmasked, job._replace(rewards=None), scratch, scan)
 
-    for launch in schedule.launches(tuple(tiles)):
-        if launch.is_large:
-            terms = rewards.new_empty(schedule.rollouts, dtype=torch.float64)
-            ranked = *_sort_large(rewards, schedule, key), terms, schedule.rollouts
-            launch_looping(scan_runs, launch, *ranked, *arguments, **constants)
-        else:
-            run_tiles(launch)
-    schedule.finish(arguments[1])
+
+def _run(schedule: Schedule, job: RankJob) -> tuple[Tensor, Tensor]:
+    job, passes = job._replace(result_size=job.results.numel()), _PASSES_WITHOUT_A_BOUND
+    if not (schedule.is_dense and schedule.may_be_large):
+        passes -= _run_tiles(schedule, job)
+    if schedule.may_be_large:
+        _run_large(schedule, job, passes)
+    return job.results, schedule.status
 
 
 @on_own_device
 def rank(
-    rewards: Tensor,
-    grad: Tensor | None,
-    layout: Layout,
-    k: int,
-    floor: float,
-    center: bool,
-    scale: bool,
+    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    schedule = Schedule(rewards, layout)
-    result = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
-    kind = ADVANTAGES if grad is None else GRADIENTS
-    arguments = flat(grad), result, None, 1, k, floor, int(center), int(scale)
-    _run(rewards, schedule, arguments, {"PASS": kind, "BINOMIAL": k > 0, "HAS_FLOOR": floor > 0})
-    return result, schedule.status
+    job = _NO_JOB._replace(
+        rewards=flat(rewards),
+        grad=flat(grad),
+        results=rewards.new_empty(rewards.shape, dtype=result_dtype(rewards)),
+        center=int(options.center),
+        scale=int(options.scale_by_group_size),
+        PASS=ADVANTAGES if grad is None else GRADIENTS,
+    )
+    match options.weights:
+        case Harmonic(floor):
+            job = job._replace(floor=floor, WEIGHTS=FLOORED if floor > 0 else HARMONIC)
+        case Binomial(k):
+            job = job._replace(k=k, WEIGHTS=BINOMIAL)
+        case table:
+            job = _with_table(job, table)
+    return _run(Schedule(rewards, layout), job)
 
 
 @on_own_device
-def best_of_k(rewards: Tensor, layout: Layout, ks: list[int]) -> tuple[Tensor, Tensor]:
+def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, Tensor]:
     schedule = Schedule(rewards, layout, per_group=True)
-    shape = *layout.result_shape(rewards, schedule.groups), len(ks)
-    result = rewards.new_empty(shape, dtype=result_dtype(rewards))
-    arguments = None, result, filled(ks, torch.int64, rewards), len(ks), max(ks), 0.0, 0, 0
-    _run(rewards, schedule, arguments, {"PASS": BEST_OF_K, "BINOMIAL": True, "HAS_FLOOR": False})
-    return result, schedule.status
+    shape = *layout.result_shape(rewards, schedule.batch.groups), len(ks)
+    job = _NO_JOB._replace(
+        rewards=flat(rewards),
+        results=rewards.new_empty(shape, dtype=result_dtype(rewards)),
+        ks=filled(ks, torch.int64, rewards),
+        k_count=len(ks),
+        k=max(ks),
+        PASS=BEST_OF_K,
+        WEIGHTS=BINOMIAL,
+    )
+    return _run(schedule, job)

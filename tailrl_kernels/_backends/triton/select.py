@@ -1,4 +1,4 @@
-"""Exact order statistics by radix selection, a byte of the keys at a time, from the top.
+"""Any number of order statistics at once, by radix selection, a byte at a time from the top.
 
 Each wanted rank has a prefix: the bytes of its key found so far. One kernel counts the next byte of
 the keys that match a prefix, and a second picks the byte that holds the rank.
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import BLOCK, kernel, striding_programs
-from .numbers import to_key
+from .numbers import key_size, to_key
 
 _FEW_RANKS = 8
 
@@ -27,20 +27,9 @@ def count_below(ascending: tl.tensor, size: tl.tensor, keys: tl.tensor) -> tl.te
     return found
 
 
-@triton.jit
-def _is_needed(largest: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """A byte above the largest key is 0 in every key. Lengths skip most bytes so."""
-    if largest is None:
-        return shift >= 0
-    else:
-        return (shift == 0) | (tl.load(largest) >> shift > 0)
-
-
 @kernel
 def count_bytes(
     values: tl.tensor,
-    mask: tl.tensor,
-    largest: tl.tensor,
     prefixes: tl.tensor,
     counts: tl.tensor,
     size: tl.int64,
@@ -57,14 +46,12 @@ def count_bytes(
     rank = tl.program_id(1)
     prefix = tl.load(prefixes + rank)
     is_first = prefix != tl.load(prefixes + rank - 1, rank > 0, -1)
-    end = tl.where(is_first & _is_needed(largest, shift), size, 0)
+    end = tl.where(is_first, size, 0)
     own = tl.zeros((256,), tl.int32)
     start = tl.program_id(0).to(tl.int64) * BLOCK
     while start < end:
         at = start + tl.arange(0, BLOCK)
         live = at < end
-        if mask is not None:
-            live = tl.load(mask + at, live, 0) != 0
         leading = to_key(tl.load(values + at, live, 0)) >> shift
         byte = (leading & 255).to(tl.int32)
         if FEW:
@@ -81,7 +68,6 @@ def count_bytes(
 
 @kernel
 def pick_bytes(
-    largest: tl.tensor,
     prefixes: tl.tensor,
     longer_prefixes: tl.tensor,
     counts: tl.tensor,
@@ -92,36 +78,38 @@ def pick_bytes(
 ) -> None:
     """`passed` counts the keys below the prefix and, after the last byte, those equal to it too."""
     rank = tl.program_id(0)
-    if _is_needed(largest, shift):
-        prefix, below = tl.load(prefixes + rank), tl.load(passed + rank)
-        bytes = tl.arange(0, 256)
-        sizes = tl.load(counts + count_below(prefixes, ranks, prefix) * 256 + bytes)
-        before = below + tl.cumsum(sizes, 0) <= tl.load(wanted + rank)
-        byte = tl.minimum(tl.sum(before.to(tl.int32)), 255)
-        tl.store(longer_prefixes + rank, prefix * 256 + byte)
-        tl.debug_barrier()  # Every warp has read `passed`.
-        tl.store(passed + rank, below + tl.sum(tl.where(bytes < byte + (shift == 0), sizes, 0)))
+    prefix, below = tl.load(prefixes + rank), tl.load(passed + rank)
+    bytes = tl.arange(0, 256)
+    sizes = tl.load(counts + count_below(prefixes, ranks, prefix) * 256 + bytes)
+    before = below + tl.cumsum(sizes, 0) <= tl.load(wanted + rank)
+    byte = tl.minimum(tl.sum(before.to(tl.int32)), 255)
+    tl.store(longer_prefixes + rank, prefix * 256 + byte)
+    tl.debug_barrier()  # Every warp has read `passed`.
+    tl.store(passed + rank, below + tl.sum(tl.where(bytes < byte + (shift == 0), sizes, 0)))
 
 
-def select(
-    values: Tensor, mask: Tensor | None, wanted: Tensor, largest: Tensor | None, key_bytes: int
-) -> tuple[Tensor, Tensor]:
+def select(values: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The keys of ascending ranks, from 0, and how many keys are at most each."""
     size, ranks = values.numel(), len(wanted)
+    key_bytes = key_size(values.dtype)
     prefixes = wanted.new_zeros(key_bytes + 1, ranks)
     counts = wanted.new_zeros(key_bytes, ranks, 256)
     passed = torch.zeros_like(wanted)
     few = ranks <= _FEW_RANKS
     for step in range(key_bytes if ranks else 0):
         shift = 8 * (key_bytes - 1 - step)
-        count_bytes[(striding_programs(size), ranks if few else 1)](
-            values, mask, largest, prefixes[step], counts[step], size, ranks, shift, few, BLOCK
+        count_bytes.launch(
+            (striding_programs(size), ranks if few else 1),
+            values,
+            prefixes[step],
+            counts[step],
+            size,
+            ranks,
+            shift,
+            few,
+            BLOCK,
         )
-        pick_bytes[(ranks,)](
-            largest, prefixes[step], prefixes[step + 1], counts[step], wanted, passed, ranks, shift
+        pick_bytes.launch(
+            ranks, prefixes[step], prefixes[step + 1], counts[step], wanted, passed, ranks, shift
         )
     return prefixes[-1], passed
-
-
-def key_bytes(dtype: torch.dtype) -> int:
-    return max(dtype.itemsize, 4) if dtype.is_floating_point else dtype.itemsize

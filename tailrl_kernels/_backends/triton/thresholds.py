@@ -1,71 +1,253 @@
-"""RLCPR's thresholds, from counts that only the device knows.
+"""RLCPR's quantiles, by radix selection, from counts that only the device knows.
 
-A threshold is a float64 to report and a key to compare with. No key of the batch lies between the
-two order statistics around a quantile, so comparing with one of them decides the gate exactly.
+The bits of the largest key are cut into equal digits of at most 13 bits, so lengths up to 8191 take
+one pass and an int64 at most five. Step s of a selection first picks digit s - 1 from the counts of
+the step before, which every program does for itself, and then counts digit s among the keys that
+match so far. Steps that are not needed end at once.
+
+The result is a float64 to report and two keys to compare with. No key of the batch lies between the
+order statistics around a quantile, so comparing with one of them decides the gate exactly.
 """
 
+from typing import NamedTuple
+
 import torch
+import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..._core.quantiles import as_typed
-from .launch import kernel
-from .numbers import from_key, minus
-from .select import select
+from . import ptx
+from .launch import Float64, Int64, kernel
+from .numbers import INT64_MAX, bit_length, from_key, key_size, minus, to_key
+
+DIGIT_BITS = tl.constexpr(13)
+BINS = tl.constexpr(2**DIGIT_BITS.value)
+THREADS = 256
+KEYS_PER_PROGRAM = 2 * BINS.value  # At least, so that clearing and adding up its bins is cheap.
+_BLOCK = tl.constexpr(2048)
+# Integer keys up to this are also kept as uint16, plus 1, and counted from there.
+_LARGEST_NARROW = tl.constexpr(2**16 - 2)
+
+# A selection's int64 counters, which start at 0.
+LARGEST = tl.constexpr(0)  # The largest key, which the caller provides.
+LOW = tl.constexpr(1)  # The keys on either side of the quantile.
+HIGH = tl.constexpr(2)
+VALUE = tl.constexpr(3)  # The quantile's float64 bits.
+_NEXT_KEY = tl.constexpr(4)  # INT64_MAX less the lowest key above those that the last step counted.
+_STEPS = tl.constexpr(8)  # Then for each step: the prefix, the rank within it, the keys counted,
+_COUNTS = tl.constexpr(4)  # and after these the bins.
+_STEP_SIZE = tl.constexpr(_COUNTS.value + BINS.value)
 
 
-@kernel
-def place_quantile(
-    count: tl.tensor,
-    ranks: tl.tensor,
-    share: tl.tensor,
-    numerator: tl.int64,
-    denominator: tl.int64,
-    excess: tl.float64,
-) -> None:
-    """Splits (numerator / denominator + excess) * (count - 1) into ranks and a share, exactly.
+class Quantile(NamedTuple):
+    """numerator / denominator + excess."""
+
+    numerator: Int64
+    denominator: Int64
+    excess: Float64
+
+
+def split_quantile(q: float) -> Quantile:
+    # No fraction with a smaller denominator lies strictly between q and its best approximation.
+    near = as_typed(q).limit_denominator(2**60)
+    return Quantile(near.numerator, near.denominator, float(as_typed(q) - near))
+
+
+def most_digits(dtype: torch.dtype) -> int:
+    return triton.cdiv(8 * key_size(dtype), DIGIT_BITS.value)
+
+
+def counters_for(digits: int) -> int:
+    return _STEPS.value + digits * _STEP_SIZE.value
+
+
+@triton.jit
+def _place(q: Quantile, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Splits q * (count - 1) exactly: a rank, whether a share is left over, and that share.
 
     float64 finds the whole part to within 1. The remainder is then small, so it is right although
     the products wrap round.
     """
-    last, divisor = tl.maximum(tl.load(count) - 1, 0), denominator.to(tl.int64)
+    last, numerator, divisor = count - 1, q.numerator.to(tl.int64), q.denominator.to(tl.int64)
     whole = (numerator.to(tl.float64) / divisor.to(tl.float64) * last.to(tl.float64)).to(tl.int64)
     remainder = numerator * last - whole * divisor
-    drift = tl.full((), excess, tl.float64) * last.to(tl.float64)
+    drift = tl.full((), q.excess, tl.float64) * last.to(tl.float64)
     step = (remainder >= divisor).to(tl.int64) - (remainder < 0).to(tl.int64)
     whole, remainder = whole + step, remainder - step * divisor
     just_short = (remainder == 0) & (drift < 0)
     whole, remainder = whole - just_short.to(tl.int64), tl.where(just_short, divisor, remainder)
-    tl.store(ranks, whole)
-    tl.store(ranks + 1, whole + ((remainder > 0) | (drift > 0)).to(tl.int64))
-    tl.store(share, remainder.to(tl.float64) / divisor.to(tl.float64) + drift)
+    share = remainder.to(tl.float64) / divisor.to(tl.float64) + drift
+    return whole, (remainder > 0) | (drift > 0), share
+
+
+@triton.jit
+def _find_rank(counts: tl.tensor, bins: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The bin that holds a rank, and the keys in the bins below. Past the last key, `bins`."""
+    found, below, passed = tl.zeros((), tl.int64), tl.zeros((), tl.int64), tl.zeros((), tl.int64)
+    first = 0
+    while (first < bins) & (found == first):
+        at = first + tl.arange(0, 1024)
+        sizes = tl.load(counts + at, at < bins, 0)
+        before = (passed + tl.cumsum(sizes, 0) <= rank) & (at < bins)
+        found += tl.sum(before.to(tl.int32))
+        below += tl.sum(tl.where(before, sizes, 0))
+        passed, first = below, first + 1024
+    return found, below
+
+
+@triton.jit
+def _count_digit(
+    values: tl.tensor,
+    mask: tl.tensor,
+    size: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    base: tl.tensor,
+    shift: tl.tensor,
+    bits: tl.tensor,
+) -> tl.tensor:
+    """Counts (key - base) >> shift where that has `bits` bits. Returns the lowest key beyond those.
+
+    With a table in shared memory, a program counts there first: ties make global atomics queue.
+    """
+    DTYPE: tl.constexpr = values.dtype.element_ty
+    KEY: tl.constexpr = tl.uint64 if DTYPE.primitive_bitwidth == 64 else tl.uint32
+    lanes, bins = tl.arange(0, _BLOCK), 1 << bits
+    if table is not None:
+        first = 0
+        while first < bins:
+            ptx.store_shared(table + 4 * (first + lanes), tl.zeros_like(lanes))
+            first += _BLOCK
+        tl.debug_barrier()
+    # Unsigned, so that keys below the range, and NO_KEY, wrap round to above any real distance.
+    span = tl.minimum((bins.to(tl.uint64) << shift.to(tl.uint64)) - 1, _largest_key(KEY)).to(KEY)
+    beyond = tl.full((_BLOCK,), -1, tl.int64).to(KEY)
+    total, start = tl.zeros_like(lanes), tl.program_id(0).to(tl.int64) * _BLOCK
+    while start < size:
+        live = lanes < tl.minimum(size - start, _BLOCK).to(tl.int32)
+        if tl.uint16 == DTYPE:
+            keys = tl.load(values + start + lanes, live, 0).to(KEY) - 1
+        else:
+            if mask is not None:
+                live = tl.load(mask + start + lanes, live, 0) != 0
+            keys = tl.where(live, to_key(tl.load(values + start + lanes, live, 0)), -1).to(KEY)
+        offset = keys - base.to(KEY)
+        digit = (offset >> shift.to(KEY)).to(tl.int32)
+        if table is None:
+            tl.atomic_add(counts + digit, 1, offset <= span, sem="relaxed")
+        else:
+            ptx.count_shared(table + 4 * digit, offset <= span)
+        total += (offset <= span).to(tl.int32)
+        beyond = tl.minimum(beyond, offset - span - 1)
+        start += tl.num_programs(0).to(tl.int64) * _BLOCK
+    if table is not None:
+        tl.debug_barrier()
+        first = 0
+        while first < bins:
+            own = ptx.load_shared(table + 4 * (first + lanes), tl.int32)
+            tl.atomic_add(counts + first + lanes, own.to(tl.int64), own > 0, sem="relaxed")
+            first += _BLOCK
+        tl.debug_barrier()
+    tl.atomic_add(counts - _COUNTS + 2, tl.sum(total.to(tl.int64)), sem="relaxed")
+    lowest = tl.min(beyond) + span + 1 + base.to(KEY)
+    is_real = (lowest > base.to(KEY) + span) & (lowest <= _largest_key(KEY))
+    return tl.where(is_real, lowest.to(tl.int64), INT64_MAX)
+
+
+@triton.constexpr_function
+def _largest_key(key: tl.dtype) -> int:
+    """The largest real key in an unsigned type."""
+    return 2 ** (key.primitive_bitwidth - 1) - 1
+
+
+@triton.jit
+def _select(
+    values: tl.tensor,
+    narrow: tl.tensor,
+    mask: tl.tensor,
+    size: tl.tensor,
+    counters: tl.tensor,
+    q: Quantile,
+    table: tl.tensor,
+    step: tl.tensor,
+) -> None:
+    largest = tl.load(counters + LARGEST)
+    key_bits = tl.maximum(bit_length(largest), 1)
+    digits = tl.cdiv(key_bits, DIGIT_BITS)
+    bits, is_first = tl.cdiv(key_bits, digits), tl.program_id(0) == 0
+    counts_keys = (step < digits) & (is_first | (tl.program_id(0).to(tl.int64) * _BLOCK < size))
+    if counts_keys | ((step == digits) & is_first):
+        prefix, own = tl.zeros((), tl.int64), counters + _STEPS + step * _STEP_SIZE
+        if step > 0:
+            last = own - _STEP_SIZE
+            prefix, rank = tl.load(last), tl.load(last + 1)
+            count = tl.load(counters + _STEPS + 2)
+            whole, is_between, share = _place(q, tl.maximum(count, 1))
+            rank = tl.where(step == 1, whole, rank)
+            digit, below = _find_rank(last + _COUNTS, 1 << bits, rank)
+            prefix = (prefix << bits) + tl.minimum(digit, (1 << bits) - 1)
+            if step == digits:
+                upper = _find_rank(last + _COUNTS, 1 << bits, rank + is_between.to(tl.int64))[0]
+                next_key = tl.load(counters + _NEXT_KEY) ^ INT64_MAX
+                high = tl.where(upper < 1 << bits, prefix + (upper - digit), next_key)
+                DTYPE: tl.constexpr = values.dtype.element_ty
+                low_value = from_key(prefix, DTYPE)
+                value = low_value.to(tl.float64) + share * minus(from_key(high, DTYPE), low_value)
+                value = tl.where(count > 0, value, float("nan"))
+                tl.store(counters + LOW, prefix)
+                tl.store(counters + HIGH, high)
+                tl.store(counters + VALUE, value.to(tl.int64, bitcast=True))
+            elif is_first:
+                tl.store(own, prefix)
+                tl.store(own + 1, rank - below)
+        if counts_keys:
+            shift = (digits - 1 - step.to(tl.int32)) * bits
+            base, counts = prefix << bits << shift, own + _COUNTS
+            if narrow is not None and largest <= _LARGEST_NARROW:
+                lowest = _count_digit(narrow, None, size, counts, table, base, shift, bits)
+            else:
+                lowest = _count_digit(values, mask, size, counts, table, base, shift, bits)
+            if (shift == 0) & (lowest < INT64_MAX):
+                tl.atomic_max(counters + _NEXT_KEY, lowest ^ INT64_MAX, sem="relaxed")
+
+
+class Selections(NamedTuple):
+    """The keys of both quantiles. One that is not wanted has None for its counters."""
+
+    lengths: tl.tensor
+    narrow_lengths: tl.tensor
+    mask: tl.tensor
+    rollouts: Int64
+    length_counters: tl.tensor
+    ranges: tl.tensor
+    groups: Int64
+    range_counters: tl.tensor
 
 
 @kernel
-def interpolate(
-    count: tl.tensor, keys: tl.tensor, share: tl.tensor, value: tl.tensor, DTYPE: tl.constexpr
+def select_step(
+    keys: Selections, length_q: Quantile, range_q: Quantile, step: tl.int64, SHARED: tl.constexpr
 ) -> None:
-    low, high = from_key(tl.load(keys), DTYPE), from_key(tl.load(keys + 1), DTYPE)
-    between = low.to(tl.float64) + tl.load(share) * minus(high, low, tl.float64)
-    tl.store(value, tl.where(tl.load(count) > 0, between, float("nan")))
+    if SHARED:
+        _select_both(keys, length_q, range_q, ptx.allocate_shared(BINS), step)
+    else:
+        _select_both(keys, length_q, range_q, None, step)
 
 
-def quantile(
-    values: Tensor,
-    mask: Tensor | None,
-    count: Tensor,
-    largest: Tensor | None,
-    key_bytes: int,
-    key_type: tl.dtype,
-    q: float,
-) -> tuple[Tensor, Tensor]:
-    """The quantile of `count` keys as a float64, and the keys on either side of it."""
-    # No fraction with a smaller denominator lies strictly between q and its best approximation.
-    near = as_typed(q).limit_denominator(2**60)
-    ranks = count.new_empty(2)
-    share, value = (count.new_empty((), dtype=torch.float64) for _ in range(2))
-    fraction = near.numerator, near.denominator, float(as_typed(q) - near)
-    place_quantile[(1,)](count, ranks, share, *fraction, num_warps=1)
-    keys, _ = select(values, mask, ranks, largest, key_bytes)
-    interpolate[(1,)](count, keys, share, value, key_type, num_warps=1)
-    return value, keys
+@triton.jit
+def _select_both(
+    keys: Selections, length_q: Quantile, range_q: Quantile, table: tl.tensor, step: tl.tensor
+) -> None:
+    if keys.length_counters is not None:
+        _select(
+            keys.lengths,
+            keys.narrow_lengths,
+            keys.mask,
+            keys.rollouts,
+            keys.length_counters,
+            length_q,
+            table,
+            step,
+        )
+    if keys.range_counters is not None:
+        _select(keys.ranges, None, None, keys.groups, keys.range_counters, range_q, table, step)

@@ -2,13 +2,14 @@
 
 Triton has no way to ask for a layout: it follows from the loads. A flat load that cannot be
 vectorised deals its values to the threads in turn, and reshapes, transposes, splits and joins
-then only rename registers. A DEPTH of None stands for the layout of an ordinary load.
+then only rename registers. With 2 threads and a DEPTH of 2, the tile [[a, b, c, d]] is loaded as
+the flat [a, c, b, d], so thread 0 gets a and b. A DEPTH of 1 is the layout of an ordinary load.
+
+No result depends on the layout, only the speed.
 """
 
 import triton
 import triton.language as tl
-
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -29,6 +30,12 @@ def _by_thread(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _by_place(x: tl.tensor, SHAPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """Undoes `_by_thread`."""
+    return tl.reshape(tl.trans(tl.reshape(x, (DEPTH, x.numel // DEPTH))), SHAPE)
+
+
+@triton.jit
 def dealt_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
     """A slot for each place, when any order will do. Neighbouring threads get neighbouring ones."""
     place = tl.arange(0, WIDTH)[None, :]
@@ -39,60 +46,20 @@ def dealt_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
 def load_by_thread(
     base: tl.tensor, at: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    if DEPTH is None:
-        return tl.load(base + at, live, 0)
-    else:
-        pointers = base + tl.max_contiguous(_by_thread(at, DEPTH), 1)
-        values = tl.load(pointers, _by_thread(live, DEPTH), 0)
-        return tl.reshape(tl.trans(tl.reshape(values, (DEPTH, at.numel // DEPTH))), at.shape)
+    values = tl.load(base + _by_thread(at, DEPTH), _by_thread(live, DEPTH), 0)
+    return _by_place(values, at.shape, DEPTH)
 
 
 @triton.jit
 def store_by_thread(
     base: tl.tensor, at: tl.tensor, values: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> None:
-    pointers = base + tl.max_contiguous(_by_thread(at, DEPTH), 1)
-    tl.store(pointers, _by_thread(values, DEPTH), _by_thread(live, DEPTH))
-
-
-@triton.jit
-def load_rows(rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """One whole row per thread, four values to a load, in the order that `store_rows` undoes."""
-    if WIDTH == 4:
-        return tl.load(rows + tl.arange(0, 4)[None, :])
-    else:
-        return _interleave(load_rows(rows, WIDTH // 2), load_rows(rows + WIDTH // 2, WIDTH // 2))
-
-
-@triton.jit
-def store_rows(rows: tl.tensor, values: tl.tensor, live: tl.tensor) -> None:
-    if values.shape[1] == 4:
-        tl.store(rows + tl.arange(0, 4)[None, :], values, live)
-    else:
-        even, odd = _halves(values)
-        store_rows(rows, even, live)
-        store_rows(rows + even.shape[1], odd, live)
+    tl.store(base + _by_thread(at, DEPTH), _by_thread(values, DEPTH), _by_thread(live, DEPTH))
 
 
 @triton.jit
 def _bits(x: tl.tensor) -> tl.tensor:
     return x.to(tl.int32 if x.dtype.primitive_bitwidth == 32 else tl.int64, bitcast=True)
-
-
-@triton.jit
-def opaque(x: tl.tensor) -> tl.tensor:
-    """x, through a move that LLVM cannot see into and that ptxas removes.
-
-    Left alone, LLVM's vectoriser spends up to minutes on a sorting network, and gains nothing.
-    """
-    if _INTERPRETED:
-        return x
-    elif x.dtype.primitive_bitwidth == 32:
-        moved = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [_bits(x)], tl.int32, True, 1)
-        return moved.to(x.dtype, bitcast=True)
-    else:
-        moved = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [_bits(x)], tl.int64, True, 1)
-        return moved.to(x.dtype, bitcast=True)
 
 
 @triton.jit
@@ -103,11 +70,18 @@ def value_at(x: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def partner(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """x[place ^ DISTANCE]. The sum and the difference cancel, leaving at most a shuffle."""
-    pairs = tl.reshape(_bits(x), (x.numel // (2 * DISTANCE), 2, DISTANCE))
-    others = tl.sum(pairs, 1, keep_dims=True) - pairs
-    return tl.reshape(others, x.shape).to(x.dtype, bitcast=True)
+def partner(x: tl.tensor, DISTANCE: tl.constexpr, DEPTH: tl.constexpr = 1) -> tl.tensor:
+    """x[place ^ DISTANCE]. The sum and the difference cancel, leaving at most a shuffle.
+
+    Between warps, values pass through shared memory in the tensor's order. That order is made the
+    threads', since a stride of DEPTH words would send them all to the same few banks.
+    """
+    if DEPTH > 1 and DISTANCE >= 32 * DEPTH:
+        return _by_place(partner(_by_thread(x, DEPTH), DISTANCE // DEPTH), x.shape, DEPTH)
+    else:
+        pairs = tl.reshape(_bits(x), (x.numel // (2 * DISTANCE), 2, DISTANCE))
+        others = tl.sum(pairs, 1, keep_dims=True) - pairs
+        return tl.reshape(others, x.shape).to(x.dtype, bitcast=True)
 
 
 @triton.jit
@@ -157,21 +131,7 @@ def _before(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tens
 @triton.jit
 def cumulative(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
     """Running sums or products along rows. Triton's own would first change this layout."""
-    if DEPTH is None:
+    if DEPTH == 1:
         return tl.cumprod(x, 1) if PRODUCT else tl.cumsum(x, 1)
     else:
         return _combine(_before(x, PRODUCT, DEPTH), x, PRODUCT)
-
-
-@triton.jit
-def add_terms_reached(
-    total: tl.tensor, x: tl.tensor, levels: tl.tensor, terms: tl.tensor
-) -> tl.tensor:
-    """Adds to each x the terms of the levels that it reaches, in one order for every x."""
-    if levels.shape[1] == 1:
-        return tl.fma((x >= levels).to(terms.dtype), terms, total)
-    else:
-        even_levels, odd_levels = _halves(levels)
-        even_terms, odd_terms = _halves(terms)
-        total = add_terms_reached(total, x, even_levels, even_terms)
-        return add_terms_reached(total, x, odd_levels, odd_terms)

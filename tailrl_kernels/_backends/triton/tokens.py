@@ -1,34 +1,23 @@
 """Spreads one advantage per rollout over its tokens. A program takes whole rows."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, result_dtype
-from .launch import BAD_VALUE, flat, kernel, on_own_device
-from .numbers import is_good, report, widen
-from .schedule import Schedule, find_groups, launch_looping
+from .launch import flat, kernel, on_own_device
+from .numbers import is_good, widen
+from .schedule import Batch, Rows, Schedule, find_groups, for_each_tile, report, tile_width
 
 
-@kernel
-def spread_rows(
-    offsets: tl.tensor,
-    order: tl.tensor,
-    mask: tl.tensor,
-    listed: tl.tensor,
-    listed_count: tl.tensor,
-    status: tl.tensor,
-    dense_groups: tl.int64,
-    dense_width: tl.int64,
-    advantages: tl.tensor,
-    weights: tl.tensor,
-    results: tl.tensor,
-    GROUPS: tl.constexpr,
-    WIDTH: tl.constexpr,
+@triton.jit
+def _visit(
+    batch: Batch, job: tl.tuple, rows: Rows, BOUND: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    row, start, size, live = find_groups(
-        offsets, listed, listed_count, status, dense_groups, dense_width, GROUPS
-    )
+    advantages, weights, results = job
+    row, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+    WIDTH: tl.constexpr = tile_width(BOUND)
     FLOAT: tl.constexpr = results.dtype.element_ty
     lanes = tl.arange(0, WIDTH)[None, :]
     advantage = widen(tl.load(advantages + row, live, 0)).to(FLOAT)
@@ -39,7 +28,7 @@ def spread_rows(
         advantage = tl.where(bad, float("nan"), advantage)
         worst = tl.zeros((GROUPS, WIDTH), tl.int32)  # 1 for a non-zero weight, 2 for a bad one.
         first = tl.zeros((), tl.int64)
-        while first < dense_width:
+        while first < batch.width:
             at, inside = start + first + lanes, first + lanes < size
             weight = widen(tl.load(weights + at, inside, 0))
             good = is_good(weight) & is_good(weight.to(FLOAT))
@@ -49,8 +38,20 @@ def spread_rows(
             first += WIDTH
         in_row = tl.max(worst, 1, keep_dims=True)
         bad |= in_row == 2
-        report(status, bad & (in_row > 0), BAD_VALUE)
+        report(batch, bad & (in_row > 0))
         walks = tl.where(tl.max(in_row) == 2, walks - 1, 0)
+
+
+@kernel
+def spread_rows(
+    batch: Batch,
+    advantages: tl.tensor,
+    weights: tl.tensor,
+    results: tl.tensor,
+    CLASSES: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    for_each_tile(_visit, batch, (advantages, weights, results), CLASSES, GROUPS)
 
 
 @on_own_device
@@ -59,6 +60,5 @@ def broadcast(advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, Tensor
     result = torch.empty(
         response_mask.shape, dtype=result_dtype(advantages), device=advantages.device
     )
-    for launch in schedule.launches():
-        launch_looping(spread_rows, launch, flat(advantages), flat(response_mask), result)
+    schedule.launch(spread_rows, flat(advantages), flat(response_mask), result)
     return result, schedule.status

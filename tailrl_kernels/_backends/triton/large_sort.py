@@ -1,0 +1,136 @@
+"""Sorts the groups that are wider than a tile: each run of WIDEST slots, and then merges of runs.
+
+Runs are numbered across the batch, and programs stride over them, so one huge group fills the GPU.
+Keys and tags go back and forth between two scratch rows. The number of merging passes is fixed by
+the host, and each group merges as many runs at a time as it must to finish within them.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .launch import Int64, kernel
+from .network import is_above, sort_tile
+from .numbers import bit_length
+from .schedule import LARGE, WIDEST, Batch, class_list, count_listed
+
+
+class Sorted(NamedTuple):
+    """The scratch of the sort."""
+
+    keys: tl.tensor  # Two rows, each with a place per rollout.
+    tags: tl.tensor
+    kept: tl.tensor  # With a mask, each group's N, at the number of its first run.
+    passes: Int64
+
+
+class Run(NamedTuple):
+    """A run, and its group."""
+
+    group: Any
+    start: Any
+    size: Any
+    first_run: Any  # The number of the group's first run.
+    first: Any  # This run's first place in the group.
+
+
+@triton.jit
+def count_runs(batch: Batch) -> tl.tensor:
+    if batch.offsets is None:
+        return batch.groups.to(tl.int64) * tl.cdiv(batch.width.to(tl.int64), WIDEST)
+    else:
+        return count_listed(batch, LARGE) >> 32
+
+
+@triton.jit
+def find_run(batch: Batch, number: tl.tensor) -> Run:
+    if batch.offsets is None:
+        size = batch.width.to(tl.int64)
+        group = number // tl.cdiv(size, WIDEST)
+        start, first_run = group * size, group * tl.cdiv(size, WIDEST)
+    else:
+        listed, room = class_list(batch, LARGE)
+        entry, left = tl.zeros((), tl.int64), count_listed(batch, LARGE) & 0xFFFFFFFF
+        while left > 1:
+            half = left // 2
+            entry += tl.where(tl.load(listed + room + entry + half) <= number, half, 0)
+            left -= half
+        group, first_run = tl.load(listed + entry), tl.load(listed + room + entry)
+        start = tl.load(batch.offsets + group)
+        size = tl.load(batch.offsets + group + 1) - start
+    return Run(group, start, size, first_run, (number - first_run) * WIDEST)
+
+
+@triton.jit
+def _plan_merges(size: tl.tensor, passes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A group merges 2^bits runs at a time. Returns those bits, and the passes that it takes."""
+    doublings = bit_length((size - 1) // WIDEST)
+    bits = tl.cdiv(doublings, passes.to(tl.int32))
+    return bits, tl.cdiv(doublings, bits)
+
+
+@triton.jit
+def find_sorted(batch: Batch, scratch: Sorted, run: Run) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """After the last pass: the group's keys and tags, falling, and how many are kept."""
+    at = _plan_merges(run.size, scratch.passes)[1] % 2 * batch.rollouts.to(tl.int64) + run.start
+    n = run.size if scratch.kept is None else tl.load(scratch.kept + run.first_run).to(tl.int64)
+    return scratch.keys + at, scratch.tags + at, n
+
+
+@kernel
+def sort_runs(batch: Batch, scratch: Sorted, rewards: tl.tensor) -> None:
+    number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+    while number < runs:
+        run = find_run(batch, number)
+        size, first = run.size.to(tl.int32), run.first.to(tl.int32)
+        keys, tags, kept = sort_tile(batch, rewards, run.start, size, first, True, WIDEST)
+        place = first + tl.arange(0, WIDEST)
+        tl.store(scratch.keys + run.start + place, tl.ravel(keys), place < size)
+        tl.store(scratch.tags + run.start + place, tl.ravel(tags), place < size)
+        if scratch.kept is not None:
+            tl.atomic_add(scratch.kept + run.first_run, tl.sum(kept), sem="relaxed")
+        number += tl.num_programs(0)
+
+
+@triton.jit
+def _count_above(
+    keys: tl.tensor, tags: tl.tensor, size: tl.tensor, key: tl.tensor, tag: tl.tensor
+) -> tl.tensor:
+    """How many of `size` falling keys are above each key. Neighbours probe the same sectors."""
+    above, left = tl.zeros_like(tag), size.to(tl.uint32) + 1
+    while left > 1:
+        half = (left // 2).to(tl.int32)
+        other = tl.load(keys + above + (half - 1))
+        other_tag = tl.load(tags + above + (half - 1), other == key, 0)
+        above += tl.where(is_above(other, other_tag, key, tag, True), half, 0)
+        left -= left // 2
+    return above
+
+
+@kernel
+def merge_runs(batch: Batch, scratch: Sorted, step: tl.int64) -> None:
+    """A key's new place is its place among those sorted with it, plus the keys above it in each of
+    the sorted stretches that they are merged with."""
+    number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+    while number < runs:
+        run = find_run(batch, number)
+        bits, passes = _plan_merges(run.size, scratch.passes)
+        if step < passes:
+            source = step % 2 * batch.rollouts.to(tl.int64) + run.start
+            target = (step + 1) % 2 * batch.rollouts.to(tl.int64) + run.start
+            keys, tags = scratch.keys + source, scratch.tags + source
+            stretch = tl.full((), WIDEST, tl.int64) << (bits * step)
+            own, sibling = run.first & -stretch, run.first & -(stretch << bits)
+            end = tl.minimum(sibling + (stretch << bits), run.size)
+            place = run.first + tl.arange(0, WIDEST)
+            inside = place < run.size
+            key, tag = tl.load(keys + place, inside, 0), tl.load(tags + place, inside, 0)
+            merged = (place - own + sibling).to(tl.int32)
+            while sibling < end:
+                size = tl.where(sibling == own, 0, tl.minimum(stretch, end - sibling))
+                merged += _count_above(keys + sibling, tags + sibling, size, key, tag)
+                sibling += stretch
+            tl.store(scratch.keys + target + merged, key, inside)
+            tl.store(scratch.tags + target + merged, tag, inside)
+        number += tl.num_programs(0)

@@ -1,0 +1,14 @@
+"""The limits on values. csrc/ gets the first two from here when it is built."""
+
+import torch
+
+LARGEST_FLOAT32 = 1e30
+LARGEST_FLOAT64 = 1e300
+LARGEST_INT64 = 2**63 - 1
+
+_AS_STORED = torch.tensor(LARGEST_FLOAT32, dtype=torch.float32, device="cpu").item()
+
+
+def largest_value(dtype: torch.dtype) -> float:
+    """Magnitudes above this are bad values. float32's limit is rounded as that type rounds it."""
+    return LARGEST_FLOAT64 if dtype is torch.float64 else _AS_STORED
