@@ -3,22 +3,29 @@ PYTHON ?= python3
 # The torch to install, for example TORCH='torch --index-url <PyTorch's CPU index>'.
 TORCH ?= torch
 OUT ?= gpu-results
-CURRENT_TRITON_TARGETS ?= 80 90 100
+OLD_TRITON_TARGETS ?= 80 90 100 gfx942
+CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
 
 BIN := $(CURDIR)/.venv/bin
 SOURCES := setup.py CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/simd/*)
 OLD_TRITON := $(CURDIR)/.venv/triton-3.6.0
 PYTEST := $(BIN)/python -m pytest -q
+ALL_CORES := -n auto --dist worksteal
+# The compiled GPU code, executed by tools/ptxsim.
+SIMULATE := TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(PYTEST) $(ALL_CORES) --every-kernel -k ptxsim \
+	--ignore python_tests/integrations
+ON_TRITON := TAILRL_KERNELS_BACKEND=triton $(BIN)/python
 BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
 .PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
-	test-wheel rehearse-gpu-check
+	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
 test: .venv/installed
-	$(PYTEST) -n auto --dist worksteal
+	$(PYTEST) $(ALL_CORES) -k 'not ptxsim'
+	$(SIMULATE) -m compiled
 
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out '$(OUT)'
@@ -40,12 +47,24 @@ lint: .venv/installed
 
 # The oldest Triton that torch 2.11 brings. `test` has the one that pip chose.
 test-old-triton: .venv/installed $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) -n auto --dist worksteal -k 'triton and not test_ops' \
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) -k 'triton and not test_ops' \
 		--ignore python_tests/integrations
+	PYTHONPATH=$(OLD_TRITON) $(SIMULATE) -m compiled
+
+test-compiled: .venv/installed $(OLD_TRITON)
+	$(SIMULATE)
+	PYTHONPATH=$(OLD_TRITON) $(SIMULATE)
 
 compile-kernels: .venv/installed $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(BIN)/python -m tools.compile_kernels 80 90 100
-	$(BIN)/python -m tools.compile_kernels $(CURRENT_TRITON_TARGETS)
+	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m tools.compile_kernels $(OLD_TRITON_TARGETS)
+	$(ON_TRITON) -m tools.compile_kernels $(CURRENT_TRITON_TARGETS)
+
+check-traffic save-traffic: %-traffic: .venv/installed $(OLD_TRITON)
+	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m bench.traffic --$*
+	$(ON_TRITON) -m bench.traffic --$*
+
+main-job: .venv/installed
+	$(ON_TRITON) -m tools.main_job
 
 # This build also runs the 512-bit kernels, emulated, on machines that lack AVX-512.
 sanitize: .venv/installed
@@ -59,7 +78,7 @@ sanitize: .venv/installed
 	$(BIN)/cmake --build build/cmake-sanitized
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) -n auto --dist worksteal --capture=sys -k 'cpu_ and not test_ops' \
+		$(PYTEST) $(ALL_CORES) --capture=sys -k 'cpu_ and not test_ops' \
 		--ignore python_tests/integrations
 
 # Builds the sdist, a wheel from it, and runs that wheel away from the sources.

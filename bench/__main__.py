@@ -53,7 +53,7 @@ def _measure(case: Case, device: str, rounds: int) -> dict[str, Any]:
 
 
 def main() -> None:
-    names = [*SECTIONS, "instructions"]
+    names = list(SECTIONS)
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="default: the GPU if there is one"
@@ -66,18 +66,16 @@ def main() -> None:
     arguments = parser.parse_args()
     device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
     size = 1 << (arguments.log2_size or (26 if device == "cuda" else 24))
-    if arguments.only is None:
-        for section, package in (("verl", "verl"), ("instructions", "triton")):
-            if importlib.util.find_spec(package) is None:
-                print(f"Leaving out the {section} section: {package} is not installed.")
-                names.remove(section)
+    if arguments.only is None and importlib.util.find_spec("verl") is None:
+        print("Leaving out the verl section: verl is not installed.")
+        names.remove("verl")
     chosen = arguments.only or names
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(arguments.threads)
 
     results: dict[str, Any] = {"hardware": _hardware(device), "size": size, "rows": []}
     print(f"{size:,} rewards on {results['hardware']}", flush=True)
-    for section in (name for name in chosen if name in SECTIONS):
+    for section in chosen:
         torch.manual_seed(0)
         rows = [
             {"section": section, "case": case.name, **_measure(case, device, arguments.rounds)}
@@ -89,10 +87,6 @@ def main() -> None:
         (arguments.out / f"{device}.json").write_text(json.dumps(results, indent=1) + "\n")
         if section == "dense" and rows:
             report.chart(results, arguments.out / f"{device}.png")
-    if "instructions" in chosen:
-        from . import instructions
-
-        instructions.report(arguments.out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The calls whose GPU traffic is counted, and which `make gpu-check` times beside their estimates."""
+"""The calls whose GPU traffic is counted, and which `make gpu-check` times."""
 
 from collections.abc import Callable
 from functools import partial

@@ -7,9 +7,12 @@ sort of ids, are counted but not costed.
 
 import argparse
 import json
+import multiprocessing
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +110,10 @@ def main() -> int:
     if options.save and options.only != [""]:
         parser.error("--save needs all the cases")
     chosen = [name for name in CASES if name.startswith(tuple(options.only))]
-    rows = {name: measure(CASES[name], options.verbose) for name in chosen}
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1 if options.verbose else None, spawn) as pool:
+        measured = pool.map(partial(measure, verbose=options.verbose), [CASES[n] for n in chosen])
+        rows = dict(zip(chosen, measured, strict=True))
     print(f"Counts per reward for sm_90, and estimates, with Triton {triton.__version__}:\n")
     cells = [[name, *map(str, row.values())] for name, row in rows.items()]
     print(markdown(["case", *rows[chosen[0]]], cells))

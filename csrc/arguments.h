@@ -35,11 +35,22 @@ struct Groups {
   Array mask;
 };
 
-// Rank weights: TailRL's when there is no k, binomial otherwise.
+enum class WeightKind { kHarmonic, kBinomial, kTable };
+
+// The row for groups of n holds the weights of 1 to n survivors, and begins at values[starts[n]].
+// A size has no row if it is not below `size`, or if its start is negative.
+struct WeightTable {
+  const double* values;
+  const int64_t* starts;
+  int64_t size;
+};
+
 struct RankOptions {
-  const int64_t* ks;
+  WeightKind kind;
+  double min_tail_probability;  // For harmonic weights.
+  const int64_t* ks;            // For binomial ones. Only Best-of-k has several.
   int64_t k_count;
-  double min_tail_probability;
+  WeightTable table;
   bool center;
   bool scale_by_group_size;
   bool best_of_k;

@@ -1,5 +1,6 @@
-// The private module tailrl_kernels._C. It takes addresses and sizes that tailrl_kernels._backends.cpu has
-// checked, and knows nothing of torch, so one build serves every torch release.
+// The private module tailrl_kernels._C. It takes addresses and sizes that
+// tailrl_kernels._backends.cpu has checked, and knows nothing of torch, so one build serves every
+// torch release.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -20,6 +21,7 @@ using Integers = std::vector<int64_t>;
 using PyArray = std::optional<std::tuple<Address, int, int64_t, int64_t, int64_t>>;
 using PyGroups = std::tuple<int64_t, int64_t, int64_t, Address, Address, PyArray>;
 using PyOutput = std::tuple<Address, int64_t, bool>;
+using PyWeights = std::tuple<int, double, Integers, Address, Address, int64_t>;
 using PySurvey = std::tuple<int64_t, int64_t, bool>;
 
 template <class T>
@@ -63,11 +65,20 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
   auto def = [&](const char* name, auto function) {
     module.def(name, function, py::call_guard<py::gil_scoped_release>());
   };
-  def("rank", [&](PyArray rewards, PyArray grad, PyGroups groups, const Integers& ks, double floor,
+  def("rank", [&](PyArray rewards, PyArray grad, PyGroups groups, const PyWeights& weights,
                   bool center, bool scale, bool best_of_k, PyOutput out, int threads) {
-    return kernels.rank(array_of(rewards), array_of(grad), groups_of(groups),
-                        {ks.data(), size_of(ks), floor, center, scale, best_of_k}, output_of(out),
-                        threads);
+    const auto& [kind, floor, ks, values, starts, size] = weights;
+    const WeightTable table{at<double>(values), at<int64_t>(starts), size};
+    const RankOptions options{static_cast<WeightKind>(kind),
+                              floor,
+                              ks.data(),
+                              size_of(ks),
+                              table,
+                              center,
+                              scale,
+                              best_of_k};
+    return kernels.rank(array_of(rewards), array_of(grad), groups_of(groups), options,
+                        output_of(out), threads);
   });
   def("moments", [&](PyArray rewards, PyArray grad, PyGroups groups, int estimator, double eps,
                      double correction, PyOutput out, int threads) {

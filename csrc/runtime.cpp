@@ -1,6 +1,5 @@
 #include "runtime.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -15,10 +14,6 @@ namespace {
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kCacheLine = 64;
 constexpr int64_t kRolloutsPerThread = 16384;
-
-// OpenMP's threads do not survive a fork, and a child that waits for them hangs.
-bool forked = false;
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 // torch.set_flush_denormal reaches some threads and not others, and results must not show which.
 class DefaultArithmetic {
@@ -58,8 +53,7 @@ bool Spans::claim(int64_t& begin, int64_t& end) {
 }
 
 void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* context) {
-  const int team =
-      forked ? 1 : static_cast<int>(std::clamp<int64_t>(size / kRolloutsPerThread, 1, threads));
+  const int team = static_cast<int>(std::clamp<int64_t>(size / kRolloutsPerThread, 1, threads));
   Spans spans(size, team);
   if (team == 1) {
     const DefaultArithmetic on_this_thread;

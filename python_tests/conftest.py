@@ -18,6 +18,8 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported.
 from tailrl_kernels import _backends
 from tailrl_kernels._backends.cpu import extension
 
+from . import compiled
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -35,17 +37,52 @@ else:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shard", default="0/1", help="I/N runs every Nth test, without pytest-xdist")
+    parser.addoption("--shard", default="0/1", help="I/N runs one part of N, without pytest-xdist")
+    parser.addoption("--failures-at-once", action="store_true", help="in case the run is killed")
+    parser.addoption("--every-kernel", action="store_true", help="fail if ptxsim missed a kernel")
+
+
+def pytest_itemcollected(item):
+    if compiled.is_chosen(item.nodeid):
+        item.add_marker("compiled")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     index, count = map(int, config.getoption("--shard").split("/"))
-    items[:] = items[index::count]
+    if count > 1:  # A function's cases share kernels, so they stay together.
+        functions = list(dict.fromkeys(item.function for item in items))[index::count]
+        own = [item for item in items if item.function in functions]
+        items[:] = sorted(own, key=lambda item: not compiled.is_chosen(item.nodeid))
+
+
+class Watcher:
+    """Serves two of the options above. With pytest-xdist it sees the reports of every worker."""
+
+    def __init__(self, config):
+        self.config, self.reached = config, set()
+
+    def pytest_runtest_logreport(self, report):
+        self.reached.update(value for key, value in report.user_properties if key == "kernel")
+        if report.failed and self.config.getoption("--failures-at-once"):
+            lines = [report.nodeid, *report.longreprtext.splitlines()]
+            print("", *(f"FAILURE: {line}" for line in lines), sep="\n", flush=True)
+
+    def pytest_sessionfinish(self, session):
+        is_asked = self.config.getoption("--every-kernel") and not hasattr(
+            self.config, "workerinput"
+        )
+        if is_asked and (missed := compiled.kernel_names() - self.reached):
+            print(f"\nNo test executed {', '.join(sorted(missed))}.")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Watcher(config))
 
 
 @contextmanager
-def _simulated():
+def _simulated(request):
     from tools import ptxsim
 
     torch.use_deterministic_algorithms(True)  # Fills new tensors, so unwritten results show.
@@ -54,17 +91,19 @@ def _simulated():
             yield
     finally:
         torch.use_deterministic_algorithms(False)
+    request.node.user_properties += [("kernel", name) for name in {x.kernel.name for x in launches}]
     assert [hazard for launch in launches for hazard in launch.hazards] == []
 
 
-def _select(name, monkeypatch):
+def _select(request, monkeypatch):
+    name = request.param
     if name.startswith("cpu_"):
         monkeypatch.setattr(extension, "kernels", extension.native.instruction_sets[name[4:]])
     if name == TRITON and importlib.util.find_spec("triton") is None:
         pytest.fail("Triton is not installed; deselect its tests with -k 'not triton'")
     is_default = name.startswith("cpu_") or name == "triton_cuda"
     monkeypatch.setattr(_backends, "forced", None if is_default else name.partition("_")[0])
-    with _simulated() if name == "triton_ptxsim" else nullcontext():
+    with _simulated(request) if name == "triton_ptxsim" else nullcontext():
         yield "cuda" if name == "triton_cuda" else "cpu"
 
 
@@ -75,16 +114,16 @@ def seeded():
 
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, TRITON])
 def device(request, monkeypatch):
-    yield from _select(request.param, monkeypatch)
+    yield from _select(request, monkeypatch)
 
 
 @pytest.fixture(params=[*INSTRUCTION_SETS, *["triton_cuda"] * (TRITON == "triton_cuda")])
 def fast_device(request, monkeypatch):
     """The compiled back ends, for inputs that are too large to interpret."""
-    yield from _select(request.param, monkeypatch)
+    yield from _select(request, monkeypatch)
 
 
 @pytest.fixture(params=["reference", INSTRUCTION_SETS[-1], TRITON])
 def op_device(request, monkeypatch):
     """One of each kind of back end, for tests of what lies above the kernels."""
-    yield from _select(request.param, monkeypatch)
+    yield from _select(request, monkeypatch)

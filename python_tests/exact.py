@@ -33,6 +33,12 @@ def tailrl_advantage(r, center=True, scale_by_group_size=False, min_tail_probabi
     return centred(result) if center else result
 
 
+def rank_advantage(r, weights, center=True, scale_by_group_size=False):
+    n = Decimal(len(r))
+    result = omega(r, lambda j: weights(n - j + 1, n) * (n if scale_by_group_size else 1))
+    return centred(result) if center else result
+
+
 def pkpo_advantage(r, k, scale_by_group_size=False):
     share = Decimal(len(r) if scale_by_group_size else 1) / comb(len(r), k)
     return omega(r, lambda j: comb(j - 1, k - 1) * share)

@@ -1,11 +1,15 @@
 """Wrong shapes, types, devices and options, which raise whatever `validate` says."""
 
+import inspect
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import tailrl_kernels as tk
+
+from .test_ops import example
 
 X, FLAT, IDS = torch.ones(2, 3), torch.ones(3), torch.zeros(3, dtype=torch.int64)
 TAILRL, RLCPR, RETENTION = "tailrl_advantage", "rlcpr_rewards", "retention_probabilities"
@@ -40,6 +44,11 @@ CASES = [
     (TAILRL, [FLAT], {"group_ids": "abc"}, TypeError, "group_ids must be a tensor"),
     ("pkpo_advantage", [X, 1], {}, ValueError, "k must be at least 2"),
     ("pkpo_advantage", [X, 2.0], {}, TypeError, "k must be an integer"),
+    ("rank_advantage", [X, "1 / s"], {}, TypeError, "weights must be a function"),
+    ("rank_advantage", [X, X], {}, ValueError, "weights must have 1 dimension"),
+    ("rank_advantage", [X, lambda s, n: [1]], {}, TypeError, "must return a real tensor, got list"),
+    ("rank_advantage", [X, lambda s, n: s[:2]], {}, ValueError, "must return the shape of its"),
+    ("rank_advantage", [X, torch.mul], {"table_sizes": IDS}, ValueError, "table_sizes describes"),
     ("grpo_advantage", [X], {"eps": -1}, ValueError, "eps must be in"),
     ("best_of_k", [X, [1, 0]], {}, ValueError, "k must be at least 1"),
     ("best_of_k", [X, []], {}, ValueError, "k must be an integer or a sequence"),
@@ -74,3 +83,18 @@ CASES = [
 def test_the_error_names_the_cause(module, name, arguments, keywords, error, message):
     with pytest.raises(error, match=message):
         getattr(module, name)(*arguments, **keywords, validate=False)
+
+
+WRONG = ["text", object(), {}, 1j, np.array(0.5), [None], [[1], 2], X.cfloat(), X.to_sparse()]
+
+
+@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+@pytest.mark.parametrize("name", tk.reference.__all__)
+def test_a_wrong_type_in_any_argument_names_it(module, name):
+    function = getattr(module, name)
+    parameters = list(inspect.signature(function).parameters)
+    good = dict(zip(parameters, example(name, "cpu"), strict=False))
+    for parameter in parameters:
+        for wrong in WRONG:
+            with pytest.raises((TypeError, ValueError), match=rf"\b{parameter}\b"):
+                function(**good | {parameter: wrong})

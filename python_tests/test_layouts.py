@@ -9,7 +9,7 @@ import torch
 
 import tailrl_kernels as tk
 
-from .batches import MEAN_BASED, assert_close, assert_same_bits, make_batch
+from .batches import MEAN_BASED, assert_close, assert_same_bits, check_advantage, make_batch
 
 PER_ROLLOUT = {
     "tailrl": tk.tailrl_advantage,
@@ -42,7 +42,10 @@ def each(functions):
 )
 def test_strides(op_device, function, view):
     values = view(torch.rand(4, 5, 9, device=op_device))
-    mask = view(torch.ones(4, 5, 9, dtype=torch.bool, device=op_device))
+    # A third is left out, never two neighbours, so that every group keeps at least two.
+    i, j, k = torch.meshgrid(*map(torch.arange, (4, 5, 9)), indexing="ij")
+    mask = view(((i + j + k) % 3 != 1).to(op_device))
+    assert not mask.all()
     assert_same_bits(
         function(values, mask=mask), function(values.contiguous(), mask=mask.contiguous())
     )
@@ -191,6 +194,38 @@ def test_max_group_size(op_device, function, layout):
     batch = make_batch(layout, [3, 17, 5], op_device)
     call = partial(function, batch.rand(op_device), **batch.keywords)
     assert_same_bits(call(max_group_size=17), call())
-    with pytest.raises(ValueError, match="max_group_size is 16, but group 1 has 17 rollouts"):
+    name = "group 1" if layout == "offsets" else "the group with id -2000000014"
+    with pytest.raises(ValueError, match=f"max_group_size is 16, but {name} has 17 rollouts"):
         call(max_group_size=16)
     assert call(max_group_size=16, validate=False).isnan().all()
+
+
+@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+@pytest.mark.parametrize(
+    ("ids", "name"),
+    [
+        (torch.tensor([0, 0, -5]), "-5"),
+        (torch.tensor([0, 0, 2**63 + 1], dtype=torch.uint64), str(2**63 + 1)),
+        ([2**70, 2**70, 9], "9"),
+        (np.array(["b", "b", "c"]), "'c'"),
+    ],
+)
+def test_errors_name_the_users_own_id(module, ids, name):
+    for function in (module.pkpo_advantage, module.best_of_k):
+        with pytest.raises(ValueError, match=f"the group with id {name} of rewards has only 1 "):
+            function(torch.ones(3), 2, group_ids=ids)
+
+
+@pytest.mark.parametrize("size", [4, 200, 1500])
+def test_integers_are_not_rounded_before_they_are_subtracted(device, size):
+    low = torch.randint(-5000, 5000, (size,))
+    far = torch.tensor([0, -(2**62), 2**62 - 7777])[:, None] + low
+    far[:, 0] = 2**63 - 1
+    check_advantage("tailrl_advantage", far.to(device), min_tail_probability=0.5)
+    far[:, 0] = -(2**63)
+    check_advantage("pkpo_advantage", far.to(device), k=3)
+    if size == 4:
+        known = tk.tailrl_advantage(
+            torch.tensor([0, 1, 3, 2**62], device=device), min_tail_probability=0.5
+        )
+        assert_close(known * 12, [-9, -5, 7, 7])

@@ -73,6 +73,10 @@ def test_tail_probability_compares_exactly(op_device):
     assert shares(big, torch.tensor([2**60 + 1])) == [0.25]
     assert shares(torch.tensor([2.0**60, 1e25]), big) == [0.5, 0.5, 1, 0.5]
     assert shares(big, []) == []
+    assert shares(big, [2**60 + 1, 0]) == [0.25, 0.75]
+    assert shares(torch.tensor([2.0**24 + 4]), 2**24 + 3) == 1
+    with pytest.raises(ValueError, match="which float64 would round"):
+        shares(big, [2**60 + 1, 0.5])
 
 
 def exact_likelihood(log_probs, rewards, floor):

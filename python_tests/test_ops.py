@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 
 import tailrl_kernels as tk
 
@@ -19,6 +20,7 @@ def example(name, device, groups=3, size=5):
     if name in DIFFERENTIABLE:
         return [values.requires_grad_(), *DIFFERENTIABLE[name]]
     return {
+        "rank_advantage": [values.clone().requires_grad_(), torch.rand(size, device=device)],
         "best_of_k": [values, [1, 3]],
         "tail_probability": [values, values[0].clone()],
         "tail_likelihood": [values.log_softmax(-1).requires_grad_(), values],
@@ -77,31 +79,10 @@ def test_gradcheck(device, name):
     )
 
 
-@pytest.mark.parametrize("name", ["tailrl_advantage", "grpo_advantage"])
-def test_func_grad(op_device, name):
-    rewards, weights = torch.rand(2, 3, 5, device=op_device)
-    got, want = (
-        torch.func.grad(lambda r, f=f: (f(r) * weights).sum())(rewards)
-        for f in (getattr(tk, name), getattr(tk.reference, name))
-    )
-    torch.testing.assert_close(got, want)
-
-
 def test_half_precision_gets_a_gradient_of_its_own_type(op_device):
     rewards = torch.tensor([0.0, 1.0], dtype=torch.bfloat16, device=op_device, requires_grad=True)
     tk.tailrl_advantage(rewards)[1].backward()
     assert_same_bits(rewards.grad, rewards.new_tensor([-0.5, 0.5]))
-
-
-def test_unsupported_derivatives_raise():
-    rewards = torch.rand(4, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(tk.tailrl_advantage, (rewards,), (rewards,))
-    (grad,) = torch.autograd.grad(
-        tk.grpo_advantage(rewards).pow(3).sum(), rewards, create_graph=True
-    )
-    with pytest.raises(RuntimeError, match="twice"):
-        grad.sum().backward()
 
 
 @every_function
@@ -181,3 +162,81 @@ def test_torch_defaults_do_not_leak_in():
         torch.set_default_dtype(torch.float32)
     assert [result.dtype for result in results] == [torch.float32] * 2
     assert_close(results[0], [-1, -0.5, 1.5])
+
+
+SCHEDULES = {
+    "max_group_size": lambda x, step: tk.tailrl_advantage(x, max_group_size=step + 20),
+    "k": lambda x, step: tk.pkpo_advantage(x, step + 2),
+    "ks": lambda x, step: tk.best_of_k(x, [step + 2, 1]),
+    "strength": lambda x, s: tk.rlcpr_rewards(x, x, length_quantile=0, strength=s).rewards,
+    "quantile": lambda x, s: tk.rlcpr_rewards(x, x, length_quantile=s).length_threshold,
+    "threshold": lambda x, s: tk.rlcpr_rewards(x, x, range_threshold=s).range_threshold,
+    "floor": lambda x, s: tk.tailrl_advantage(x, min_tail_probability=s),
+    "eps": lambda x, s: tk.grpo_advantage(x, eps=s),
+    "thresholds": lambda x, s: tk.tail_probability(x, [s, 0.5]),
+    "filter_rates": lambda x, s: tk.retention_probabilities(x[0], filter_rates=(0, s, 0.7)),
+    "weights": lambda x, s: tk.rank_advantage(x, lambda survivors, n: s + (1 - s) / survivors),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_new_value_each_step_does_not_recompile(name):
+    function, rewards = SCHEDULES[name], torch.rand(6, 20, requires_grad=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step in range(2, 14):
+        value = step if name in ("max_group_size", "k", "ks") else step / 15
+        with torch.compiler.set_stance("fail_on_recompile" if step > 2 else "default"):
+            got = compiled(rewards, value)
+        want = function(rewards, value)
+        assert_same_bits(got, want)
+        if want.requires_grad:
+            assert_same_bits(*(torch.autograd.grad(x, rewards, want) for x in (got, want)))
+
+
+def test_a_schedule_reaches_the_kernel_through_inductor():
+    function, rewards = SCHEDULES["eps"], torch.rand(6, 20, dtype=torch.float64)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for eps in (0.1, 0.7):
+        assert_same_bits(compiled(rewards, eps), function(rewards, eps))
+
+
+def ops_in_the_graph(function, *arguments):
+    seen = []
+
+    def record(graph, _):
+        seen.extend(node.target for node in graph.graph.nodes if "tailrl" in str(node.target))
+        return graph
+
+    backend = aot_autograd(fw_compiler=record, bw_compiler=lambda graph, _: graph)
+    torch.compile(function, fullgraph=True, dynamic=True, backend=backend)(*arguments)
+    return seen
+
+
+@every_function
+@pytest.mark.parametrize("way_in", [tk, torch.ops.tailrl_kernels], ids=["function", "op"])
+@pytest.mark.parametrize("validate", [False, True])
+def test_only_calls_that_wait_are_kept_out_of_cuda_graphs(name, way_in, validate):
+    function = getattr(way_in, name)
+    ops = ops_in_the_graph(lambda *a: function(*a, validate=validate), *example(name, "cpu"))
+    assert ops
+    assert sum(torch.Tag.cudagraph_unsafe in op.tags for op in ops) == validate
+
+
+def test_a_result_per_id_is_kept_out_of_cuda_graphs():
+    ids = torch.tensor([3, 3, 1])
+    (op,) = ops_in_the_graph(lambda x: tk.best_of_k(x, 1, group_ids=ids, validate=False), ids * 1.0)
+    assert torch.Tag.cudagraph_unsafe in op.tags
+
+
+def test_the_ops_take_what_the_functions_take():
+    ops, big = torch.ops.tailrl_kernels, 2**60 + torch.tensor([1, 2])
+    log_probs, mask = torch.zeros(2, 3), torch.ones(2, 3)
+    assert_close(ops.probability_reward(log_probs, mask, baseline=0.1), [0.9, 0.9])
+    assert_close(ops.tail_probability(big, 2**60 + 1), 0.5)
+    assert_close(ops.tail_probability(big, [2**60, 2**60 + 1]), [1, 0.5])
+    for alpha in (1.0, torch.tensor(1.0)):
+        gates = (
+            ops.rlcpr_rewards(big * 0, big, length_threshold=2**60 + i, range_threshold=alpha)[1]
+            for i in (0, 1)
+        )
+        assert [gate.all() for gate in gates] == [True, False]

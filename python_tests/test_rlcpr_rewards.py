@@ -125,6 +125,28 @@ def test_huge_lengths_are_not_rounded(device):
     posteriors = torch.tensor([[0, 1], [0.5, 0.5]], device=device)
     assert check_rlcpr(posteriors, lengths, rows(lengths)) == 1
     assert check_rlcpr(posteriors, lengths, rows(lengths), length_threshold=2.0**60) == 1
+    for delta, gated in ((2**60 + 1, 1), (2**60 + 2, 0)):
+        assert check_rlcpr(posteriors, lengths, rows(lengths), length_threshold=delta) == gated
+    floats = torch.full((2, 2), 2.0**60, device=device)
+    for delta, gated in ((2**60 - 1, 1), (2**60, 0)):
+        assert check_rlcpr(posteriors, floats, rows(lengths), length_threshold=delta) == gated
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("largest", [1, 8191, 8192, 65_534, 65_535, 2**26, 2**39, 2**52, 2**63 - 1])
+def test_quantiles_of_lengths_of_every_width(device, largest):
+    """Few lengths far apart, so that the two around a quantile differ from their first digit."""
+    lengths = torch.cat([torch.randint(largest, (19,)), torch.tensor([largest])]).view(10, 2)
+    posteriors = torch.rand(10, 2, dtype=torch.float64, device=device)
+    for q in (0.0, 0.37, 0.99):
+        options = {"length_quantile": q, "range_quantile": q}
+        check_rlcpr(posteriors, lengths.to(device), rows(lengths), **options)
+
+
+def test_quantiles_of_a_batch_of_several_programs(device):
+    lengths = torch.randint(70_000, (40, 1)) + torch.randint(9, (40, 1000))
+    posteriors = (torch.rand(40, 1000) * torch.rand(40, 1)).to(device)
+    assert check_rlcpr(posteriors, lengths.to(device), rows(lengths)) > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -98,3 +98,34 @@ def test_the_self_check_fails_on_a_mismatch(monkeypatch, capsys):
 def test_nothing_falls_back_silently(variable, value, message):
     code = "import torch, tailrl_kernels as tk; tk.tailrl_advantage(torch.ones(2))"
     assert message in python("-c", code, check=False, **{variable: value}).stderr
+
+
+FORKED = """
+import os, torch
+torch.set_num_threads(2)
+rewards = torch.rand(50_000, 16).exp()  # Starts the threads.
+{before}
+if child := os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+import signal, pytest, tailrl_kernels as tk
+signal.alarm(120)
+tk.tailrl_advantage(rewards.T)
+tk.tail_probability(rewards, 2.0)
+tk.RetentionSampler(rewards.view(-1), 1)
+rewards[7, 1] = torch.nan
+with pytest.raises(ValueError, match=r"position .7, 1."):
+    tk.tailrl_advantage(rewards)
+assert torch.get_num_threads() == 2
+"""
+
+
+@pytest.mark.parametrize("before", ["", "import tailrl_kernels"], ids=["late", "early"])
+def test_a_forked_child_never_hangs_wherever_the_import_is(before):
+    assert python("-c", FORKED.format(before=before), check=False).returncode == 0
+
+
+def test_an_unknown_gpu_path_is_refused():
+    done = python(
+        "-c", "import tailrl_kernels._backends.triton", check=False, TAILRL_KERNELS_GPU="x"
+    )
+    assert "TAILRL_KERNELS_GPU must be portable or unset" in done.stderr

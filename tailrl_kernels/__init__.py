@@ -13,6 +13,8 @@ Group functions share these keyword arguments:
 Results are float64 for float64 input and float32 for all else.
 """
 
+from torch.utils import _pytree
+
 from . import reference
 from ._api.advantages import (
     grpo_advantage,
@@ -24,14 +26,22 @@ from ._api.advantages import (
 )
 from ._api.entropy import entropy_bins, entropy_cdf, retention_probabilities
 from ._api.measures import best_of_k, tail_likelihood, tail_probability
+from ._api.rank import rank_advantage
+from ._api.registry import ESTIMATORS
 from ._api.rlcpr import probability_reward, rlcpr_rewards
 from ._api.sampler import RetentionSampler
 from ._api.tokens import broadcast_to_tokens
 from ._core.types import RLCPRResult
+from ._ops import released as _released  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
+# What is stored names these classes by their public paths. torch.export has no public way to ask.
+RLCPRResult.__module__ = RetentionSampler.__module__ = __name__
+_pytree._register_namedtuple(RLCPRResult, serialized_type_name="tailrl_kernels.RLCPRResult")
 
 __all__ = [
+    "ESTIMATORS",
     "RLCPRResult",
     "RetentionSampler",
     "best_of_k",
@@ -42,6 +52,7 @@ __all__ = [
     "maxrl_advantage",
     "pkpo_advantage",
     "probability_reward",
+    "rank_advantage",
     "reference",
     "reinforce_advantage",
     "retention_probabilities",

@@ -53,7 +53,7 @@ def _pack(name: str, arguments: dict[str, Any]) -> _Shard:
     columns = {key: given.pop(key) for key in _PER_ROLLOUT if key in given}
     layout = check.layout(values, offsets, columns.get("group_ids"), columns.get("mask"), None)
     if offsets is not None and (fault := layout_fault(layout, len(values))):
-        raise ValueError(fault)
+        raise fault
     for key, column in columns.items():
         if key == "group_ids" and not isinstance(column, Tensor):
             columns[key] = column.tolist() if isinstance(column, np.ndarray) else list(column)

@@ -1,7 +1,7 @@
-"""Everything that needs a GPU, offline and within 8 minutes, in the Python that runs this.
+"""Everything that needs a GPU, offline and within 9 minutes, in the Python that runs this.
 
-A step that fails or runs out of time is recorded, and the rest still run. The folder gets a log per
-step, the benchmark's data, and summary.json.
+Stages come in order of value, and each has a deadline. A step that fails or runs out of time is
+recorded, and the rest still run. Output is kept line by line, so a killed step loses none of it.
 """
 
 import argparse
@@ -10,97 +10,133 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = sys.executable
-PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short", "--ignore=python_tests/integrations"]
-SECTIONS = ["dense", "rlcpr", "estimators", "layouts", "backward", "tokens", "cliffs", "scaling"]
+PYTEST = [
+    PYTHON,
+    "-m",
+    "pytest",
+    "-q",
+    "--tb=short",
+    "--failures-at-once",
+    "--ignore=python_tests/integrations",
+]
+FAILURE = "FAILURE:"  # Starts each line of a failed test's report.
 
-Commands = dict[str, list[str]]
+
+class Stage(NamedTuple):
+    log: str
+    deadline: int  # Seconds from the start.
+    commands: dict[str, list[str]]  # They run side by side.
+    is_shown: bool = True  # Otherwise only its failures are.
 
 
-def _shards(name: str, command: list[str], count: int) -> Commands:
-    return {f"{name}-{i}": [*command, f"--shard={i}/{count}"] for i in range(count)}
+def _shards(name: str, command: list[str], count: int) -> dict[str, list[str]]:
+    return {f"{name} {i}": [*command, f"--shard={i}/{count}"] for i in range(count)}
 
 
-def _stages(device: str, out: Path, scratch: str) -> list[tuple[int, Commands]]:
-    """The second by which each stage must end, and its commands, which run side by side."""
-    build = {"build": [PYTHON, "setup.py", "build_ext", "--inplace"]}
-    self_check = [PYTHON, "-m", "tailrl_kernels"]
-    bench = [PYTHON, "-m", "bench", f"--device={device}"]
-    if device == "cpu":  # A rehearsal of this script.
-        tests = _shards("tests", [*PYTEST, "-m", "smoke", "-k", "triton and bad_offsets"], 2)
-        tiny = [*bench, "--log2-size=9", "--rounds=1", f"--out={out}", "--only", *SECTIONS]
-        return [(600, build), (1200, {"self-check": self_check, **tests}), (1800, {"bench": tiny})]
+def _stages(device: str, out: Path) -> list[Stage]:
+    is_rehearsal = device == "cpu"
+    self_check, bench = [PYTHON, "-m", "tailrl_kernels"], [PYTHON, "-m", "bench.gpu"]
+    tests, sanitizer = [*PYTEST, "-k", "cuda"], ["compute-sanitizer", "--error-exitcode=1"]
+    shards = max(len(os.sched_getaffinity(0)) - 2, 2)
+    size: list[str] = []
+    if is_rehearsal:
+        tests, sanitizer, shards = [*PYTEST, "-k", "triton and known_case"], [], 2
+        size = ["--device=cpu", "--log2-size=12", "--most=1"]
+    racecheck = [*sanitizer, "--tool=racecheck"] if sanitizer else []
+    memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *sanitizer, *tests, "-m", "compiled"]
 
-    # Compiling takes most of the time. So tests are spread over the cores, and a first run of the
-    # benchmark beside them fills the caches for the one that counts.
-    shards = max(len(os.sched_getaffinity(0)) - 3, 1)
-    tests = _shards("tests", [*PYTEST, "-k", "cuda"], shards)
-    for index in range(2):
-        only = ["--only", *SECTIONS[index:-1:2]]
-        tests[f"warm-up-{index}"] = [*bench, "--rounds=1", f"--out={scratch}/{index}", *only]
-    sanitizer = [
-        "env",
-        "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
-        "compute-sanitizer",
-        "--error-exitcode=1",
+    headline = {
+        "self-check": self_check,
+        "timings": [*bench, "headline", *size, f"--out={out / 'headline.json'}"],
+    }
+    # Compiling takes most of the time, so the other timings' kernels are compiled beside the tests.
+    testing = _shards("tests", tests, shards) | {
+        "main job": self_check if is_rehearsal else [PYTHON, "-m", "tools.main_job"],
+        "warm-up": [*bench, "rest", *(size or ["--log2-size=16"])],
+    }
+    sanitizing = _shards("memcheck", memcheck, min(shards, 8)) | {
+        "racecheck": [*racecheck, *self_check]
+    }
+    stages = [
+        Stage("headline", 90, {"build": [PYTHON, "setup.py", "build_ext", "--inplace"]}, False),
+        Stage("headline", 120, headline),
+        Stage("tests", 360, testing, False),
+        Stage("sanitizers", 470, sanitizing, False),
+        Stage(
+            "timings",
+            530,
+            {"other timings": [*bench, "rest", *size, f"--out={out / 'timings.json'}"]},
+        ),
     ]
-    sanitizers = _shards(
-        "memcheck", [*sanitizer, *PYTEST, "-m", "smoke", "-k", "cuda"], min(shards, 8)
+    return (
+        [stage._replace(deadline=10 * stage.deadline) for stage in stages]
+        if is_rehearsal
+        else stages
     )
-    sanitizers["racecheck"] = [*sanitizer, "--tool=racecheck", *self_check]
-    return [
-        (100, build),
-        (290, {"self-check": self_check, **tests}),
-        (360, sanitizers),
-        (470, {"bench": [*bench, f"--out={out}", "--only", *SECTIONS]}),
-    ]
 
 
-def run_step(command: list[str], log: Path, deadline: float) -> dict[str, Any]:
-    start = time.monotonic()
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdout=output, stderr=output, start_new_session=True
-        )
-        try:
-            outcome = "failed" if process.wait(max(deadline - start, 1)) else "passed"
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            outcome = "timed out"
+def run_step(
+    name: str, command: list[str], log: TextIO, deadline: float, is_shown: bool
+) -> dict[str, Any]:
+    start, last_lines = time.monotonic(), []
+    process = subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+    timer = threading.Timer(max(deadline - start, 1), os.killpg, [process.pid, signal.SIGKILL])
+    timer.start()
+    assert process.stdout is not None
+    for line in process.stdout:
+        text = f"[{name}] {line.rstrip()}\n"
+        log.write(text)
+        last_lines = [*last_lines[-19:], text]
+        if is_shown or line.startswith((FAILURE, "========= Invalid", "========= Error")):
+            print(text, end="", flush=True)
+    outcome = {0: "passed", -signal.SIGKILL: "timed out"}.get(process.wait(), "failed")
+    timer.cancel()
     seconds = round(time.monotonic() - start)
-    print(f"{log.stem}: {outcome} ({seconds} s)", flush=True)
-    last_lines = log.read_text(errors="replace").splitlines()[-3:]
-    return {"outcome": outcome, "seconds": seconds, "last_lines": last_lines}
+    ending = [] if is_shown or outcome == "passed" else last_lines
+    print(*ending, f"{name}: {outcome} ({seconds} s)\n", sep="", end="", flush=True)
+    return {"outcome": outcome, "seconds": seconds, "last_line": "".join(last_lines[-1:]).strip()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-results"))
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
     arguments = parser.parse_args()
     out = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    start = time.monotonic()
+    start, stages = time.monotonic(), _stages(arguments.device, out)
+    for stage in stages:
+        (out / f"{stage.log}.log").write_text("")
     steps: dict[str, dict[str, Any]] = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for limit, commands in _stages(arguments.device, out, scratch):
-            with ThreadPoolExecutor(len(commands)) as pool:
-                running = {
-                    name: pool.submit(run_step, command, out / f"{name}.log", start + limit)
-                    for name, command in commands.items()
-                }
-            steps |= {name: step.result() for name, step in running.items()}
-            summary = {"device": arguments.device, "steps": steps}
-            (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
+    for name, deadline, commands, is_shown in stages:
+        with (
+            (out / f"{name}.log").open("a", buffering=1) as log,
+            ThreadPoolExecutor(len(commands)) as pool,
+        ):
+            running = {
+                step: pool.submit(run_step, step, command, log, start + deadline, is_shown)
+                for step, command in commands.items()
+            }
+        steps |= {step: result.result() for step, result in running.items()}
+        summary = {"device": arguments.device, "steps": steps}
+        (out / "summary.json").write_text(json.dumps(summary, indent=1) + "\n")
     failed = [name for name, step in steps.items() if step["outcome"] != "passed"]
     print(f"Did not pass: {', '.join(failed)}." if failed else "Every step passed.", f"See {out}.")
     return 1 if failed else 0

@@ -7,7 +7,8 @@
 namespace tailrl::TAILRL_ISA {
 
 template <class T>
-constexpr T kLargestValue = std::is_same_v<T, float> ? T(1e30f) : T(1e300);
+constexpr T kLargestValue =
+    std::is_same_v<T, float> ? T(TAILRL_LARGEST_FLOAT32) : T(TAILRL_LARGEST_FLOAT64);
 constexpr double kNaN = __builtin_nan("");
 
 inline bool is_float(DType dtype) { return dtype <= DType::kBF16; }

@@ -1,4 +1,4 @@
-// TailRL, PKPO and Best-of-k: sort, scan with rank weights, scatter.
+// Rank estimators and Best-of-k: sort, scan with rank weights, scatter.
 //
 // Small groups take one SIMD lane each, so that sorting them needs no shuffle; ragged ones are
 // first lined up by size, so that a tile is not much taller than its groups. A larger group is
@@ -55,7 +55,7 @@ class Ranker {
     mask_lookahead_ = Lookahead(job_.groups.mask, chunk);
     if constexpr (P != Pass::kBestOfK) out_lookahead_ = Lookahead(job_.out, chunk);
     visit_groups();
-    const bool bad = (suspect_ || small_.met_short_group()) && poison_bad_groups();
+    const bool bad = (suspect_ || small_.met_bad_size()) && poison_bad_groups();
     if constexpr (P != Pass::kBestOfK) write(results_ + 1, chunk, job_.out);
     return bad;
   }
@@ -63,14 +63,26 @@ class Ranker {
  private:
   int64_t size_of(int64_t g) const { return chunk_->bounds[g + 1] - chunk_->bounds[g]; }
 
+  const Value* read_rewards() {
+    if constexpr (Row::kWide) {
+      if (job_.rewards.dtype == DType::kI64) {
+        const int64_t* integers = read(job_.rewards, *chunk_, integer_buffer_);
+        double* coarse = value_buffer_.reserve(chunk_->size);
+        fine_parts_ = fine_buffer_.reserve(chunk_->size + 1);
+        fine_parts_[0] = 0;
+        for (int64_t i = 0; i < chunk_->size; ++i) {
+          coarse[i] = static_cast<double>(integers[i] & -Row::kFineRange);
+          fine_parts_[i + 1] = static_cast<double>(integers[i] & (Row::kFineRange - 1));
+        }
+        return coarse;
+      }
+    }
+    return read(job_.rewards, *chunk_, value_buffer_);
+  }
+
   bool encode() {
     const int64_t size = chunk_->size;
-    const Value* __restrict values;
-    if constexpr (Row::kWide) {
-      values = wide_reader_.read(job_.rewards, *chunk_, keep_);
-    } else {
-      values = read(job_.rewards, *chunk_, value_buffer_);
-    }
+    const Value* __restrict values = read_rewards();
     // A tile reads as many codes for each lane as its largest group has, and masks the excess.
     Code* __restrict codes = codes_ = code_buffer_.reserve(size + kLaneGroup);
     int32_t bad = 0;
@@ -206,6 +218,9 @@ class Ranker {
 
   TAILRL_INLINE void sort(Row* rows, int64_t size, int64_t used) {
     prefetch(used * kLanes);
+    if constexpr (Row::kWide) {
+      for (int64_t r = 0; fine_parts_ && r < used; ++r) rows[r].add_fine_parts(fine_parts_);
+    }
     for (int64_t r = used; r < size; ++r) rows[r] = Row::padding();
     sort_lanes(rows, size, used);
   }
@@ -217,29 +232,26 @@ class Ranker {
       for (int64_t r = 0; r < tile.size; ++r) kept += tile.rows[r].is_kept() ? splat(1) : F64{};
       tile.n = tile.group_sum(kept);
     }
-    if (largest_k_ > 0) suspect_ |= !same_bits(max(tile.n, splat(double(largest_k_))), tile.n);
-    F64 pivot = {};
-    if constexpr (Row::kWide)
-      pivot = build<F64>([&](int l) { return wide_reader_.pivot(group[l]); });
-
     if constexpr (P == Pass::kBestOfK) {
       for (int64_t i = 0; i < options_.k_count; ++i) {
         Weights& weights = weights_[i % kCachedWeights];
         weights.update(tile, options_, options_.ks[i]);
-        const F64 best = best_of_k(tile, weights, pivot);
+        suspect_ |= weights.has_bad_size;
+        const F64 best = best_of_k(tile, weights);
         for (int lane = 0; lane < (Shared ? 1 : kLanes); ++lane) put(group[lane], i, best[lane]);
       }
     } else {
       Weights& weights = weights_[0];
       weights.update(tile, options_, largest_k_);
+      suspect_ |= weights.has_bad_size;
       F64* const scratch = scan_buffer_.reserve(tile.size);
       const SortedResults<Row> sorted(sorted_buffer_.reserve(tile.size * kLanes));
       if constexpr (P == Pass::kGradients) {
         scan_gradients(tile, weights, options_.center, grad_, scratch, sorted);
       } else if (keep_) {
-        scan_advantages<true>(tile, weights, options_.center, pivot, scratch, sorted);
+        scan_advantages<true>(tile, weights, options_.center, scratch, sorted);
       } else {
-        scan_advantages<false>(tile, weights, options_.center, pivot, scratch, sorted);
+        scan_advantages<false>(tile, weights, options_.center, scratch, sorted);
       }
       sorted.template scatter<kStable>(tile.rows, tile.size, results_);
     }
@@ -265,7 +277,7 @@ class Ranker {
         n += kept;
         bad |= kept && codes_[i] == Row::kLeftOut;
       }
-      if (!bad && (n >= largest_k_ || (n == 0 && P != Pass::kBestOfK))) continue;
+      if (!bad && !is_bad_size(options_, largest_k_, n)) continue;
       any = true;
       if constexpr (P == Pass::kBestOfK) {
         for (int64_t i = 0; i < options_.k_count; ++i) put(g, i, kNaN);
@@ -288,7 +300,9 @@ class Ranker {
   bool suspect_ = false;
   Lookahead lookahead_, mask_lookahead_, out_lookahead_;
 
-  WideReader wide_reader_;
+  double* fine_parts_ = nullptr;  // Of int64 rewards, by slot.
+  Buffer<double> fine_buffer_;
+  Buffer<int64_t> integer_buffer_;
   Buffer<uint8_t> mask_buffer_;
   Buffer<Value> value_buffer_, grad_buffer_, sorted_buffer_, result_buffer_;
   Buffer<Code> code_buffer_;

@@ -21,7 +21,6 @@ struct PackedRow {
 
   // Added to the magnitude, so that a reward of 0 makes no subnormal key: those can be slow.
   static constexpr Code kBias = 0x00800000;
-  static constexpr Code kLargest = 0x7149f2ca;  // The bits of 1e30f.
   static constexpr Code kLeftOut = 0x7e000000;
   static constexpr Code kPadding = 0x7f000000;
 
@@ -30,7 +29,8 @@ struct PackedRow {
   // Returns the code of a reward, and notes whether it is bad.
   static TAILRL_INLINE Code encode(float reward, bool kept, Code& bad) {
     const Code bits = bit_cast<Code>(reward), magnitude = bits & INT32_MAX;
-    const Code left_out = -Code{magnitude > kLargest}, used = -Code{kept};
+    const Code left_out = -Code{magnitude > bit_cast<Code>(kLargestValue<float>)},
+               used = -Code{kept};
     bad |= used & left_out;
     const auto code = static_cast<Code>(static_cast<uint32_t>(magnitude ? bits : 0) + kBias);
     return left_out | ~used ? kLeftOut : code;
@@ -76,6 +76,8 @@ struct PackedRow {
     const auto floats = bit_cast<Vector<float>>(shuffle<HighWords, kLanes>(words, words) - kBias);
     return build<F64>([&](int lane) { return static_cast<double>(floats[lane]); });
   }
+  TAILRL_INLINE F64 coarse() const { return value(); }
+  TAILRL_INLINE F64 fine() const { return F64{}; }
   TAILRL_INLINE double value(int lane) const { return bit_cast<float>(word(2 * lane + 1) - kBias); }
   TAILRL_INLINE auto is_kept() const { return key < bit_cast<double>(int64_t{kLeftOut} << 32); }
 
@@ -116,13 +118,16 @@ TAILRL_INLINE PackedRow choose(Condition condition, PackedRow a, PackedRow b) {
   return {condition ? a.key : b.key};
 }
 
-// For all other rewards: a float64 and its slot side by side.
+// For all other rewards: a float64 and its slot side by side. An int64 is split into a multiple of
+// kFineRange, which float64 holds, and a fine part, which goes above the slot and so breaks ties.
 struct WideRow {
   using Value = double;
   using Code = double;
   static constexpr bool kWide = true;
   static constexpr Code kLeftOut = 1e304;
   static constexpr Code kPadding = 1e305;
+  static constexpr int64_t kFineRange = 1 << 11;
+  static constexpr int64_t kSlotRange = int64_t{1} << 40;
 
   F64 key;
   F64 slots;  // Whole numbers, as float64 because SSE2 cannot compare int64.
@@ -155,13 +160,22 @@ struct WideRow {
     }
   }
 
-  TAILRL_INLINE F64 value() const { return key; }
-  TAILRL_INLINE double value(int lane) const { return key[lane]; }
+  // `fine_parts` is indexed by slot.
+  TAILRL_INLINE void add_fine_parts(const double* fine_parts) {
+    slots += build<F64>([&](int l) { return fine_parts[slot<true>(l)]; }) * double{kSlotRange};
+  }
+
+  TAILRL_INLINE F64 coarse() const { return key; }
+  TAILRL_INLINE F64 fine() const {  // Rounds down, by rounding to nearest.
+    return ((slots + 0.5) * (1.0 / kSlotRange) - 0.5 + 0x1.8p52) - 0x1.8p52;
+  }
+  TAILRL_INLINE F64 value() const { return key + fine(); }
+  TAILRL_INLINE double value(int lane) const { return value()[lane]; }
   TAILRL_INLINE auto is_kept() const { return key < kLeftOut; }
 
   template <bool Stable>
   TAILRL_INLINE int64_t slot(int lane) const {
-    return static_cast<int64_t>(slots[lane]);
+    return static_cast<int64_t>(slots[lane]) & (kSlotRange - 1);
   }
 
  private:

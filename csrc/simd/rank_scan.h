@@ -43,12 +43,25 @@ struct Tile {
 
   TAILRL_INLINE F64 lowest() const { return Shared ? splat(rows[0].value(0)) : rows[0].value(); }
 
-  // The reward ranked just below row 0, or row 0's own where there is none.
-  TAILRL_INLINE F64 below_first_row() const {
-    if constexpr (!Shared) return lowest();
-    return build<F64>([&](int l) { return l ? rows[size - 1].value(l - 1) : rows[0].value(0); });
+  // A part of the reward that is ranked just below row 0, or of row 0's own where there is none.
+  template <class Part>
+  TAILRL_INLINE F64 below_first_row(Part part) const {
+    const F64 first = part(rows[0]);
+    if constexpr (!Shared) return first;
+    const F64 last = part(rows[size - 1]);
+    return build<F64>([&](int l) { return l ? last[l - 1] : first[0]; });
   }
 };
+
+inline bool has_row(const WeightTable& table, int64_t n) {
+  return n < table.size && table.starts[n] >= 0;
+}
+
+// Whether a group of n kept rollouts has no weights. `k` is the largest, or 0.
+inline bool is_bad_size(const RankOptions& options, int64_t k, int64_t n) {
+  if (n == 0) return options.best_of_k;
+  return options.kind == WeightKind::kTable ? !has_row(options.table, n) : n < k;
+}
 
 // The weight c of every row, times N where asked, and zero from rank N on. Tiles mostly have the
 // sizes of the tile before, and then the table is reused.
@@ -61,16 +74,26 @@ class Weights {
     shape_ = shape, k_ = k, n_ = tile.n;
     rows = buffer_.reserve(tile.size);
     const F64 n = max(tile.n, splat(1)), scale = options.scale_by_group_size ? n : splat(1);
-    if (k == 0) {
-      fill_tail(tile, scale, fewest_survivors(n, options.min_tail_probability));
-    } else {
-      fill_binomial(tile, scale / n, static_cast<double>(k));
+    switch (options.kind) {
+      case WeightKind::kHarmonic:
+        fill_tail(tile, scale, fewest_survivors(n, options.min_tail_probability));
+        break;
+      case WeightKind::kBinomial:
+        fill_binomial(tile, scale / n, static_cast<double>(k));
+        break;
+      case WeightKind::kTable:
+        fill_from_table(tile, scale, options.table);
+    }
+    lowest = Shared ? splat(rows[0][0]) : rows[0];
+    has_bad_size = false;
+    for (int l = 0; l < kLanes; ++l) {
+      has_bad_size |= is_bad_size(options, k, static_cast<int64_t>(tile.n[l]));
     }
   }
 
   F64* rows = nullptr;
-  F64 lowest = {};    // The weight of the lowest rank.
-  F64 top_rank = {};  // The highest rank, from 0, that has a weight.
+  F64 lowest = {};  // The weight of the lowest rank.
+  bool has_bad_size = false;
 
  private:
   // The least s >= 1 for which s / n < floor is false. The product is only a guess at it.
@@ -86,8 +109,19 @@ class Weights {
     for (int64_t r = 0; r < tile.size; ++r, survivors -= 1) {
       rows[r] = survivors >= fewest ? scale / survivors : 0;
     }
-    lowest = tile.n > 0 ? (Shared ? splat(rows[0][0]) : rows[0]) : 0;
-    top_rank = max(tile.n - fewest, F64{});
+  }
+
+  template <class Row, bool Shared>
+  void fill_from_table(const Tile<Row, Shared>& tile, F64 scale, const WeightTable& table) {
+    const F64 first_rank = tile.first_rank();
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto n = static_cast<int64_t>(tile.n[lane]);
+      int64_t survivors = has_row(table, n) ? n - static_cast<int64_t>(first_rank[lane]) : 0;
+      for (int64_t r = 0; r < tile.size; ++r, --survivors) {
+        rows[r][lane] =
+            survivors > 0 ? table.values[table.starts[n] + survivors - 1] * scale[lane] : 0;
+      }
+    }
   }
 
   // C(j - 1, k - 1) / C(N, k) is k / N at the top, and each step down multiplies it by
@@ -103,7 +137,6 @@ class Weights {
     const F64 top =
         tile.template carry<-1>(product, splat(1), [](auto a, auto b) { return a * b; });
     for (int64_t r = 0; r < tile.size; ++r) rows[r] *= top * (k * scale);
-    top_rank = max(tile.n - 1, F64{});
   }
 
   Buffer<F64> buffer_;
@@ -142,35 +175,38 @@ class SortedResults {
   Value* values_;
 };
 
-// The mean of omega is (highest reward that counts) / N, so centring only moves the start of the
-// sum. Starting from a difference of rewards gives exact zeros for equal ones, at any offset.
-// `scratch` has room for one vector per row.
+// Each gap's term adds term * survivors / N to the mean of omega, so centring only moves the start
+// of the sum. That start is made of gaps alone, which gives exact zeros for equal rewards at any
+// offset. `scratch` has room for one vector per row.
 template <bool Masked, class Row, bool Shared>
 TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, const Weights& weights,
-                                   bool center, F64 pivot, F64* scratch,
-                                   SortedResults<Row> results) {
+                                   bool center, F64* scratch, SortedResults<Row> results) {
   const int64_t size = tile.size;
   const Row* const rows = tile.rows;
   const F64* const weight = weights.rows;
-  auto emit = [&](int64_t r, F64 v) { results.set(r, Masked ? (rows[r].is_kept() ? v : 0) : v); };
-  F64 start =
-      (tile.lowest() + (center ? -tile.value_at(weights.top_rank) : pivot)) * weights.lowest;
-  Sum<Row::kWide> sum;
-  F64 below = tile.below_first_row();
-  for (int64_t r = 0; r < size; ++r) {
-    const F64 value = rows[r].value();
-    sum.add((value - below) * weight[r]);
-    below = value;
-    if constexpr (Shared) {
-      scratch[r] = sum.value();
-    } else {
-      emit(r, start + sum.value());
-    }
+  Sum<Row::kWide> sum, mean;
+  F64 below = tile.below_first_row([](const Row& row) { return row.coarse(); });
+  F64 fine_below = tile.below_first_row([](const Row& row) { return row.fine(); });
+  const F64 per_rollout = 1 / max(tile.n, splat(1));
+  F64 survivors = tile.n - tile.first_rank();
+  for (int64_t r = 0; r < size; ++r, survivors -= 1) {
+    const F64 coarse = rows[r].coarse(), fine = rows[r].fine();
+    const F64 gap = Row::kWide ? (coarse - below) + (fine - fine_below) : coarse - below;
+    const F64 term = gap * weight[r];
+    sum.add(term);
+    // In float64, term * survivors could overflow.
+    mean.add(Row::kWide ? term * (survivors * per_rollout) : term * survivors);
+    scratch[r] = sum.value();
+    below = coarse, fine_below = fine;
   }
-  if constexpr (Shared) {
-    // A lane starts on the very bits that the lane before ends on, so ties survive the boundary.
-    start = tile.template carry<1>(sum.value(), start, [](auto a, auto b) { return a + b; });
-    for (int64_t r = 0; r < size; ++r) emit(r, start + scratch[r]);
+  const F64 lowest = tile.n > 0 ? tile.lowest() : 0;
+  F64 start = center ? 0 - tile.group_sum(mean.value()) * (Row::kWide ? splat(1) : per_rollout)
+                     : lowest * weights.lowest;
+  // A lane starts on the very bits that the lane before ends on, so ties survive the boundary.
+  start = tile.template carry<1>(sum.value(), start, [](auto a, auto b) { return a + b; });
+  for (int64_t r = 0; r < size; ++r) {
+    const F64 result = start + scratch[r];
+    results.set(r, Masked ? (rows[r].is_kept() ? result : 0) : result);
   }
 }
 
@@ -208,11 +244,11 @@ TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, const Weights& 
 // Summed by parts, Best-of-k is the mean of the sorted rewards under the binomial weights. Holding
 // it within their range makes it exact when they are all equal.
 template <class Row, bool Shared>
-TAILRL_INLINE F64 best_of_k(const Tile<Row, Shared>& tile, const Weights& weights, F64 pivot) {
+TAILRL_INLINE F64 best_of_k(const Tile<Row, Shared>& tile, const Weights& weights) {
   Sum<Row::kWide> sum;
-  for (int64_t r = 0; r < tile.size; ++r) sum.add((tile.rows[r].value() + pivot) * weights.rows[r]);
-  return min(max(tile.group_sum(sum.value()), tile.lowest() + pivot),
-             tile.value_at(weights.top_rank) + pivot);
+  for (int64_t r = 0; r < tile.size; ++r) sum.add(tile.rows[r].value() * weights.rows[r]);
+  return min(max(tile.group_sum(sum.value()), tile.lowest()),
+             tile.value_at(max(tile.n - 1, F64{})));
 }
 
 }  // namespace tailrl::TAILRL_ISA

@@ -48,13 +48,17 @@ class SmallRanker {
 
     // The same sum as scan_advantages.
     unroll<Rows>([&](auto r) { x[r] = bit_cast<F32>(bit_cast<Words>(x[r]) - PackedRow::kBias); });
-    F32 top = {};
-    if (options_.center) unroll<Rows>([&](auto r) { top = weights_[r] != 0 ? x[r] : top; });
-    F32 sum = {};
-    unroll<Rows>([&](auto r) {
-      sum += (x[r] - (r == 0 ? top : x[r == 0 ? 0 : r - 1])) * bit_cast<F32>(weights_[r]);
-      rows[r] = bit_cast<Words>(sum) & (n > int{r});
+    const F32 size = __builtin_convertvector(n, F32);
+    F32 sums[Rows] = {}, moment = {};
+    unroll<Rows - 1>([&](auto below) {
+      constexpr int r = below + 1;
+      const F32 term = (x[r] - x[below]) * bit_cast<F32>(weights_[r]);
+      sums[r] = sums[below] + term;
+      moment += term * (size - float{r});
     });
+    const F32 start =
+        options_.center ? (0 - moment) * per_rollout_ : x[0] * bit_cast<F32>(weights_[0]);
+    unroll<Rows>([&](auto r) { rows[r] = bit_cast<Words>(start + sums[r]) & (n > int{r}); });
 
     unroll<kNetwork.size>([&](auto step) {
       constexpr int i = kNetwork.size - 1 - step;
@@ -71,8 +75,8 @@ class SmallRanker {
     store_transposed<Rows>(rows, to, results);
   }
 
-  // Whether any group so far was non-empty and smaller than k.
-  bool met_short_group() const { return met_short_group_; }
+  // Whether any group so far had a size without weights.
+  bool met_bad_size() const { return met_bad_size_; }
 
  private:
   template <int Rows>
@@ -84,6 +88,7 @@ class SmallRanker {
     if (needed & ~tabulated_) tabulate(needed & ~tabulated_);
     load_transposed<Rows>(table_, at, weights_);
     n_ = n, weight_rows_ = Rows;
+    per_rollout_ = 1 / __builtin_convertvector(max(n, Words{} + 1), F32);
   }
 
   __attribute__((noinline)) void tabulate(uint32_t sizes) {
@@ -94,7 +99,7 @@ class SmallRanker {
       for (int r = 0; r < kSmallGroup; ++r) {
         table_[n * kSmallGroup + r] = static_cast<float>(weights.rows[r][0]);
       }
-      met_short_group_ |= 0 < n && n < k_;
+      met_bad_size_ |= weights.has_bad_size;
     }
     tabulated_ |= sizes;
   }
@@ -102,12 +107,13 @@ class SmallRanker {
   const RankOptions& options_;
   const bool masked_;
   const int64_t k_;
-  bool met_short_group_ = false;
+  bool met_bad_size_ = false;
 
   float table_[(kSmallGroup + 1) * kSmallGroup];  // The weights for each size, filled on demand.
   uint32_t tabulated_ = 0;
   Words weights_[kSmallGroup];  // The bits of the weights for the sizes n_.
   Words n_ = {};
+  F32 per_rollout_ = {};
   int weight_rows_ = 0;
 };
 

@@ -1,22 +1,26 @@
 """Advantage estimators. The package's docstring has the keyword arguments that they share."""
 
-from typing import Any
-
 from torch import Tensor
 
-from .. import _ops
 from .._core import arguments as check
-from .._core.types import Divisor, GroupIds
+from .._core.types import GroupIds, Layout
+from .._ops import advantages as ops
 from .._ops.library import GROUP_KEYWORDS, public_op
 
 _NO_OPTIONS = f"(Tensor rewards, *, {GROUP_KEYWORDS}) -> Tensor"
 
 
-def _run(
-    op: Any, rewards: Tensor, groups: tuple[Any, ...], validate: bool, *options: Any
+def _mean_based(
+    divisor: str,
+    rewards: Tensor,
+    layout: Layout,
+    validate: bool,
+    eps: float,
+    correction: float,
 ) -> Tensor:
-    rewards = check.values("rewards", rewards)
-    return op(rewards, *check.layout(rewards, *groups), *options, check.flag("validate", validate))
+    return ops.moments(
+        rewards, layout, None, divisor, eps, correction, check.flag("validate", validate)
+    )
 
 
 @public_op(
@@ -51,8 +55,11 @@ def tailrl_advantage(
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
     center = check.flag("center", center)
     scale = check.flag("scale_by_group_size", scale_by_group_size)
-    groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.rank, rewards, groups, validate, 0, floor, center, scale)
+    rewards = check.values("rewards", rewards)
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    return ops.harmonic_rank(
+        rewards, layout, None, floor, center, scale, check.flag("validate", validate)
+    )
 
 
 @public_op(
@@ -77,8 +84,9 @@ def pkpo_advantage(
     """
     k = check.integer("k", k, 2)
     scale = check.flag("scale_by_group_size", scale_by_group_size)
-    groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.rank, rewards, groups, validate, k, 0.0, False, scale)
+    rewards = check.values("rewards", rewards)
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    return ops.binomial_rank(rewards, layout, None, k, scale, check.flag("validate", validate))
 
 
 @public_op(_NO_OPTIONS)
@@ -92,8 +100,9 @@ def reinforce_advantage(
     validate: bool = True,
 ) -> Tensor:
     """Each reward minus its group's mean."""
-    groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, Divisor.REINFORCE.value, 0.0, 0.0)
+    rewards = check.values("rewards", rewards)
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    return _mean_based("REINFORCE", rewards, layout, validate, 0.0, 0.0)
 
 
 @public_op(_NO_OPTIONS)
@@ -107,8 +116,9 @@ def rloo_advantage(
     validate: bool = True,
 ) -> Tensor:
     """Each reward minus the mean of the others in its group; 0 for a group of one."""
-    groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, Divisor.RLOO.value, 0.0, 0.0)
+    rewards = check.values("rewards", rewards)
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    return _mean_based("RLOO", rewards, layout, validate, 0.0, 0.0)
 
 
 @public_op(f"(Tensor rewards, *, float eps=1e-06, float correction=1, {GROUP_KEYWORDS}) -> Tensor")
@@ -130,8 +140,9 @@ def grpo_advantage(
             positive gets 0.
     """
     eps, correction = check.number("eps", eps), check.number("correction", correction)
-    groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, Divisor.GRPO.value, eps, correction)
+    rewards = check.values("rewards", rewards)
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    return _mean_based("GRPO", rewards, layout, validate, eps, correction)
 
 
 @public_op(_NO_OPTIONS)
@@ -145,5 +156,6 @@ def maxrl_advantage(
     validate: bool = True,
 ) -> Tensor:
     """``(reward - mean) / mean``, and 0 where the mean is 0. Negative rewards are bad values."""
-    groups = (offsets, group_ids, mask, max_group_size)
-    return _run(_ops.moments, rewards, groups, validate, Divisor.MAXRL.value, 0.0, 0.0)
+    rewards = check.values("rewards", rewards)
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    return _mean_based("MAXRL", rewards, layout, validate, 0.0, 0.0)

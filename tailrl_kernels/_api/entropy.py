@@ -1,14 +1,11 @@
 """RLCPR's entropy bins, which decide how often each prompt is trained on."""
 
-import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from .. import _ops, reference
 from .._core import arguments as check
-from .._core.types import lacks_float64, result_dtype
+from .._ops import rlcpr as ops
 from .._ops.library import public_op
 
 
@@ -16,14 +13,7 @@ from .._ops.library import public_op
 def entropy_cdf(entropies: Tensor, *, validate: bool = True) -> Tensor:
     """For each of ``[n]`` entropies, the share that is strictly smaller, so that ties agree."""
     entropies = check.values("entropies", entropies, dims=1).detach()
-    validate = check.flag("validate", validate)
-    if lacks_float64(entropies):
-        return reference.entropy_cdf(entropies, validate=validate)
-    (bad,) = _ops.find_bad([entropies], "entropies", [0.0], [1e300], validate)
-    dtype = result_dtype(entropies)
-    ascending, order = entropies.to(dtype if entropies.is_floating_point() else torch.int64).sort()
-    shares = torch.searchsorted(ascending, ascending).double() / entropies.shape[0]
-    return shares.scatter(0, order, shares).to(dtype).masked_fill(bad.any(), math.nan)
+    return ops.entropy_cdf(entropies, check.flag("validate", validate))
 
 
 @public_op("(Tensor entropies, *, float[] quantiles=[0.33, 0.67], bool validate=True) -> Tensor")
@@ -35,9 +25,7 @@ def entropy_bins(
     The result is int64. With ``validate=False``, a bad value makes all of it -1.
     """
     entropies = check.values("entropies", entropies, dims=1).detach()
-    return _ops.entropy_bins(
-        entropies, check.quantiles(quantiles), check.flag("validate", validate)
-    )
+    return ops.entropy_bins(entropies, check.quantiles(quantiles), check.flag("validate", validate))
 
 
 @public_op(
@@ -55,4 +43,4 @@ def retention_probabilities(
     entropies = check.values("entropies", entropies, dims=1).detach()
     edges = check.quantiles(quantiles)
     rates = check.filter_rates(filter_rates, len(edges) + 1)
-    return _ops.retention(entropies, edges, rates, check.flag("validate", validate))
+    return ops.retention(entropies, edges, rates, check.flag("validate", validate))

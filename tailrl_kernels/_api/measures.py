@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _ops, reference
+from .. import reference
+from .._backends import lacks_kernels
 from .._core import arguments as check
-from .._core.types import GroupIds, lacks_float64, result_dtype
+from .._core.types import GroupIds, result_dtype
+from .._ops import measures as ops
 from .._ops.library import GROUP_KEYWORDS, public_op
+from .._ops.log_tails import logcumsumexp
 
 
 @public_op(
@@ -33,12 +36,14 @@ def best_of_k(
     """
     rewards = check.values("rewards", rewards).detach()
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
-    result = _ops.best_of_k(rewards, check.ks(k), *layout, check.flag("validate", validate))
+    result = ops.best_of_k(rewards, layout, check.ks(k), check.flag("validate", validate))
     return result if check.is_sequence(k) else result.squeeze(-1)
 
 
 @public_op(
     f"(Tensor rewards, Tensor thresholds, *, {GROUP_KEYWORDS}) -> Tensor",
+    f".integer(Tensor rewards, int thresholds, *, {GROUP_KEYWORDS}) -> Tensor",
+    f".integers(Tensor rewards, int[] thresholds, *, {GROUP_KEYWORDS}) -> Tensor",
     f".number(Tensor rewards, float thresholds, *, {GROUP_KEYWORDS}) -> Tensor",
     f".sequence(Tensor rewards, float[] thresholds, *, {GROUP_KEYWORDS}) -> Tensor",
 )
@@ -60,7 +65,7 @@ def tail_probability(
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     levels = check.thresholds(thresholds, rewards)
     validate = check.flag("validate", validate)
-    result = _ops.tail_probability(rewards, levels.reshape(-1), *layout, validate)
+    result = ops.tail_probability(rewards, layout, levels.reshape(-1), validate)
     return result if levels.dim() else result.squeeze(-1)
 
 
@@ -84,17 +89,21 @@ def tail_likelihood(
     rewards = check.broadcast_to("rewards", rewards, log_probs).detach()
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
     validate = check.flag("validate", validate)
-    if lacks_float64(log_probs):
+    if lacks_kernels(log_probs):
         return reference.tail_likelihood(
             log_probs, rewards, min_tail_probability=floor, validate=validate
         )
-    bad_logs, bad_rewards = _ops.find_bad(
-        [log_probs.detach(), rewards], "log_probs rewards", [-1e300] * 2, [1e300] * 2, validate
+    bad_logs, bad_rewards = ops.find_bad(
+        [log_probs.detach(), rewards],
+        "log_probs rewards",
+        [-float("inf")] * 2,
+        [float("inf")] * 2,
+        validate,
     )
     # Rewards that rows share are sorted once.
     outcomes = rewards.expand(*rewards.shape[:-1], log_probs.shape[-1])
     falling, order = outcomes.sort(descending=True)
-    log_tails = log_probs.double().gather(-1, order.expand_as(log_probs)).logcumsumexp(-1)
+    log_tails = logcumsumexp(log_probs.double().gather(-1, order.expand_as(log_probs)))
     if floor > 0:
         log_tails = log_tails.clamp(min=math.log(floor))
     total = (_gaps_to_next(falling) * log_tails).sum(-1)

@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from .. import _ops, reference
+from .. import reference
+from .._backends import lacks_kernels
 from .._core import arguments as check
-from .._core.types import GroupIds, RLCPRResult, lacks_float64, result_dtype
+from .._core.types import GroupIds, RLCPRResult, result_dtype
+from .._ops import measures, rlcpr
 from .._ops.library import GROUP_KEYWORDS, public_op
 
 
@@ -22,6 +24,8 @@ def _schema(overload: str, length_type: str, range_type: str) -> str:
 
 @public_op(
     _schema("", "Tensor", "Tensor"),
+    _schema(".integer_length", "int", "Tensor"),
+    _schema(".integer_length_number_range", "int", "float"),
     _schema(".number_length", "float", "Tensor"),
     _schema(".number_range", "Tensor", "float"),
     _schema(".numbers", "float", "float"),
@@ -59,23 +63,24 @@ def rlcpr_rewards(
     posteriors = check.values("posteriors", posteriors).detach()
     if base_rewards is not None:
         base_rewards = check.values_like("base_rewards", base_rewards, posteriors).detach()
-    results = _ops.rlcpr(
+    results = rlcpr.gate(
         posteriors,
+        check.layout(posteriors, offsets, group_ids, mask, max_group_size),
         check.values_like("lengths", lengths, posteriors).detach(),
         base_rewards,
-        check.threshold("length_threshold", length_threshold, posteriors),
-        check.threshold("range_threshold", range_threshold, posteriors),
-        *check.layout(posteriors, offsets, group_ids, mask, max_group_size),
         check.number("length_quantile", length_quantile, high=1.0),
         check.number("range_quantile", range_quantile, high=1.0),
         check.number("strength", strength),
+        check.threshold("length_threshold", length_threshold, posteriors),
+        check.threshold("range_threshold", range_threshold, posteriors),
         check.flag("validate", validate),
     )
     return RLCPRResult(*results)
 
 
 @public_op(
-    "(Tensor log_probs, Tensor mask, *, Tensor? baseline=None, bool validate=True) -> Tensor"
+    "(Tensor log_probs, Tensor mask, *, Tensor? baseline=None, bool validate=True) -> Tensor",
+    ".number(Tensor log_probs, Tensor mask, *, float? baseline=None, bool validate=True) -> Tensor",
 )
 def probability_reward(
     log_probs: Tensor,
@@ -97,13 +102,13 @@ def probability_reward(
     log_probs = check.values("log_probs", log_probs).detach()
     kept = check.values_like("mask", mask, log_probs) != 0
     validate = check.flag("validate", validate)
-    if lacks_float64(log_probs):
+    if lacks_kernels(log_probs):
         return reference.probability_reward(log_probs, mask, baseline=baseline, validate=validate)
     tokens = kept.sum(-1)
     floor = check.baseline(baseline, tokens)
     log_probs = log_probs.masked_fill(~kept, 0)
-    bad_logs, bad_floor = _ops.find_bad(
-        [log_probs, floor], "log_probs baseline", [-1e300, 0.0], [0.0, 1.0], validate
+    bad_logs, bad_floor = measures.find_bad(
+        [log_probs, floor], "log_probs baseline", [-float("inf"), 0.0], [0.0, 1.0], validate
     )
     score = torch.where(kept, log_probs.double().exp(), 0).sum(-1) / tokens.clamp(min=1)
     reward = (score - floor.double()).clamp(0, 1).to(result_dtype(log_probs))

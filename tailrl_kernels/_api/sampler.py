@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from .._core import arguments as check
+from .._core import forks
 from .._core.bad_values import NOTHING_RETAINED
 from .entropy import entropy_bins
 
@@ -31,6 +32,7 @@ class RetentionSampler(Sampler[int]):
             same number of steps.
     """
 
+    @forks.on_one_thread
     def __init__(
         self,
         entropies: Tensor,

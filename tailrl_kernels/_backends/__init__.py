@@ -1,17 +1,14 @@
-"""Chooses the back end for a tensor.
+"""The one place that chooses among the back ends."""
 
-A back end is a module with the functions rank, best_of_k, moments, rlcpr, entropy_bins, retention
-and broadcast. Each returns its results and a flag for bad values, and raises nothing.
-"""
-
-import importlib
 import os
 from functools import cache
-from types import ModuleType
 
 from torch import Tensor
 
-from . import cpu
+from . import cpu, reference
+from .protocol import Backend
+
+_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 forced = os.environ.get("TAILRL_KERNELS_BACKEND") or None
 if forced not in (None, "reference", "triton"):
@@ -19,20 +16,24 @@ if forced not in (None, "reference", "triton"):
 
 
 def name_for(device_type: str) -> str:
-    return forced or {"cpu": "cpu", "cuda": "triton"}.get(device_type, "reference")
+    return forced or _BY_DEVICE.get(device_type, "reference")
+
+
+def lacks_kernels(values: Tensor) -> bool:
+    """Such a device may have no float64, so composed functions run the reference there too."""
+    return values.device.type not in _BY_DEVICE and not values.is_meta
 
 
 @cache
-def _load(name: str) -> ModuleType:
+def _triton() -> Backend:
     try:
-        return importlib.import_module(f".{name}", __package__)
+        from . import triton
     except ImportError as error:
-        raise RuntimeError(
-            f"the {name} back end of tailrl_kernels did not load: {error}"
-        ) from error
+        raise RuntimeError("tailrl_kernels needs Triton here, and cannot import it") from error
+    return triton
 
 
-def backend_for(values: Tensor) -> ModuleType:
+def backend_for(values: Tensor) -> Backend:
     if values.is_cpu and forced is None:
         return cpu
-    return _load(name_for(values.device.type))
+    return _triton() if name_for(values.device.type) == "triton" else reference

@@ -1,6 +1,7 @@
 """The reference, behind the interface of a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .. import reference
 from .._core.bad_values import layout_fault
+from .._core.flat import group_by_id as group_by_id
 from .._core.types import (
     Binomial,
     Divisor,
@@ -19,18 +21,35 @@ from .._core.types import (
     MomentOptions,
     RankOptions,
     RLCPRResult,
+    WeightTable,
     result_dtype,
 )
+from ..reference import _advantages
+
+
+def _gradient(
+    function: Callable[..., Tensor], values: Tensor, layout: Layout, grad: Tensor
+) -> Tensor:
+    """An op's thread has autograd shut off, so a new thread differentiates, on copies on the CPU."""
+    named = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in layout._asdict().items()}
+    rewards, incoming = values.detach().cpu().to(result_dtype(values)), grad.detach().cpu()
+
+    def differentiate() -> Tensor:
+        leaf = rewards.clone().requires_grad_()
+        return torch.autograd.grad(function(leaf, **named, validate=False), leaf, incoming)[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(differentiate).result().to(values.device)
 
 
 def _run(
     function: Callable[..., Any], values: Tensor, layout: Layout, grad: Tensor | None = None
 ) -> tuple[Any, Flag]:
-    call = partial(function, **layout._asdict(), validate=False)
+    result: Any
     if grad is None:
-        result = call(values.detach())
-    else:  # An op runs below autograd, where only torch.func can differentiate.
-        (result,) = torch.func.vjp(call, values.detach().to(result_dtype(values)))[1](grad)
+        result = function(values.detach(), **layout._asdict(), validate=False)
+    else:
+        result = _gradient(function, values, layout, grad)
     first = result[0] if isinstance(result, tuple) else result
     return result, first.isnan().any() | (layout_fault(layout, values.numel()) is not None)
 
@@ -45,16 +64,19 @@ def rank(
             )
         case Binomial(k):
             estimator = partial(reference.pkpo_advantage, k=k)
+        case WeightTable(values, starts):
+            table = WeightTable(values.detach().cpu(), starts.cpu())
+            estimator = partial(_advantages.with_table, table=table, center=options.center)
     return _run(
         partial(estimator, scale_by_group_size=options.scale_by_group_size), rewards, layout, grad
     )
 
 
-def best_of_k(rewards: Tensor, layout: Layout, ks: list[int]) -> tuple[Tensor, Flag]:
+def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, Flag]:
     return _run(partial(reference.best_of_k, k=ks), rewards, layout)
 
 
-def tail_probability(rewards: Tensor, thresholds: Tensor, layout: Layout) -> tuple[Tensor, Flag]:
+def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, Flag]:
     return _run(partial(reference.tail_probability, thresholds=thresholds), rewards, layout)
 
 
@@ -85,13 +107,18 @@ def rlcpr(
     return _run(function, posteriors, layout)
 
 
-def entropy_bins(entropies: Tensor, quantiles: list[float]) -> tuple[Tensor, Flag]:
+def entropy_cdf(entropies: Tensor) -> tuple[Tensor, Flag]:
+    result = reference.entropy_cdf(entropies, validate=False)
+    return result, result.isnan().any()
+
+
+def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, Flag]:
     bins = reference.entropy_bins(entropies, quantiles=quantiles, validate=False)
     return bins, (bins < 0).any()
 
 
 def retention(
-    entropies: Tensor, quantiles: list[float], filter_rates: list[float]
+    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
 ) -> tuple[Tensor, Flag]:
     result = reference.retention_probabilities(
         entropies, quantiles=quantiles, filter_rates=filter_rates, validate=False

@@ -1,6 +1,6 @@
 """Checks of types, shapes, devices and options. None of them reads a tensor's contents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .limits import LARGEST_FLOAT32, LARGEST_FLOAT64, LARGEST_INT64
 from .types import GroupIds, Layout, float64_device
 
 _FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
@@ -15,7 +16,7 @@ _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
 _DENSE = Layout()
-_INT64_MIN = -(2**63)
+_INT64_MIN = -LARGEST_INT64 - 1
 _INTEGER_TYPES = (int, np.integer, torch.SymInt)
 _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
 
@@ -65,7 +66,7 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
-def number(name: str, value: Any, low: float = 0.0, high: float = 1e30) -> float:
+def number(name: str, value: Any, low: float = 0.0, high: float = LARGEST_FLOAT32) -> float:
     if isinstance(value, bool) or not isinstance(value, _NUMBER_TYPES):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not low <= value <= high:
@@ -73,7 +74,7 @@ def number(name: str, value: Any, low: float = 0.0, high: float = 1e30) -> float
     return float(value)
 
 
-def integer(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
+def integer(name: str, value: Any, low: int, high: int = LARGEST_INT64) -> int:
     if isinstance(value, bool) or not isinstance(value, _INTEGER_TYPES):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not low <= value <= high:
@@ -83,7 +84,9 @@ def integer(name: str, value: Any, low: int, high: int = 2**63 - 1) -> int:
 
 
 def is_sequence(value: Any) -> bool:
-    return isinstance(value, (list, tuple, range, np.ndarray))
+    return isinstance(value, (list, tuple, range)) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
 
 
 def _fractions(name: str, given: Any) -> list[float]:
@@ -116,42 +119,78 @@ def ks(k: int | Sequence[int]) -> list[int]:
     return [integer("k", value, 1) for value in given]
 
 
-def _scalar(value: float, like: Tensor) -> Tensor:
-    return torch.full((), value, dtype=torch.float64, device=float64_device(like))
+def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Made on the device, since a copy from the host could not be captured in a CUDA graph.
+
+    It is a product because torch.compile would recompile `torch.full` for every value.
+    """
+    exact = torch.float64 if dtype.is_floating_point else dtype
+    return (torch.ones((), dtype=exact, device=float64_device(like)) * value).to(dtype)
+
+
+def _is_int64(value: Any) -> bool:
+    is_integer = isinstance(value, _INTEGER_TYPES) and not isinstance(value, bool)
+    return is_integer and _INT64_MIN <= value <= LARGEST_INT64
 
 
 def threshold(name: str, value: float | Tensor | None, like: Tensor) -> Tensor | None:
-    """One of RLCPR's thresholds, as a float64 scalar."""
+    """One of RLCPR's thresholds, as a scalar: int64 for an integer length, and else float64."""
     if value is None:
         return None
+    exact = torch.int64 if name == "length_threshold" else torch.float64
     if not isinstance(value, Tensor):
-        return _scalar(number(name, value, -1e300, 1e300), like)
-    if value.numel() != 1:
+        if _is_int64(value):
+            return _scalar(int(value), like, exact)
+        return _scalar(number(name, value, -LARGEST_FLOAT64, LARGEST_FLOAT64), like)
+    if tensor(name, value).numel() != 1:
         raise ValueError(f"{name} must hold one number, got shape {tuple(value.shape)}")
     if value.device.type != "cpu":
         same_device(name, value, like)
-    return values(name, value.detach().reshape(1)).reshape(()).to(float64_device(like)).double()
+    scalar = values(name, value.detach().reshape(1)).reshape(()).to(float64_device(like))
+    return scalar.to(torch.float64 if scalar.is_floating_point() else exact)
 
 
 def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
     """Tail thresholds, as a scalar or a vector."""
     if isinstance(given, Tensor):
-        same_device("thresholds", given, rewards)
+        same_device("thresholds", tensor("thresholds", given), rewards)
         if given.dim() > 1:
             raise ValueError(f"thresholds must have at most 1 dimension, got {tuple(given.shape)}")
         return values("thresholds", given.detach().reshape(-1)).reshape(given.shape)
-    # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
-    narrow = rewards.is_floating_point() and rewards.dtype is not torch.float64
-    dtype, limit = (torch.float32, 1e30) if narrow else (torch.float64, 1e300)
     many: Any = given if is_sequence(given) else [given]
-    # Filled on the device, since a copy from the host could not be captured in a CUDA graph.
-    filled = [
-        rewards.new_full((), number("thresholds", value, -limit, limit), dtype=dtype)
-        for value in many
-    ]
+    if all(_is_int64(value) for value in many):
+        dtype, numbers = torch.int64, [int(value) for value in many]
+        scalars = [_scalar(value, rewards, dtype) for value in numbers]
+    else:
+        dtype, scalars = torch.float64, [_float_threshold(value, rewards) for value in many]
     if not is_sequence(given):
-        return filled[0]
-    return torch.stack(filled) if filled else rewards.new_empty(0, dtype=dtype)
+        return scalars[0]
+    return torch.stack(scalars) if scalars else rewards.new_empty(0, dtype=dtype)
+
+
+def _float_threshold(value: Any, rewards: Tensor) -> Tensor:
+    if _is_int64(value) and abs(value) > 2**53 and int(float(value)) != value:
+        raise ValueError(f"thresholds has floats beside {value}, which float64 would round")
+    # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
+    if rewards.is_floating_point() and rewards.dtype is not torch.float64 and not _is_int64(value):
+        checked = number("thresholds", value, -LARGEST_FLOAT32, LARGEST_FLOAT32)
+        return _scalar(checked, rewards, torch.float32).double()
+    return _scalar(number("thresholds", value, -LARGEST_FLOAT64, LARGEST_FLOAT64), rewards)
+
+
+def weight_function(weights: Any, table_sizes: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    if not callable(weights):
+        kind = type(weights).__name__
+        raise TypeError(f"weights must be a function of (survivors, n) or a tensor, got {kind}")
+    if table_sizes is not None:
+        raise ValueError("table_sizes describes a table, but weights is a function")
+    return weights
+
+
+def weight_table(weights: Tensor, sizes: Any, rewards: Tensor) -> tuple[Tensor, Tensor | None]:
+    same_device("weights", weights, rewards)
+    weights = values("weights", weights, dims=1)
+    return weights, None if sizes is None else _index_vector("table_sizes", sizes, weights)
 
 
 def label_ids(labels: Sequence[Any]) -> list[int]:
@@ -174,8 +213,8 @@ def _index_vector(name: str, index: Any, like: Tensor) -> Tensor:
     return index.long()
 
 
-def _group_ids(ids: Any, like: Tensor) -> Tensor:
-    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
+def group_ids(ids: Any, like: Tensor) -> Tensor:
+    if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim > 0:
         ids = torch.from_numpy(ids.astype(f"{ids.dtype.kind}8")).to(like.device)
     elif is_sequence(ids):
         labels = ids.tolist() if isinstance(ids, np.ndarray) else ids
@@ -190,21 +229,21 @@ def _group_ids(ids: Any, like: Tensor) -> Tensor:
 def layout(
     like: Tensor,
     offsets: Tensor | None,
-    group_ids: GroupIds | None,
+    labels: GroupIds | None,
     mask: Tensor | None,
     max_group_size: int | None,
 ) -> Layout:
-    if offsets is None and group_ids is None and mask is None and max_group_size is None:
+    if offsets is None and labels is None and mask is None and max_group_size is None:
         return _DENSE
     ids = None
     if offsets is not None:
-        if group_ids is not None:
+        if labels is not None:
             raise ValueError("pass either offsets or group_ids, not both")
         offsets = _index_vector("offsets", offsets, like)
         if offsets.shape[0] == 0:
             raise ValueError("offsets must have G + 1 entries, so at least one")
-    elif group_ids is not None:
-        ids = _group_ids(group_ids, like)
+    elif labels is not None:
+        ids = group_ids(labels, like)
     if mask is not None:
         if tensor("mask", mask).dtype is not torch.bool:
             raise TypeError(f"mask must have type bool, got {mask.dtype}")

@@ -5,11 +5,13 @@ the way to an error and so may take its time.
 """
 
 import math
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .flat import kept_sizes
 from .limits import largest_value
 from .types import Layout
 
@@ -30,7 +32,7 @@ class Domain(NamedTuple):
         return bad if mask is None else bad & mask
 
 
-def _first(flags: Tensor) -> int | tuple[int, ...]:
+def first_of(flags: Tensor) -> int | tuple[int, ...]:
     flat = flags.reshape(-1).to(torch.uint8).argmax()
     index = tuple(int(i) for i in torch.unravel_index(flat, flags.shape))
     return index[0] if len(index) == 1 else index
@@ -41,7 +43,7 @@ def check_domain(domain: Domain, mask: Tensor | None = None) -> None:
     if values is None or not (bad := domain.violations(mask)).any():
         return
     limit = largest_value(values.dtype)
-    position = _first(bad)
+    position = first_of(bad)
     where = f" at position {position}" if values.dim() else ""
     raise ValueError(
         f"{name} has a bad value{where}: {values[position].item()}; "
@@ -49,20 +51,47 @@ def check_domain(domain: Domain, mask: Tensor | None = None) -> None:
     )
 
 
-def layout_fault(layout: Layout, rollouts: int) -> str | None:
+class GroupError(ValueError):
+    """About a group that has an id. An op sees numbers, which may stand for the caller's labels."""
+
+    before, after, position = "", "", 0
+
+    def in_terms_of(self, group_ids: Any) -> ValueError:
+        label = group_ids[self.position]
+        label = label.item() if isinstance(label, Tensor | np.generic) else label
+        return ValueError(f"{self.before}the group with id {label!r}{self.after}")
+
+
+def group_error(layout: Layout, group: Any, before: str, after: str) -> ValueError:
+    """`group` counts in the order of per-group results."""
+    if layout.group_ids is None:
+        return ValueError(f"{before}group {group}{after}")
+    number = layout.group_ids.unique()[group]
+    position = int((layout.group_ids == number).nonzero()[0])
+    error = GroupError(f"{before}the group with id {int(number)}{after}")
+    error.before, error.after, error.position = before, after, position
+    return error
+
+
+def sizes_of_groups(values: Tensor, layout: Layout) -> Tensor:
+    sizes = torch.atleast_1d(kept_sizes(values, layout))
+    return sizes if layout.group_ids is None else sizes[: len(layout.group_ids.unique())]
+
+
+def layout_fault(layout: Layout, rollouts: int) -> ValueError | None:
     """What is wrong with the contents of offsets or group_ids, if anything."""
     offsets = layout.offsets
     if offsets is not None:
         if offsets[0] != 0:
-            return f"offsets must start at 0, got {int(offsets[0])} at position 0"
+            return ValueError(f"offsets must start at 0, got {int(offsets[0])} at position 0")
         if (falls := offsets[1:] < offsets[:-1]).any():
             at = int(falls.nonzero()[0]) + 1
-            return (
+            return ValueError(
                 f"offsets must never fall, got {int(offsets[at])} at position {at} "
                 f"after {int(offsets[at - 1])}"
             )
         if offsets[-1] != rollouts:
-            return (
+            return ValueError(
                 f"offsets must end at the number of rollouts, {rollouts}, "
                 f"got {int(offsets[-1])} at position {len(offsets) - 1}"
             )
@@ -72,28 +101,18 @@ def layout_fault(layout: Layout, rollouts: int) -> str | None:
     else:
         return None
     if layout.max_group_size is not None and (over := sizes > layout.max_group_size).any():
-        group = _first(over)
-        return (
-            f"max_group_size is {layout.max_group_size}, "
-            f"but group {group} has {int(sizes[group])} rollouts"
-        )
+        group = first_of(over)
+        before = f"max_group_size is {layout.max_group_size}, but "
+        return group_error(layout, group, before, f" has {int(sizes[group])} rollouts")
     return None
 
 
 def _check_k(rewards: Tensor, layout: Layout, k: int, empty_is_bad: bool) -> None:
-    kept = torch.ones_like(rewards, dtype=torch.bool) if layout.mask is None else layout.mask
-    if layout.offsets is not None:
-        sizes = torch.nn.functional.pad(kept.cumsum(0), (1, 0))[layout.offsets].diff()
-    elif layout.group_ids is not None:
-        ids, index = layout.group_ids.unique(return_inverse=True)
-        sizes = torch.bincount(index[kept], minlength=len(ids))
-    else:
-        sizes = torch.atleast_1d(kept.sum(-1))
+    sizes = sizes_of_groups(rewards, layout)
     if (small := (sizes < k) & ((sizes > 0) | empty_is_bad)).any():
-        group = _first(small)
-        raise ValueError(
-            f"k is {k}, but group {group} of rewards has only {int(sizes[group])} rollout(s)"
-        )
+        group = first_of(small)
+        after = f" of rewards has only {int(sizes[group])} rollout(s)"
+        raise group_error(layout, group, f"k is {k}, but ", after)
 
 
 def check(layout: Layout, *domains: Domain, k: int = 0, empty_is_bad: bool = False) -> None:
@@ -101,7 +120,7 @@ def check(layout: Layout, *domains: Domain, k: int = 0, empty_is_bad: bool = Fal
     values = domains[0].values
     assert values is not None
     if fault := layout_fault(layout, values.numel()):
-        raise ValueError(fault)
+        raise fault
     for domain in domains:
         is_scalar = domain.values is not None and domain.values.dim() == 0
         check_domain(domain, None if is_scalar else layout.mask)

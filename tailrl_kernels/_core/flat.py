@@ -1,7 +1,11 @@
-"""Flat layouts, in PyTorch ops that never wait for the device."""
+"""Groups of any layout, in PyTorch ops that never wait for the device."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from .types import Layout
 
 
 def sort_ids(group_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -15,3 +19,32 @@ def sort_ids(group_ids: Tensor) -> tuple[Tensor, Tensor]:
 def count_groups(numbers: Tensor) -> int:
     """How many groups `sort_ids` found. This one does wait."""
     return int(numbers[-1]) + 1 if len(numbers) else 0
+
+
+def offsets_of(numbers: Tensor, groups: int) -> Tensor:
+    """For the numbers from `sort_ids`. Groups beyond the last are empty."""
+    return torch.searchsorted(numbers, torch.arange(groups + 1, device=numbers.device))
+
+
+def group_by_id(group_ids: Tensor) -> tuple[Tensor, Tensor]:
+    """An order and its offsets, with room for a group per rollout."""
+    order, numbers = sort_ids(group_ids)
+    return order, offsets_of(numbers, len(numbers))
+
+
+def kept_sizes(
+    values: Tensor,
+    layout: Layout,
+    group_by_id: Callable[[Tensor], tuple[Tensor, Tensor]] = group_by_id,
+) -> Tensor:
+    """Each group's N. Ids may add empty groups at the end, and bad offsets give any numbers."""
+    offsets, mask = layout.offsets, layout.mask
+    if layout.group_ids is not None:
+        order, offsets = group_by_id(layout.group_ids)
+        mask = None if mask is None else mask[order]
+    if offsets is None:
+        full = values.new_full((), values.shape[-1], dtype=torch.int64).expand(values.shape[:-1])
+        return full if mask is None else mask.sum(-1)
+    if mask is None:
+        return offsets.diff()
+    return torch.nn.functional.pad(mask.cumsum(0), (1, 0))[offsets.clamp(0, len(mask))].diff()

@@ -26,6 +26,14 @@ class Layout(NamedTuple):
     def is_dense(self) -> bool:
         return self.offsets is None and self.group_ids is None
 
+    def size_bound(self, values: Tensor) -> int | None:
+        """The most rollouts that a group may have, whatever the size of the batch."""
+        return values.shape[-1] if self.is_dense else self.max_group_size
+
+    def largest_size(self, values: Tensor) -> int:
+        bound = self.size_bound(values)
+        return values.shape[-1] if bound is None else min(bound, values.shape[-1])
+
     def result_shape(self, values: Tensor, groups: int) -> tuple[int, ...]:
         """The shape of a result that has one entry per group."""
         return tuple(values.shape[:-1]) if self.is_dense else (groups,)
@@ -47,11 +55,11 @@ class WeightTable(NamedTuple):
     """Any rank weights. The row for groups of n holds the float64 weights of 1 to n survivors.
 
     That row begins at ``values[starts[n]]``. A non-empty group is bad if its size has no start, or
-    a negative one. Without `starts`, all of `values` is the one row.
+    a negative one.
     """
 
     values: Tensor
-    starts: Tensor | None
+    starts: Tensor
 
 
 class RankOptions(NamedTuple):
@@ -76,7 +84,7 @@ class MomentOptions(NamedTuple):
 
 
 class GateOptions(NamedTuple):
-    """RLCPR's gate. A threshold is a float64 scalar, and replaces its quantile."""
+    """RLCPR's gate. A threshold replaces its quantile. It is float64, or int64 for lengths."""
 
     length_quantile: float
     range_quantile: float
@@ -100,11 +108,6 @@ def result_dtype(*inputs: Tensor | None) -> torch.dtype:
         if values is not None and values.dtype is torch.float64:
             return torch.float64
     return torch.float32
-
-
-def lacks_float64(values: Tensor) -> bool:
-    """True on devices without kernels of ours, some of which have no float64 at all."""
-    return values.device.type not in ("cpu", "cuda", "meta")
 
 
 def float64_device(values: Tensor) -> torch.device:

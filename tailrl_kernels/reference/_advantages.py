@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .._core import arguments as check
-from .._core import bad_values
+from .._core import bad_values, tables
 from .._core.bad_values import Domain
-from .._core.types import GroupIds, Layout, result_dtype
-from ._groups import Groups, exact, gaps, minus
+from .._core.tables import WeightFunction
+from .._core.types import GroupIds, Layout, WeightTable, float64_device, result_dtype
+from ._groups import Groups, exact, gaps, minus, naming
 
 
 def _groups(
@@ -25,9 +26,13 @@ def _from_lowest(rows: Tensor) -> Tensor:
     return minus(rows, rows.detach().amin(-1, keepdim=True))
 
 
-def _omega(rows: Tensor, weights: list[float], center: bool = False) -> Tensor:
+def _omega(rows: Tensor, weights: list[float] | Tensor, center: bool = False) -> Tensor:
+    """`weights` go from the lowest rank to the highest."""
     ascending, order = rows.sort(stable=True)
-    omega = (gaps(ascending) * torch.tensor(weights, dtype=torch.float64)).cumsum(-1)
+    c = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
+    if center:  # The first term is the same for all, and would only cost accuracy.
+        c = torch.cat([c[:1] * 0, c[1:]])
+    omega = (gaps(ascending) * c).cumsum(-1)
     if center:
         omega = omega - omega.mean(-1, keepdim=True)
     return omega.gather(-1, order.argsort())
@@ -53,8 +58,6 @@ def tailrl_advantage(
     def formula(rows: Tensor) -> Tensor:
         n = rows.shape[-1]
         weights = [0.0 if survivors / n < floor else 1 / survivors for survivors in range(n, 0, -1)]
-        if center:  # The first term is the same for all, and would only cost accuracy.
-            weights[0] = 0.0
         advantages = _omega(rows, weights, center)
         return advantages * n if scale_by_group_size else advantages
 
@@ -85,6 +88,64 @@ def pkpo_advantage(
 
     layout = (offsets, group_ids, mask, max_group_size)
     return _groups(rewards, layout, validate, k=k).per_rollout(formula, k)
+
+
+def with_table(
+    rewards: Tensor,
+    table: WeightTable,
+    *,
+    center: bool,
+    scale_by_group_size: bool,
+    validate: bool,
+    **layout: Any,
+) -> Tensor:
+    values, starts = table.values.cpu(), table.starts.tolist()
+
+    def formula(rows: Tensor) -> Tensor:
+        n = rows.shape[-1]
+        start = starts[n] if n < len(starts) else -1
+        weights = values[start : start + n].flip(0) if start >= 0 else [math.nan] * n
+        return _omega(rows, weights, center) * (n if scale_by_group_size else 1)
+
+    return _groups(rewards, tuple(layout[f] for f in Layout._fields), validate).per_rollout(formula)
+
+
+def rank_advantage(
+    rewards: Tensor,
+    weights: WeightFunction | Tensor,
+    *,
+    center: bool = True,
+    scale_by_group_size: bool = False,
+    table_sizes: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """omega(i) = sum over j <= i of gap(j) * weights(N - j + 1, N), less its mean."""
+    check.flag("center", center)
+    check.flag("scale_by_group_size", scale_by_group_size)
+    groups = _groups(rewards, (offsets, group_ids, mask, max_group_size), validate)
+    if isinstance(weights, Tensor):
+        values, sizes = check.weight_table(weights, table_sizes, rewards)
+    else:
+        function = check.weight_function(weights, table_sizes)
+        sizes = groups.sizes[groups.sizes > 0].unique().to(float64_device(rewards))
+        counts = [torch.arange(1, n + 1).to(sizes.device, torch.float64) for n in sizes.tolist()]
+        rows = [tables.evaluate(function, s, torch.full_like(s, len(s))) for s in counts]
+        values = torch.cat([sizes.new_empty(0, dtype=torch.float64), *rows])
+    if validate:
+        with naming(group_ids):
+            tables.check_rows(rewards, groups.layout, values.detach(), sizes)
+    return with_table(
+        rewards,
+        tables.index_rows(values, sizes, rewards.numel()),
+        center=center,
+        scale_by_group_size=scale_by_group_size,
+        validate=False,
+        **groups.layout._asdict(),
+    )
 
 
 def _deviations(rows: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +31,15 @@ def gaps(ascending: Tensor) -> Tensor:
     return minus(ascending, torch.nn.functional.pad(ascending, (1, 0))[..., :-1])
 
 
+@contextmanager
+def naming(group_ids: Any) -> Iterator[None]:
+    """Errors about a group name it by the caller's own id."""
+    try:
+        yield
+    except bad_values.GroupError as error:
+        raise error.in_terms_of(group_ids) from None
+
+
 class Groups:
     """The groups of a batch, after checking its layout and, if asked, its values."""
 
@@ -41,7 +51,8 @@ class Groups:
         self.values, self.domain = values, domains[0]
         self.layout = layout = check.layout(values, *arguments)
         if check.flag("validate", validate):
-            bad_values.check(layout, *domains, **size_rule)
+            with naming(arguments[1]):
+                bad_values.check(layout, *domains, **size_rule)
         self.is_broken = bad_values.layout_fault(layout, values.numel()) is not None
 
         if layout.group_ids is not None:

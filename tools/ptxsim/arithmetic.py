@@ -13,7 +13,7 @@ Array = np.ndarray
 TYPES: dict[str, np.dtype] = {
     "pred": np.dtype(bool),
     "bf16": np.dtype("u2"),  # NumPy has no such type, so these two are bits.
-    "bf16x2": np.dtype("u4"),
+    **dict.fromkeys(("bf16x2", "f16x2", "s16x2", "u16x2"), np.dtype("u4")),
     **{f"f{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)},
     **{
         f"{k}{8 * n}": np.dtype(f"{'i' if k == 's' else 'u'}{n}")
@@ -109,6 +109,8 @@ _INTEGER: _Table = {
     "abs": ("T", np.abs),
     "min": ("T T", np.minimum),
     "max": ("T T", np.maximum),
+    "min.relu": ("T T", lambda a, b: np.maximum(np.minimum(a, b), 0)),
+    "max.relu": ("T T", lambda a, b: np.maximum(np.maximum(a, b), 0)),
     "mul.lo": ("T T", np.multiply),
     "mul.hi": ("T T", _high_product),
     "mul.wide": ("T T", lambda a, b: _widened(a) * _widened(b)),
@@ -149,12 +151,22 @@ _FLOAT32: _Table = {
     "rcp.approx.ftz": ("T", _approximate(np.reciprocal, flush=True)),
     "rsqrt.approx.ftz": ("T", _approximate(lambda a: 1 / np.sqrt(a), flush=True)),
 }
+
+
+def _in_pairs(kind: str) -> _Table:
+    def paired(function: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda *words: function(*(w.copy().view(TYPES[kind]) for w in words)).view("u4")
+
+    return {name: ("T T", paired(_INTEGER[name][1])) for name in ("add", "min", "max")}
+
+
 _TABLES: dict[str, _Table] = {
     "f64": _FLOAT,
     "f32": _FLOAT32,
-    "f16": {},
+    "f16": {"abs": _INTEGER["abs"]},
     "bf16": {"abs": ("T", lambda a: a & 0x7FFF)},
-    "bf16x2": {"abs": ("T", lambda a: a & 0x7FFF7FFF)},
+    **{kind: {"abs": ("T", lambda a: a & 0x7FFF7FFF)} for kind in ("bf16x2", "f16x2")},
+    **{f"{kind}16x2": _in_pairs(f"{kind}16") for kind in "su"},
 }
 _ORDERED: dict[str, Callable[[Array, Array], Array]] = {
     "eq": np.equal,
@@ -226,7 +238,7 @@ def rule_for(opcode: str, suffixes: tuple[str, ...]) -> Rule:
         if modes[-1] in TYPES and (convert := _conversion(modes[:-1], modes[-1], kind)):
             return Rule((kind,), convert)
     elif opcode == "setp":
-        if len(modes) == 1 and modes[0] in _ORDERED | _OPPOSITE and kind != "bf16x2":
+        if len(modes) == 1 and modes[0] in _ORDERED | _OPPOSITE and "x2" not in kind:
             return Rule((kind, kind), _comparison(modes[0], kind))
     else:
         table = _TABLES.get(kind, _INTEGER)

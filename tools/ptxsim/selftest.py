@@ -77,6 +77,13 @@ def fused(x: tl.tensor, y: tl.tensor, z: tl.tensor, out: tl.tensor) -> None:
     tl.store(out + at, tl.fma(tl.load(x + at), tl.load(y + at), tl.load(z + at)))
 
 
+@triton.jit
+def divide(x: tl.tensor, out: tl.tensor) -> None:
+    at = tl.arange(0, 256)
+    values = tl.load(x + at)
+    tl.store(out + at, tl.maximum(values, 0) + values // 33)
+
+
 def run(kernel: Any, blocks: int, *arguments: Any, edit: Callable[[str], str] = str) -> Launch:
     with simulate(edit=edit) as launches:
         kernel[(blocks,)](*arguments)
@@ -125,6 +132,13 @@ def test_conversions_and_rounding() -> None:
     expect(fused, 1, [a, b, c], c)
 
 
+def test_integer_forms() -> None:
+    """Division by a constant takes the high half of a product, and int16 is done in pairs."""
+    for dtype in (torch.int16, torch.int32, torch.int64):
+        x = torch.randint(-(2**14), 2**14, (256,)).to(dtype) << 8 * dtype.itemsize - 16
+        expect(divide, 1, [x], x.clamp(min=0) + x.div(33, rounding_mode="trunc"))
+
+
 def test_counts() -> None:
     x = torch.randn(4096)
     dense = expect(copy, 2, [x], x[:1024], 1, 512).counts
@@ -164,6 +178,12 @@ def test_shared_memory() -> None:
     caught("shared: write after read", *scan, edit=lambda p: p.replace("ret;", late))
     partial = "mov.u32 %r0, %tid.x; setp.lt.s32 %p0, %r0, 32; @%p0 bar.sync 0; ret;"
     caught("only some threads", *scan, edit=lambda p: p.replace("ret;", partial))
+    # One warp skips ahead to a barrier that lies before the others' way to it, and must wait.
+    split = "mov.u32 %r0, %tid.x; setp.lt.s32 %p0, %r0, 32; bra $A;\n$B:\nbar.sync 0; ret;\n$A:\n"
+    meet = methodcaller("replace", "ret;", split + "@%p0 bra $B; mov.u32 %r0, 0; bra $B;")
+    assert run(*scan, edit=meet).counts.barriers == run(*scan).counts.barriers + 4
+    leave = methodcaller("replace", "ret;", split + "@%p0 bra $B; ret;")
+    caught("only some threads", *scan, edit=leave)
 
 
 def test_global_races() -> None:

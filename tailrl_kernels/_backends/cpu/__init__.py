@@ -1,6 +1,19 @@
 """The CPU back end: allocates results and hands addresses to the kernels in csrc/."""
 
+from ..composed import entropy_cdf, tail_probability
 from .advantages import best_of_k, broadcast, moments, rank
+from .arrays import group_by_id
 from .rlcpr import entropy_bins, retention, rlcpr
 
-__all__ = ["best_of_k", "broadcast", "entropy_bins", "moments", "rank", "retention", "rlcpr"]
+__all__ = [
+    "best_of_k",
+    "broadcast",
+    "entropy_bins",
+    "entropy_cdf",
+    "group_by_id",
+    "moments",
+    "rank",
+    "retention",
+    "rlcpr",
+    "tail_probability",
+]

@@ -1,15 +1,34 @@
 """Launches the advantage kernels."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._core.types import Binomial, Harmonic, Layout, MomentOptions, RankOptions, result_dtype
+from ..._core.types import (
+    Binomial,
+    Harmonic,
+    Layout,
+    MomentOptions,
+    RankOptions,
+    WeightTable,
+    result_dtype,
+)
 from . import extension
 from .arrays import Call, output
+
+_HARMONIC, _BINOMIAL, _TABLE = range(3)  # WeightKind in csrc/arguments.h.
+
+
+class _Weights(NamedTuple):
+    kind: int
+    floor: float = 0.0
+    ks: Sequence[int] = ()
+    values: int = 0  # The addresses of a table.
+    starts: int = 0
+    size: int = 0
 
 
 def _per_rollout(
@@ -29,11 +48,16 @@ def _per_rollout(
 def rank(
     rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
 ) -> tuple[Tensor, bool]:
-    weights, center, scale = options
-    ks = [weights.k] if isinstance(weights, Binomial) else []
-    floor = weights.floor if isinstance(weights, Harmonic) else 0.0
-    kernel = extension.kernels.rank
-    return _per_rollout(kernel, rewards, grad, layout, ks, floor, center, scale, False)
+    weights: _Weights
+    match options.weights:
+        case Harmonic(floor):
+            weights = _Weights(_HARMONIC, floor)
+        case Binomial(k):
+            weights = _Weights(_BINOMIAL, ks=[k])
+        case WeightTable(values, starts):
+            weights = _Weights(_TABLE, 0.0, [], values.data_ptr(), starts.data_ptr(), len(starts))
+    flags = options.center, options.scale_by_group_size, False
+    return _per_rollout(extension.kernels.rank, rewards, grad, layout, weights, *flags)
 
 
 def moments(
@@ -42,7 +66,7 @@ def moments(
     return _per_rollout(extension.kernels.moments, rewards, grad, layout, *options)
 
 
-def best_of_k(rewards: Tensor, layout: Layout, ks: list[int]) -> tuple[Tensor, bool]:
+def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, bool]:
     call = Call()
     groups = call.groups(rewards, layout)
     count = len(call.bounds(layout)[0]) - 1 if groups is None else groups[1]
@@ -50,7 +74,7 @@ def best_of_k(rewards: Tensor, layout: Layout, ks: list[int]) -> tuple[Tensor, b
     result = rewards.new_empty(shape, dtype=result_dtype(rewards))
     if groups is None:
         return result.fill_(math.nan), True
-    options = ks, 0.0, False, False, True
+    options = _Weights(_BINOMIAL, ks=ks), False, False, True
     return result, extension.kernels.rank(
         call.array(rewards), None, groups, *options, output(result), torch.get_num_threads()
     )

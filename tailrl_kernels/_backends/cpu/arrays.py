@@ -27,6 +27,15 @@ def output(result: Tensor) -> tuple[int, int, bool]:
     return result.data_ptr(), result.numel(), result.dtype is torch.float64
 
 
+def group_by_id(group_ids: Tensor) -> tuple[Tensor, Tensor]:
+    ids = group_ids.contiguous()
+    order, offsets = ids.new_empty(len(ids)), ids.new_empty(len(ids) + 1)
+    count = native.group_by_id(
+        ids.data_ptr(), len(ids), order.data_ptr(), offsets.data_ptr(), torch.get_num_threads()
+    )
+    return order, offsets[: count + 1]
+
+
 class Call:
     """The arguments of a call. It keeps alive every temporary whose address it gives out."""
 
@@ -65,10 +74,6 @@ class Call:
             self._held.append(layout.offsets.contiguous())
             return self._held[-1], 0
         assert layout.group_ids is not None
-        ids = layout.group_ids.contiguous()
-        order, offsets = ids.new_empty(len(ids)), ids.new_empty(len(ids) + 1)
+        order, offsets = group_by_id(layout.group_ids)
         self._held += order, offsets
-        count = native.group_by_id(
-            ids.data_ptr(), len(ids), order.data_ptr(), offsets.data_ptr(), torch.get_num_threads()
-        )
-        return offsets[: count + 1], order.data_ptr()
+        return offsets, order.data_ptr()

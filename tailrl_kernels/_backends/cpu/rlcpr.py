@@ -6,19 +6,20 @@ key, and a float's key is its float64 bits.
 
 import math
 import struct
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._core.limits import LARGEST_FLOAT64, LARGEST_INT64
 from ..._core.quantiles import as_typed, counts_below
 from ..._core.types import GateOptions, Layout, RLCPRResult, result_dtype
 from . import extension
 from .arrays import Call, output
 
 _NO_KEY = -1
-_LARGEST_KEY = 2**63 - 1
 _NO_OUTPUT = (0, 0, False)
 
 
@@ -46,7 +47,9 @@ def _quantile(
 def _longest_key_within(threshold: float, floats: bool) -> int:
     if threshold < 0:
         return _NO_KEY
-    return _key(threshold) if floats else min(math.floor(threshold), _LARGEST_KEY)
+    if floats:  # An integer threshold may round up.
+        return _key(threshold) - (float(threshold) > threshold)
+    return min(math.floor(threshold), LARGEST_INT64)
 
 
 def _spoilt(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCPRResult, bool]:
@@ -78,7 +81,7 @@ def rlcpr(
         posterior_array, length_array, groups, extremes.data_ptr(), output(rewards)[2], threads
     )
     given = [t.item() for t in (length_threshold, range_threshold) if t is not None]
-    if (bad and len(given) < 2) or not all(abs(t) <= 1e300 for t in given):
+    if (bad and len(given) < 2) or not all(abs(t) <= LARGEST_FLOAT64 for t in given):
         return _spoilt(rewards, gated, layout.mask)
 
     floats = lengths.is_floating_point()
@@ -107,7 +110,7 @@ def rlcpr(
 
 
 def _find_edges(
-    call: Call, entropies: Tensor, quantiles: list[float]
+    call: Call, entropies: Tensor, quantiles: Sequence[float]
 ) -> tuple[Any, int, list[int]] | None:
     """The opening arguments of the bin kernel, or None if an entropy is bad.
 
@@ -122,7 +125,7 @@ def _find_edges(
     return array, size, [_NO_KEY] * (len(quantiles) - len(ranks)) + keys
 
 
-def entropy_bins(entropies: Tensor, quantiles: list[float]) -> tuple[Tensor, bool]:
+def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, bool]:
     bins, call = entropies.new_empty(entropies.shape, dtype=torch.int64), Call()
     edges = _find_edges(call, entropies, quantiles)
     if edges is None:
@@ -132,7 +135,7 @@ def entropy_bins(entropies: Tensor, quantiles: list[float]) -> tuple[Tensor, boo
 
 
 def retention(
-    entropies: Tensor, quantiles: list[float], filter_rates: list[float]
+    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
 ) -> tuple[Tensor, bool]:
     result, call = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies)), Call()
     edges = _find_edges(call, entropies, quantiles)

@@ -1,9 +1,22 @@
 """The GPU back end. No launcher waits for the device, except to size a result per distinct id."""
 
+from ..._core.flat import group_by_id
+from ..composed import entropy_cdf, tail_probability
 from .entropy import entropy_bins, retention
 from .moments import moments
 from .rank import best_of_k, rank
 from .rlcpr import rlcpr
 from .tokens import broadcast
 
-__all__ = ["best_of_k", "broadcast", "entropy_bins", "moments", "rank", "retention", "rlcpr"]
+__all__ = [
+    "best_of_k",
+    "broadcast",
+    "entropy_bins",
+    "entropy_cdf",
+    "group_by_id",
+    "moments",
+    "rank",
+    "retention",
+    "rlcpr",
+    "tail_probability",
+]

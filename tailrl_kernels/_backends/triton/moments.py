@@ -77,7 +77,11 @@ def _visit(
     IS_WIDE: tl.constexpr = far.dtype == tl.float64
 
     # A bad reward counts as the lowest. float64 needs a unit, in which squares cannot overflow.
-    count, lowest, highest = tl.zeros_like(size), tl.full(size.shape, far, far.dtype), zero - 1e305
+    count, lowest, highest = (
+        tl.zeros_like(size),
+        tl.full(size.shape, far, far.dtype),
+        zero - beyond(tl.float64),
+    )
     first = origin
     while first < end:
         slots, x, _incoming = _read(batch, job, start, size, first, BOUND, held)

@@ -87,7 +87,7 @@ def store_registers(address: tl.tensor, x: tl.tuple) -> None:
 
 @triton.jit
 def load_global(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """float64, or 0. Unlike tl.load, it leaves each element with the thread that has its address."""
+    """float64, or 0. Unlike tl.load, it leaves elements in the threads that have them."""
     text: tl.constexpr = _guarded("ld.global.f64 $0, [$2]", "$3")
     return _run(text, "=d,0,l,r", (tl.zeros(live.shape, tl.float64), pointer, live.to(tl.int32)))
 
@@ -197,9 +197,8 @@ def _descent(size: int) -> str:
     lines = []
     for step in (size >> level for level in range(1, size.bit_length())):
         probe, stride = (4 * (places + places // 32) for places in (step - 1, step))
-        lines.append(
-            f"ld.shared.f32 t, [$0+{probe}]; setp.lt.f32 p, t, $2; @p mad.lo.s32 $0, $3, {stride}, $0;"
-        )
+        lines.append(f"ld.shared.f32 t, [$0+{probe}]; setp.lt.f32 p, t, $2;")
+        lines.append(f"@p mad.lo.s32 $0, $3, {stride}, $0;")
     return "\n".join(["{ .reg .pred p; .reg .f32 t; mov.b32 $0, $1;", *lines, "}"])
 
 

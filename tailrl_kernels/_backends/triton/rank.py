@@ -33,22 +33,19 @@ _PASSES_WITHOUT_A_BOUND = 3
 _NO_JOB = RankJob(None, None, None, 0, None, None, 0, None, 0, 0, 0.0, 0, 0, None, None)
 
 
-def _with_table(job: RankJob, table: WeightTable) -> RankJob:
-    values, starts = map(flat, table)
+def _with_table(job: RankJob, values: Tensor, starts: Tensor | None) -> RankJob:
     size = len(values if starts is None else starts)
     return job._replace(table=values, starts=starts, table_size=size, WEIGHTS=TABLE)
 
 
-def _binomial_table(schedule: Schedule, k: int) -> WeightTable:
+def _binomial_table(schedule: Schedule, k: int) -> tuple[Tensor, Tensor | None]:
     """Rows for all the sizes of group that may be in a tile: at most 4 MiB."""
     ledger, size = schedule.batch.ledger, min(schedule.largest, WIDEST.value)
-    if schedule.is_dense and schedule.batch.mask is None:
-        table, rows = WeightTable(ledger.new_empty(size, dtype=torch.float64), None), 1
-    else:
-        values = ledger.new_empty(size * (size + 1) // 2, dtype=torch.float64)
-        table, rows = WeightTable(values, ledger.new_empty(size + 1)), size + 1
-    tabulate_binomial.launch(rows, *table, size, k)
-    return table
+    has_one_size = schedule.is_dense and schedule.batch.mask is None
+    values = ledger.new_empty(size if has_one_size else size * (size + 1) // 2, dtype=torch.float64)
+    starts = None if has_one_size else ledger.new_empty(size + 1)
+    tabulate_binomial.launch(1 if has_one_size else size + 1, values, starts, size, k)
+    return values, starts
 
 
 def _run_tiles(schedule: Schedule, job: RankJob) -> bool:
@@ -59,7 +56,7 @@ def _run_tiles(schedule: Schedule, job: RankJob) -> bool:
     tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL
     schedule.launch(
         rank_search.rank_by_search,
-        _with_table(job, _binomial_table(schedule, job.k)) if tabulates else job,
+        _with_table(job, *_binomial_table(schedule, job.k)) if tabulates else job,
         bounds=rank_search.DENSE_BOUNDS if schedule.is_dense else _TILE_BOUNDS,
         tile=partial(rank_search.groups_per_tile, schedule.is_dense),
         threads=rank_search.program_threads(schedule.is_dense),
@@ -122,8 +119,8 @@ def rank(
             job = job._replace(floor=floor, WEIGHTS=FLOORED if floor > 0 else HARMONIC)
         case Binomial(k):
             job = job._replace(k=k, WEIGHTS=BINOMIAL)
-        case table:
-            job = _with_table(job, table)
+        case WeightTable(values, starts):
+            job = _with_table(job, values, starts)
     return _run(Schedule(rewards, layout), job)
 
 

@@ -234,8 +234,8 @@ def _rank_rows(
         while column < job.k_count:
             k = tl.minimum(tl.load(job.ks + column), WIDTH).to(tl.int32)
             best = within(_best_of(k, own, lane, n, DEPTH, LANES), lowest, highest)
-            at = group * job.k_count + column
-            tl.store(job.results + at, tl.where(bad, float("nan"), best), live & (lane == 0))
+            result = job.results + group * job.k_count + column
+            tl.store(result, tl.where(bad, float("nan"), best), live & (lane == 0))
             column += 1
     else:
         if job.WEIGHTS == TABLE:

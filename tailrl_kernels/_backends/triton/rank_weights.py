@@ -30,7 +30,7 @@ class RankJob(NamedTuple):
     grad: tl.tensor
     results: tl.tensor
     result_size: Int64
-    table: tl.tensor  # With `starts`, a WeightTable.
+    table: tl.tensor  # With `starts`, a WeightTable. Without, the one row.
     starts: tl.tensor
     table_size: Int64  # The length of `starts`, or else of the one row.
     ks: tl.tensor

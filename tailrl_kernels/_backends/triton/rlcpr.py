@@ -133,13 +133,17 @@ def survey_groups(
 
 @triton.jit
 def _exceeds(length: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """length > threshold, without rounding an integer length."""
-    if length.dtype == tl.int64:
+    """length > threshold, without rounding an integer on either side."""
+    if length.dtype == threshold.dtype:
+        return length > threshold
+    elif length.dtype == tl.int64:
         whole = tl.floor(tl.minimum(tl.maximum(threshold, -1.0), 2.0**63))
         fits = whole < 2.0**63
         return length > tl.where(fits, tl.where(fits, whole, 0).to(tl.int64), INT64_MAX)
     else:
-        return length > threshold
+        whole = tl.minimum(tl.maximum(tl.ceil(length), 0.0), 2.0**63)
+        fits = whole < 2.0**63
+        return tl.where(fits, tl.where(fits, whole, 0).to(tl.int64) > threshold, True)
 
 
 @triton.jit
@@ -203,9 +207,10 @@ def _penalize_rows(
 
 @triton.jit
 def _threshold(given: tl.tensor, counters: tl.tensor) -> tl.tensor:
-    return (
-        tl.load(counters + VALUE).to(tl.float64, bitcast=True) if given is None else tl.load(given)
-    )
+    if given is None:
+        return tl.load(counters + VALUE).to(tl.float64, bitcast=True)
+    else:
+        return tl.load(given).to(tl.float64)
 
 
 @kernel

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.flat import count_groups, sort_ids
+from ..._core.flat import count_groups, offsets_of, sort_ids
 from ..._core.types import Layout
 from .launch import Int64, flat, kernel
 from .tiles import load_by_thread
@@ -212,8 +212,7 @@ class Schedule:
         ledger = values.new_zeros(LEDGER_SIZE + extra_counters, dtype=torch.int64)
         if layout.group_ids is not None:
             order, numbers = sort_ids(layout.group_ids)
-            room = count_groups(numbers) if per_group else rollouts
-            offsets = torch.searchsorted(numbers, torch.arange(room + 1, device=values.device))
+            offsets = offsets_of(numbers, count_groups(numbers) if per_group else rollouts)
         if offsets is None:
             groups, self.bound = math.prod(values.shape[:-1]), values.shape[-1]
             if self.bound > LARGEST_GROUP:

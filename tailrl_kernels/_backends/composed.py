@@ -1,15 +1,13 @@
-"""tail_probability in PyTorch ops: bucket the rewards by threshold, and count in integers."""
+"""What the CPU and the GPU back ends both compose of PyTorch ops."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .. import _backends
 from .._core.bad_values import Domain
 from .._core.flat import count_groups, sort_ids
 from .._core.types import Flag, Layout, result_dtype
-from . import reference
 
 
 def _group_numbers(rewards: Tensor, layout: Layout) -> tuple[Tensor, int, Tensor]:
@@ -43,9 +41,8 @@ def _thresholds_below(rewards: Tensor, ascending: Tensor) -> Tensor:
     return torch.searchsorted(ascending.long(), rewards.long())
 
 
-def tail_probability(rewards: Tensor, thresholds: Tensor, layout: Layout) -> tuple[Tensor, Flag]:
-    if _backends.name_for(rewards.device.type) == "reference":
-        return reference.tail_probability(rewards, thresholds, layout)
+def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, Flag]:
+    """Buckets the rewards by threshold, and counts in integers."""
     numbers, groups, bad_layout = _group_numbers(rewards, layout)
     ascending, order = thresholds.sort()
     width = len(order)
@@ -71,3 +68,10 @@ def tail_probability(rewards: Tensor, thresholds: Tensor, layout: Layout) -> tup
     shares.masked_fill_(bad_groups[:, None] | bad_columns, math.nan)
     shares = shares.to(result_dtype(rewards)).view(*layout.result_shape(rewards, groups), width)
     return shares, bad_layout | bad_groups.any() | bad_columns.any()
+
+
+def entropy_cdf(entropies: Tensor) -> tuple[Tensor, Flag]:
+    dtype, bad = result_dtype(entropies), Domain("entropies", entropies, 0).violations().any()
+    ascending, order = entropies.to(dtype if entropies.is_floating_point() else torch.int64).sort()
+    shares = torch.searchsorted(ascending, ascending).double() / len(entropies)
+    return shares.scatter(0, order, shares).to(dtype).masked_fill(bad, math.nan), bad

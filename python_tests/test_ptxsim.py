@@ -1,0 +1,16 @@
+"""The executor's self-test, and the checks that are built on it."""
+
+from bench.traffic import COUNTS, regressions
+
+from .processes import python
+
+
+def test_ptxsim_passes_its_self_test():
+    assert python("-m", "tools.ptxsim.selftest").stdout.count("ok test_") == 8
+
+
+def test_ptxsim_counts_may_get_a_tenth_worse():
+    before = {"case": dict.fromkeys(COUNTS, 1.0)}
+    assert regressions({"case": dict.fromkeys(COUNTS, 1.09)}, before) == []
+    worse = {"case": before["case"] | {"store sectors": 1.12}}
+    assert regressions(worse, before) == ["case: store sectors went from 1.0 to 1.12"]

@@ -1,0 +1,69 @@
+"""The one list of estimators, and the ways to name one of your own."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor
+
+from . import advantages
+from .rank import rank_advantage
+
+Estimator = Callable[..., Tensor]
+
+ESTIMATORS: Mapping[str, Estimator] = MappingProxyType(
+    {
+        "tailrl": advantages.tailrl_advantage,
+        "pkpo": advantages.pkpo_advantage,
+        "maxrl": advantages.maxrl_advantage,
+        "grpo": advantages.grpo_advantage,
+        "rloo": advantages.rloo_advantage,
+        "reinforce": advantages.reinforce_advantage,
+    }
+)
+
+
+def _import(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"estimator {path!r} could not be imported: {error}") from error
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def resolve(estimator: str | Callable[..., Tensor]) -> Estimator:
+    """A function ``(rewards, *, group_ids, mask, ...)``, from a name, an import path or a callable.
+
+    A callable that needs two positional arguments and takes no `group_ids` by name is a weight
+    function for `rank_advantage`.
+    """
+    if isinstance(estimator, str):
+        if estimator in ESTIMATORS:
+            return ESTIMATORS[estimator]
+        if "." not in estimator and ":" not in estimator:
+            raise ValueError(
+                f"estimator must be one of {', '.join(ESTIMATORS)}, an import path or a callable, "
+                f"got {estimator!r}"
+            )
+        estimator = _import(estimator)
+    if not callable(estimator):
+        raise TypeError(f"estimator must be a name or a callable, got {type(estimator).__name__}")
+    parameters = inspect.signature(estimator).parameters
+    needed = [
+        p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty
+    ]
+    if len(needed) == 2 and "group_ids" not in parameters:
+        return partial(rank_advantage, weights=estimator)
+    if not (takes(estimator, "group_ids") and takes(estimator, "mask")):
+        raise TypeError(
+            "estimator must be a function weights(survivors, n), or an advantage function that "
+            f"takes group_ids and mask, got one with the signature {inspect.signature(estimator)}"
+        )
+    return estimator

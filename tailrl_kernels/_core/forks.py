@@ -1,0 +1,48 @@
+"""OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+
+That holds for PyTorch's ops as for the kernels. So in a forked child, calls run on one thread.
+"""
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import torch
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat.
+
+
+def _was_forked_before_import() -> bool:
+    stat = Path("/proc/self/stat")
+    if not stat.exists():
+        return False
+    return bool(int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+_is_forked = _was_forked_before_import()
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def on_one_thread(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """In a forked child, that is. Its setting is put back afterwards."""
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+        if not _is_forked or (threads := torch.get_num_threads()) == 1:
+            return function(*arguments, **named)
+        torch.set_num_threads(1)
+        try:
+            return function(*arguments, **named)
+        finally:
+            torch.set_num_threads(threads)
+
+    return call

@@ -1,0 +1,128 @@
+"""Tables of rank weights: a row per size of group, with the weights of 1 to n survivors.
+
+Distinct sizes add up to at most the batch, so a table is linear in it. Off the CPU nothing here
+waits for the device; lists of sizes then have a fixed length, and are padded with zeros.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .bad_values import Domain, first_of, group_error, sizes_of_groups
+from .flat import kept_sizes
+from .limits import LARGEST_FLOAT32
+from .types import Layout, WeightTable
+
+WeightFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+def _most_distinct(rollouts: Any) -> Any:
+    """At least sqrt(2 * rollouts), in arithmetic that torch.compile can do on a symbolic size."""
+    return rollouts // 1024 + 1024
+
+
+def fake_distinct_sizes(rewards: Tensor) -> Tensor:
+    on_cpu = rewards.device.type == "cpu"
+    count = (
+        torch.library.get_ctx().new_dynamic_size() if on_cpu else _most_distinct(rewards.numel())
+    )
+    return rewards.new_empty(count, dtype=torch.int64)
+
+
+def distinct_without_waiting(sizes: Tensor, largest: int, room: int) -> Tensor:
+    present = sizes.new_zeros(largest + 1, dtype=torch.bool)
+    present.index_fill_(0, sizes.clamp(0, largest), True)
+    numbers = torch.arange(1, room + 1, device=sizes.device)
+    found = torch.searchsorted(present[1:].cumsum(0), numbers)
+    return torch.where(found < largest, found + 1, 0)
+
+
+def distinct_sizes(
+    rewards: Tensor, layout: Layout, group_by_id: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> Tensor:
+    sizes = kept_sizes(rewards, layout, group_by_id).reshape(-1)
+    largest = layout.largest_size(rewards)
+    if sizes.is_cpu:
+        return torch.bincount(sizes.clamp(0, largest), minlength=1)[1:].nonzero()[:, 0] + 1
+    return distinct_without_waiting(sizes, largest, _most_distinct(rewards.numel()))
+
+
+def join_sizes(lists: list[Tensor]) -> Tensor:
+    """The sizes of several batches. Their sum is no longer bounded by one batch, so this waits."""
+    return lists[0] if len(lists) == 1 else torch.cat(lists).unique()
+
+
+def entries(sizes: Tensor, room: Any) -> tuple[Tensor, Tensor]:
+    """The survivors and the n of each entry of a table, in float64. Spare ones repeat the first."""
+    ends = pad(sizes.cumsum(0), (1, 0))
+    entry = torch.arange(room, device=sizes.device)
+    entry = torch.where(entry < ends[-1], entry, 0)
+    row = torch.searchsorted(ends, entry, right=True) - 1
+    return (entry - ends[row] + 1).double(), pad(sizes, (0, 1), value=1)[row].double()
+
+
+def evaluate(weights: WeightFunction, survivors: Tensor, n: Tensor) -> Tensor:
+    """Never cached: a function may change from call to call, as a schedule does."""
+    table = weights(survivors, n)
+    if isinstance(table, int | float):
+        return torch.ones_like(survivors) * table
+    if not isinstance(table, Tensor) or table.is_complex():
+        kind = table.dtype if isinstance(table, Tensor) else type(table).__name__
+        raise TypeError(f"weights(survivors, n) must return a real tensor, got {kind}")
+    if table.dim() > 0 and table.shape != survivors.shape:
+        raise ValueError(
+            f"weights(survivors, n) must return the shape of its arguments, "
+            f"{tuple(survivors.shape)}, got {tuple(table.shape)}"
+        )
+    return table.to(survivors).expand(survivors.shape)
+
+
+def _domain(weights: Tensor) -> Domain:
+    return Domain("weights", weights, -LARGEST_FLOAT32, LARGEST_FLOAT32)
+
+
+def _rows(weights: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's size and end."""
+    sizes = weights.new_full((1,), len(weights), dtype=torch.int64) if sizes is None else sizes
+    sizes = sizes.clamp(0, len(weights) + 1)
+    return sizes, sizes.cumsum(0)
+
+
+def index_rows(weights: Tensor, sizes: Tensor | None, largest: int) -> WeightTable:
+    """A row that is cut short or has a bad weight is left out, so only its own groups are bad."""
+    weights, largest = weights.double().contiguous(), min(largest, len(weights))
+    sizes, ends = _rows(weights, sizes)
+    bad_before = pad(_domain(weights).violations().cumsum(0), (1, 1), value=0)
+    bad_before[-1:].fill_(-1)
+    begins = ends - sizes
+    is_whole = (
+        bad_before[ends.clamp(max=len(weights) + 1)] == bad_before[begins.clamp(max=len(weights))]
+    )
+    starts = ends.new_full((largest + 2,), -1)
+    starts.scatter_reduce_(
+        0, sizes.clamp(max=largest + 1), torch.where(is_whole, begins, -1), "amax"
+    )
+    return WeightTable(weights, starts[:-1])
+
+
+def check_rows(rewards: Tensor, layout: Layout, weights: Tensor, sizes: Tensor | None) -> None:
+    """Raises for the first group whose size has no row, or a bad one."""
+    starts = pad(index_rows(weights, sizes, rewards.numel()).starts, (0, 1), value=-1)
+    found = sizes_of_groups(rewards, layout)
+    if not (lacking := (found > 0) & (starts[found.clamp(max=len(starts) - 1)] < 0)).any():
+        return
+    group = first_of(lacking)
+    n = int(found[group])
+    for size, end in zip(*(x.tolist() for x in _rows(weights, sizes)), strict=True):
+        if size == n and end <= len(weights):
+            row = weights[end - n : end].double()
+            survivors = n - int(_domain(row).violations().flip(0).int().argmax())
+            raise ValueError(
+                f"weights has a bad value for groups of size {n} at rank {n - survivors + 1} "
+                f"({survivors} survivor(s)): {row[survivors - 1].item()}; "
+                f"expected a finite number of magnitude at most {LARGEST_FLOAT32:g}"
+            )
+    raise group_error(layout, group, "weights has no row for the size of ", f", which is {n}")

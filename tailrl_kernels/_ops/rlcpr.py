@@ -1,0 +1,71 @@
+"""RLCPR's ops: the gate, and the functions of entropies."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backends import backend_for
+from .._core.bad_values import NOTHING_RETAINED, Domain, check_domain, explain, rlcpr_domains
+from .._core.types import GateOptions, Layout, result_dtype
+from . import fakes
+from .library import constant_op
+
+
+def _fake_gate(
+    posteriors: Tensor, _: Layout, lengths: Tensor, base: Tensor | None, *__: Any
+) -> Any:
+    return (
+        posteriors.new_empty(posteriors.shape, dtype=result_dtype(posteriors, base)),
+        posteriors.new_empty(posteriors.shape, dtype=torch.bool),
+        posteriors.new_empty((), dtype=torch.float64),
+        posteriors.new_empty((), dtype=torch.float64),
+    )
+
+
+@constant_op(_fake_gate)
+def gate(
+    posteriors: Tensor,
+    layout: Layout,
+    lengths: Tensor,
+    base_rewards: Tensor | None,
+    length_quantile: float,
+    range_quantile: float,
+    strength: float,
+    length_threshold: Tensor | None,
+    range_threshold: Tensor | None,
+    validate: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    thresholds = length_threshold, range_threshold
+    options = GateOptions(length_quantile, range_quantile, strength, *thresholds)
+    result, bad = backend_for(posteriors).rlcpr(posteriors, lengths, base_rewards, layout, options)
+    if validate and bad:
+        explain(layout, *rlcpr_domains(posteriors, lengths, base_rewards, *thresholds))
+    return result
+
+
+@constant_op(fakes.per_value)
+def entropy_cdf(entropies: Tensor, validate: bool) -> Tensor:
+    result, bad = backend_for(entropies).entropy_cdf(entropies)
+    if validate and bad:
+        explain(Layout(), Domain("entropies", entropies, 0))
+    return result
+
+
+@constant_op(lambda entropies, *_: entropies.new_empty(entropies.shape, dtype=torch.int64))
+def entropy_bins(entropies: Tensor, quantiles: list[float], validate: bool) -> Tensor:
+    result, bad = backend_for(entropies).entropy_bins(entropies, quantiles)
+    if validate and bad:
+        explain(Layout(), Domain("entropies", entropies, 0))
+    return result
+
+
+@constant_op(fakes.per_value)
+def retention(
+    entropies: Tensor, quantiles: list[float], filter_rates: list[float], validate: bool
+) -> Tensor:
+    result, bad = backend_for(entropies).retention(entropies, quantiles, filter_rates)
+    if validate and bad:
+        check_domain(Domain("entropies", entropies, 0))
+        raise ValueError(NOTHING_RETAINED)
+    return result
