@@ -97,12 +97,12 @@ rehearse-gpu-check: .venv/installed
 	.venv-demo/bin/pip install -q -e '.[examples]'
 	touch $@
 
-.venv/dependencies: python_tests/integrations/requirements.txt
+.venv/dependencies: python_tests/integrations/requirements.txt python_tests/integrations/trainers.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --upgrade pip $(BUILD_TOOLS)
 	$(BIN)/pip install -q $(TORCH)
 	$(BIN)/pip install -q triton -r $<
-	$(BIN)/pip install -q --no-deps verl==0.9.1
+	$(BIN)/pip install -q --no-deps -r python_tests/integrations/trainers.txt
 	touch $@
 
 .venv/installed: .venv/dependencies $(SOURCES)

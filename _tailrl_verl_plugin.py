@@ -1,8 +1,8 @@
 """The entry point that verl loads in every process.
 
 verl hides an exception from a plug-in, which would turn a broken install into an unknown estimator.
-So this module lies outside the package and imports it only when an estimator is called. It also
-imports nothing of verl: it waits for verl to load the two modules that it extends.
+So this module lies outside the package and imports it only when a setting asks for it. It also
+imports nothing of verl: it waits for verl to load the modules that it extends.
 """
 
 import importlib
@@ -10,26 +10,32 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-_MULTI_ROW = "compute_advantage_for_multi_trajectories"
+# The estimators of tailrl_kernels.ESTIMATORS that verl lacks. A test holds the two together.
+_NEW_TO_VERL = ("tailrl", "pkpo", "maxrl", "reinforce")
+_RLCPR_SETTINGS = ("rlcpr", "rlcpr_posterior", "rlcpr_sampler", "rlcpr_reward_weight")
 _registered: set[str] = set()
 _moved_hooks: list[str] = []
+_is_computing: ContextVar[bool] = ContextVar("is_computing", default=False)
 
 
-def _adapter(name: str) -> ModuleType:
-    if _moved_hooks:
-        raise RuntimeError(f"adv_estimator={name} needs {_moved_hooks[0]}, which this verl lacks")
+def _adapter(name: str, module: str = "verl") -> ModuleType:
     try:
-        return importlib.import_module("tailrl_kernels.integrations.verl")
+        adapter = importlib.import_module(f"tailrl_kernels.integrations.{module}")
     except Exception as error:
         raise ImportError(
             f"adv_estimator={name} comes from tailrl_kernels, which failed to import: {error}"
         ) from error
+    if _moved_hooks:
+        versions = importlib.import_module("tailrl_kernels.integrations._versions")
+        raise versions.unsupported("verl", f"it lacks {_moved_hooks[0]}")
+    return adapter
 
 
 def _estimate(name: str, *arguments: Any, **keywords: Any) -> Any:
@@ -37,7 +43,7 @@ def _estimate(name: str, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _register_estimators(core_algos: ModuleType) -> None:
-    for name in ("tailrl", "pkpo", "maxrl"):
+    for name in _NEW_TO_VERL:
         if name in core_algos.ADV_ESTIMATOR_REGISTRY:
             warnings.warn(f"verl has its own {name}; tailrl_kernels leaves it alone", stacklevel=1)
         else:
@@ -45,29 +51,85 @@ def _register_estimators(core_algos: ModuleType) -> None:
             _registered.add(name)
 
 
-def _count_rollouts_once(utils: ModuleType) -> None:
-    """verl counts a rollout of several rows once only for GRPO, and tells no estimator the rows."""
-    original = getattr(utils, _MULTI_ROW, None)
+def _claim(estimator: Any, algorithm: Any) -> tuple[str, bool, bool]:
+    """The estimator's name, whether it is ours or an import path, and whether we are needed."""
+    name = str(getattr(estimator, "value", estimator))
+    known = sys.modules["verl.trainer.ppo.core_algos"].ADV_ESTIMATOR_REGISTRY
+    is_ours = name in _registered or (name not in known and ("." in name or ":" in name))
+    settings = [algorithm.get(key, None) for key in _RLCPR_SETTINGS if algorithm is not None]
+    return name, is_ours, is_ours or any(x is not None and x is not False for x in settings)
+
+
+def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name, None)
     if original is None:
-        _moved_hooks.append(f"{utils.__name__}.{_MULTI_ROW}")
+        _moved_hooks.append(f"{owner.__name__}.{name}")
         return
+    wrapper = wraps(original)(wrap(original))
+    setattr(owner, name, wrapper)
+    # A module that verl imported before its plug-ins may have bound the function by name.
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and module.__dict__.get(name) is original:
+            setattr(module, name, wrapper)
 
-    @wraps(original)
-    def compute(data: Any, batch_keys: Any, adv_estimator: Any, *rest: Any, **keywords: Any) -> Any:
-        if adv_estimator not in _registered:
-            return original(data, batch_keys, adv_estimator, *rest, **keywords)
-        call = inspect.signature(original).bind(data, batch_keys, adv_estimator, *rest, **keywords)
-        config = call.arguments.get("config")
-        return _adapter(adv_estimator)._for_multi_row_rollouts(
-            adv_estimator, data, batch_keys, config
-        )
 
-    setattr(utils, _MULTI_ROW, compute)
+def _computing(original: Any) -> Any:
+    """verl tells an estimator neither a rollout's rows nor the group size, and keeps GRPO apart."""
+
+    def compute(*arguments: Any, **keywords: Any) -> Any:
+        call = inspect.signature(original).bind(*arguments, **keywords).arguments
+        name, is_ours, is_needed = _claim(call["adv_estimator"], call.get("config"))
+        as_before = partial(original, *arguments, **keywords)
+        if not is_needed or _is_computing.get():  # One of the two functions calls the other.
+            return as_before()
+        token = _is_computing.set(True)
+        try:
+            return _adapter(name, "_verl.batch").compute(name, is_ours, call, as_before)
+        finally:
+            _is_computing.reset(token)
+
+    return compute
+
+
+def _extend_trainer(trainer_base: ModuleType) -> None:
+    def hook(method: str, around: Callable[..., Any]) -> None:
+        def wrap(original: Any) -> Any:
+            def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+                algorithm = self.config.algorithm
+                name, is_ours, is_needed = _claim(algorithm.adv_estimator, algorithm)
+                as_before = partial(original, self, *arguments, **keywords)
+                if not is_needed:
+                    return as_before()
+                hooks = _adapter(name, "_verl.trainer")
+                return around(
+                    hooks, self, name if is_ours else None, as_before, *arguments, **keywords
+                )
+
+            return call
+
+        _replace(trainer_base.PPOTrainer, method, wrap)
+
+    def load_data(hooks: Any, trainer: Any, name: str | None, as_before: Any) -> None:
+        hooks.check_settings(trainer, name)
+        as_before()
+        hooks.use_retention_sampler(trainer)
+
+    def compute_advantage(
+        hooks: Any, trainer: Any, _: Any, as_before: Any, batch: Any, metrics: Any
+    ) -> Any:
+        return hooks.around_advantages(trainer, batch, metrics, as_before)
+
+    hook("_init_dataloader", load_data)
+    hook("_compute_advantage", compute_advantage)
 
 
 _EXTENSIONS: dict[str, Callable[[ModuleType], None]] = {
     "verl.trainer.ppo.core_algos": _register_estimators,
-    "verl.trainer.ppo.v1.utils": _count_rollouts_once,
+    "verl.trainer.ppo.ray_trainer": partial(_replace, name="compute_advantage", wrap=_computing),
+    "verl.trainer.ppo.v1.utils": partial(
+        _replace, name="compute_advantage_for_multi_trajectories", wrap=_computing
+    ),
+    "verl.trainer.ppo.v1.trainer_base": _extend_trainer,
 }
 
 

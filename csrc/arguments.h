@@ -86,6 +86,15 @@ struct Gate {
   double strength;
 };
 
+// Totals over a batch of advantages. Groups are those that are not empty.
+struct Summary {
+  int64_t rollouts;
+  int64_t groups;
+  int64_t with_signal;
+  double effective;
+  double squares;
+};
+
 // A result: float64 when `wide`, else float32.
 struct Output {
   void* data;
@@ -102,6 +111,7 @@ struct Kernels {
                int threads);
   bool (*moments)(const Array& rewards, const Array& grad, const Groups&, const MomentOptions&,
                   Output, int threads);
+  Summary (*summarize)(const Array& values, const Groups&, int threads);
   Survey (*survey)(const Array& values, int64_t size, int threads);
   void (*select)(const Array& values, const Array& mask, int64_t size, int64_t largest,
                  const int64_t* ranks, int64_t rank_count, int64_t* keys, int threads);

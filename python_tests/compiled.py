@@ -1,6 +1,6 @@
 """The cases that are worth their compilation when time is short: in CI, and first on a GPU.
 
-They get the marker `compiled`. With --every-kernel, a run in ptxsim fails unless it reached them all.
+They get the marker `compiled`. With --every-kernel, a run fails if ptxsim missed a kernel.
 """
 
 import re
@@ -18,6 +18,7 @@ _CASES = re.compile(
     | measures.py::test_best_of_k_(in_every_layout.*dense_masked|with_large_binomials.*dtype0)
     | measures.py::test_tail_probability_in_every_layout.*-(dense|offsets)\]
     | rlcpr_rewards.py::test_(every_layout.*-(dense|ids_masked)\]|quantiles_of)
+    | diagnostics.py::test_every_layout.*-(dense|offsets_masked)\]
     | entropy.py::test_(any_number_of_quantiles|bad_entropies)
     | tokens.py::test_every_mask_type.*-2100-dtype4
     | layouts.py::test_bad_offsets.*-(tailrl|grpo)\]

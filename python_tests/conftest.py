@@ -6,6 +6,7 @@ TRITON_INTERPRET=0, the compiled code in tools/ptxsim, where a bad access or a r
 
 import importlib.util
 import os
+import sys
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -17,6 +18,7 @@ if not torch.cuda.is_available():  # Triton reads this when it is imported.
 
 from tailrl_kernels import _backends
 from tailrl_kernels._backends.cpu import extension
+from tailrl_kernels._core import notices
 
 from . import compiled
 
@@ -34,6 +36,18 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     TRITON = "triton_interpreter"
 else:
     TRITON = "triton_cuda" if torch.cuda.is_available() else "triton_ptxsim"
+
+
+# Trainer: its tests, and the first and the last Python that it installs on. requirements.txt agrees.
+TRAINERS = {"TRL": ("trl", 11, 99), "verl": ("verl", 10, 12), "SkyRL": ("skyrl", 11, 99)}
+SKIPPED = {n: t for n, t in TRAINERS.items() if not t[1] <= sys.version_info.minor <= t[2]}
+collect_ignore_glob = [f"integrations/test_{tests}*.py" for tests, _, _ in SKIPPED.values()]
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name, (_, first, last) in SKIPPED.items():
+        needed = f"3.{first} or later" if sys.version_info.minor < first else f"3.{last} or earlier"
+        terminalreporter.write_line(f"Skipped the tests of {name}, which needs Python {needed}.")
 
 
 def pytest_addoption(parser):
@@ -110,6 +124,7 @@ def _select(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    notices._given.clear()
 
 
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, TRITON])

@@ -2,7 +2,9 @@
 
 import math
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import torch.distributed as dist
 
 import tailrl_kernels as tk
 from tailrl_kernels import distributed
+from tailrl_kernels._ranks.shards import Shards
 
 from .batches import MEAN_BASED, assert_same_bits
 from .processes import on_ranks
@@ -17,6 +20,10 @@ from .processes import on_ranks
 
 def test_three_gloo_ranks():
     assert on_ranks(3, __name__).stdout.count("rank finished") == 3
+
+
+def root(survivors, n):
+    return (survivors / n) ** -0.5
 
 
 def check_shards(own):
@@ -33,6 +40,39 @@ def check_shards(own):
     labels = [f"prompt {i}" for i in ids.tolist()]
     part = distributed.tailrl_advantage(rewards[own], group_ids=labels[own], center=False)
     assert_same_bits(part, tk.tailrl_advantage(rewards, group_ids=ids, center=False)[own])
+
+    wide = (ids - 2).view(torch.uint64)
+    part = distributed.tailrl_advantage(rewards[own], group_ids=wide[own])
+    assert_same_bits(part, tk.tailrl_advantage(rewards, group_ids=ids)[own])
+    assert_same_bits(distributed.grpo_advantage(rewards[own]), tk.grpo_advantage(rewards)[own])
+    whole = tk.rank_advantage(rewards, root, group_ids=ids)
+    assert_same_bits(distributed.rank_advantage(rewards[own], root, group_ids=ids[own]), whole[own])
+    for estimator in (root, f"{__spec__.name}.root", partial(tk.rank_advantage, weights=root)):
+        assert_same_bits(
+            distributed.advantage(rewards[own], estimator, group_ids=ids[own]), whole[own]
+        )
+
+    lengths, delta = torch.randint(99, (24,)), torch.tensor([3.0])
+    whole = tk.rlcpr_rewards(rewards, lengths, group_ids=ids, length_threshold=delta)
+    part = distributed.rlcpr_rewards(
+        rewards[own], lengths[own], group_ids=ids[own], length_threshold=delta
+    )
+    assert_same_bits(part, (whole.rewards[own], whole.gated[own], *whole[2:]))
+
+
+def check_groups_that_stay_on_their_ranks(own):
+    rewards = torch.rand(24, 37)
+    assert_same_bits(distributed.tailrl_advantage(rewards[own]), tk.tailrl_advantage(rewards)[own])
+    mask, spoilt = torch.rand(24, 37) < 0.1, rewards.index_fill(0, torch.tensor(23), math.nan)
+    for posteriors, lengths, options in [
+        (rewards.double(), rewards.flip(1) * 9 + rewards[:, :1] * 99, {"range_quantile": 0.77}),
+        (rewards.bfloat16(), torch.randint(2**62, (24, 37)), {"length_quantile": 0.01}),
+        (rewards, torch.randint(5, (24, 37)), {"range_threshold": torch.tensor([0.5])}),
+        (spoilt, rewards, {"validate": False}),
+    ]:
+        whole = tk.rlcpr_rewards(posteriors, lengths, mask=mask, **options)
+        part = distributed.rlcpr_rewards(posteriors[own], lengths[own], mask=mask[own], **options)
+        assert_same_bits(part, (whole.rewards[own], whole.gated[own], *whole[2:]))
 
     posteriors, lengths = torch.rand(24, 2), torch.randint(99, (24, 2))
     whole = tk.rlcpr_rewards(posteriors, lengths, length_quantile=0.25)
@@ -53,7 +93,19 @@ def check_errors(is_culprit):
         (TypeError, "on rank 1: rewards must be a tensor", [1.0], {}),
         (ValueError, "on rank 1: mask must have shape", good, {"mask": torch.ones(3) > 0}),
         (ValueError, "on rank 1: offsets must end", good, {"offsets": torch.tensor([0, 1])}),
-        (ValueError, "on rank 1: .*", good, {"center": lambda: None}),
+        (
+            TypeError,
+            "on rank 1: center must be True or False",
+            good[None],
+            {"center": lambda: None},
+        ),
+        (
+            ValueError,
+            "on rank 1: rewards has a bad value at position .0, 1.",
+            torch.tensor([[1, math.nan]]),
+            {},
+        ),
+        (ValueError, "ranks disagree", good, {"center": lambda: None}),
         (ValueError, "ranks disagree", good, {"center": False}),
         (ValueError, "ranks disagree", good.double(), {}),
     ]:
@@ -67,7 +119,10 @@ def main():
     rank = dist.get_rank()
     torch.manual_seed(0)
     for bounds in ([0, 8, 16, 24], [0, 1, 1, 24], [0, 0, 0, 24]):
-        check_shards(slice(*list(pairwise(bounds))[rank]))
+        own = slice(*list(pairwise(bounds))[rank])
+        check_shards(own)
+        with mock.patch.object(Shards, "join", side_effect=AssertionError("rollouts were sent")):
+            check_groups_that_stay_on_their_ranks(own)
     check_errors(rank == 1)
     assert distributed.tailrl_advantage(torch.empty(0)).shape == (0,)
 
@@ -75,6 +130,9 @@ def main():
     if rank > 0:
         result = distributed.tailrl_advantage(torch.tensor([float(rank)]), process_group=pair)
         assert result.tolist() == [rank - 1.5]
+    else:
+        with pytest.raises(ValueError, match="rank 0 is not in process_group"):
+            distributed.tailrl_advantage(torch.ones(2), process_group=pair)
     dist.destroy_process_group()
     print("rank finished", flush=True)
 

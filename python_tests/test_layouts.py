@@ -229,3 +229,13 @@ def test_integers_are_not_rounded_before_they_are_subtracted(device, size):
             torch.tensor([0, 1, 3, 2**62], device=device), min_tail_probability=0.5
         )
         assert_close(known * 12, [-9, -5, 7, 7])
+
+
+@pytest.mark.parametrize("name", ["tailrl_advantage", "grpo_advantage"])
+def test_a_column_of_rewards_warns_once_even_when_compiled(name):
+    column = torch.rand(6, 1)
+    compiled = torch.compile(getattr(tk, name), fullgraph=True, backend="aot_eager")
+    with pytest.warns(UserWarning, match="last dimension of 1") as caught:
+        results = [compiled(column), getattr(tk, name)(column)]
+    assert sum("last dimension of 1" in str(warning.message) for warning in caught) == 1
+    assert not torch.stack(results).any()

@@ -21,6 +21,7 @@ def example(name, device, groups=3, size=5):
         return [values.requires_grad_(), *DIFFERENTIABLE[name]]
     return {
         "rank_advantage": [values.clone().requires_grad_(), torch.rand(size, device=device)],
+        "diagnostics": [values],
         "best_of_k": [values, [1, 3]],
         "tail_probability": [values, values[0].clone()],
         "tail_likelihood": [values.log_softmax(-1).requires_grad_(), values],
@@ -97,7 +98,7 @@ def test_compiles_as_one_graph_for_all_shapes(op_device, name, way_in):
         with torch.compiler.set_stance(stance):
             got = compiled(*arguments)
         want = function(*arguments)
-        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(got, want, equal_nan=True)
         if arguments[0].requires_grad:
             incoming = torch.rand_like(want)
             grads = (torch.autograd.grad(x, arguments[0], incoming) for x in (got, want))

@@ -36,6 +36,7 @@ def test_unbiased_past_two_to_the_24_prompts():
     assert drawn.max() > size - 1000
 
 
+@pytest.mark.filterwarnings("ignore:RetentionSampler is repeating")
 def test_the_stream_depends_on_seed_and_epoch_alone():
     first, other = sampler(), sampler(seed=1)
     stream = list(first)
@@ -55,6 +56,7 @@ def test_ranks_share_one_stream(num_samples):
         assert list(even) == stream[rank::3][: num_samples // 3]
 
 
+@pytest.mark.filterwarnings("ignore:RetentionSampler is repeating")
 def test_resumes_on_any_rank_and_world_size():
     saver, whole = sampler(seed=5, rank=1, world_size=2), sampler(seed=5)
     saver.set_epoch(3)
@@ -123,3 +125,32 @@ def test_a_state_that_does_not_fit(change, message):
 def test_bad_arguments(entropies, options, message):
     with pytest.raises(ValueError, match=message):
         tk.RetentionSampler(entropies, 5, **options)
+
+
+def epoch(number, **options):
+    fixed = sampler(**options)
+    fixed.set_epoch(number)
+    return list(fixed)
+
+
+@pytest.mark.filterwarnings("error:RetentionSampler")
+def test_only_a_finished_epoch_that_is_repeated_unasked_warns():
+    repeating = sampler()
+    list(islice(repeating, 49))
+    list(repeating)
+    repeating.set_epoch(0)
+    list(repeating)
+    with pytest.warns(UserWarning, match="advance_epochs=True"):
+        assert list(repeating) == epoch(0)
+
+
+@pytest.mark.filterwarnings("error:RetentionSampler")
+def test_advance_epochs():
+    share = {"rank": 2, "world_size": 3}
+    advancing = sampler(advance_epochs=True, **share)
+    assert [list(advancing) for _ in range(3)] == [epoch(i, **share) for i in range(3)]
+    resumed = sampler(advance_epochs=True, **share)
+    resumed.load_state_dict(advancing.state_dict())
+    assert list(resumed) == epoch(3, **share)
+    resumed.set_epoch(7)
+    assert [list(resumed), list(resumed)] == [epoch(7, **share), epoch(8, **share)]

@@ -217,7 +217,9 @@ def test_vmap_of_every_function(name, way_in):
         for i in range(3):
             want = function(*(c[0 if d is None else i] for c, d in columns))
             own = tuple(x[i] for x in got) if isinstance(got, tuple) else got[i]
-            torch.testing.assert_close(own, tuple(want) if isinstance(want, tuple) else want)
+            torch.testing.assert_close(
+                own, tuple(want) if isinstance(want, tuple) else want, equal_nan=True
+            )
 
 
 @pytest.mark.parametrize("layout", [{}, {"group_ids": torch.arange(300) % 2}], ids=["dense", "ids"])

@@ -24,6 +24,7 @@ from ._api.advantages import (
     rloo_advantage,
     tailrl_advantage,
 )
+from ._api.diagnostics import diagnostics
 from ._api.entropy import entropy_bins, entropy_cdf, retention_probabilities
 from ._api.measures import best_of_k, tail_likelihood, tail_probability
 from ._api.rank import rank_advantage
@@ -31,21 +32,24 @@ from ._api.registry import ESTIMATORS
 from ._api.rlcpr import probability_reward, rlcpr_rewards
 from ._api.sampler import RetentionSampler
 from ._api.tokens import broadcast_to_tokens
-from ._core.types import RLCPRResult
+from ._core.types import Diagnostics, RLCPRResult
 from ._ops import released as _released  # noqa: F401
 
 __version__ = "0.2.0"
 
 # What is stored names these classes by their public paths. torch.export has no public way to ask.
-RLCPRResult.__module__ = RetentionSampler.__module__ = __name__
-_pytree._register_namedtuple(RLCPRResult, serialized_type_name="tailrl_kernels.RLCPRResult")
+Diagnostics.__module__ = RLCPRResult.__module__ = RetentionSampler.__module__ = __name__
+for _result in (Diagnostics, RLCPRResult):
+    _pytree._register_namedtuple(_result, serialized_type_name=f"{__name__}.{_result.__name__}")
 
 __all__ = [
     "ESTIMATORS",
+    "Diagnostics",
     "RLCPRResult",
     "RetentionSampler",
     "best_of_k",
     "broadcast_to_tokens",
+    "diagnostics",
     "entropy_bins",
     "entropy_cdf",
     "grpo_advantage",

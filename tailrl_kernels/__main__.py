@@ -1,6 +1,5 @@
 """`python -m tailrl_kernels`: reports the installation, and checks it against the reference."""
 
-import importlib.metadata
 import platform
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import tailrl_kernels
 
 from . import _backends, reference
 from ._backends.cpu import extension
+from .integrations import _versions
 
 _Case = tuple[str, tuple[Any, ...], dict[str, Any]]
 
@@ -27,6 +27,7 @@ def _cases(device: torch.device) -> Iterator[_Case]:
     yield "tailrl_advantage", (flat,), {**ragged, "mask": flat != 0.5}
     yield "tailrl_advantage", (dense.double(),), {"scale_by_group_size": True}
     yield "pkpo_advantage", (dense, 4), {}
+    yield "rank_advantage", (dense, dense[0] + 1), {}
     yield "best_of_k", (dense, [1, 8]), {}
     yield "grpo_advantage", (flat,), {"group_ids": torch.arange(len(flat), device=device) % 300}
     yield "rlcpr_rewards", (dense, (dense[:, :1] * 900 + dense.flip(0) * 50).long()), {}
@@ -66,11 +67,16 @@ def _check(device: torch.device) -> bool:
 
 
 def _main() -> int:
-    triton = next(importlib.metadata.distributions(name="triton"), None)  # type: ignore[call-overload]
     print(
         f"tailrl_kernels {tailrl_kernels.__version__}, Python {platform.python_version()}, "
-        f"torch {torch.__version__}, Triton {triton.version if triton else 'not installed'}"
+        f"torch {torch.__version__}, Triton {_versions.installed('triton') or 'not installed'}"
     )
+    for trainer in _versions.RANGES:
+        if version := _versions.installed(trainer):
+            verdict = "" if _versions.is_supported(trainer, version) else "NOT "
+            print(
+                f"{trainer} {version} is {verdict}in the supported range, {_versions.requirement(trainer)}"
+            )
     available = ", ".join(extension.native.instruction_sets)
     print(f"instruction set: {extension.instruction_set} (available: {available})")
     devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}

@@ -28,7 +28,8 @@ def _backward(function: Callable[..., Any], rewards: torch.Tensor, **named: Any)
 
 def calls() -> dict[str, Callable[[], Any]]:
     flat, tailrl, pkpo = torch.zeros(4096), tk.tailrl_advantage, partial(tk.pkpo_advantage, k=2)
-    rows, ids = flat.view(-1, 16), {"group_ids": flat.long(), "mask": flat == 0}
+    rows = flat.view(-1, 16)
+    ids: dict[str, Any] = {"group_ids": flat.long(), "mask": flat == 0}
     found: dict[str, Callable[[], Any]] = {
         "TailRL with a floor, masked ids": partial(tailrl, flat, min_tail_probability=0.1, **ids),
         "PKPO and its gradient, N = 1024": partial(_backward, pkpo, flat.view(4, -1)),
@@ -42,6 +43,7 @@ def calls() -> dict[str, Callable[[], Any]]:
         "RLCPR, given thresholds": partial(
             tk.rlcpr_rewards, rows, rows, length_threshold=1, range_threshold=1
         ),
+        "diagnostics, masked ids": partial(tk.diagnostics, flat, **ids),
         "retention": partial(tk.retention_probabilities, flat),
         "bins, many quantiles": partial(tk.entropy_bins, flat.double(), quantiles=[0.5] * 20),
         "tokens": partial(tk.broadcast_to_tokens, flat[:2], flat.long().view(2, -1)),

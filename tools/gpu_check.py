@@ -86,7 +86,8 @@ def _stages(device: str, out: Path) -> list[Stage]:
 def run_step(
     name: str, command: list[str], log: TextIO, deadline: float, is_shown: bool
 ) -> dict[str, Any]:
-    start, last_lines = time.monotonic(), []
+    start = time.monotonic()
+    last_lines: list[str] = []
     process = subprocess.Popen(
         command,
         cwd=ROOT,

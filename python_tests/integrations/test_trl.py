@@ -145,6 +145,7 @@ def check_rlcpr_training(folder, config):
     assert any(step[0] > 0 for step in expected)
 
 
+@pytest.mark.filterwarnings("error:a group mixes")
 def test_training_with_missing_rewards(tmp_path):
     trainer = Watched(tmp_path)
     before = trainer.model.lm_head.weight.clone()
@@ -192,8 +193,59 @@ def test_rlcpr_with_one_function_as_the_posterior(tmp_path):
     trainer.model.train()
     by_function = torch.tensor([[0.5, 4], [0.75, 0], [torch.nan, 2], [torch.nan, torch.nan]])
     rewards = torch.tensor([1.375, 0.5625 - 1, 0.5])
-    result = trainer._batch_advantages(by_function, [3, 5, 9, 1])
+    result = trainer._batch_advantages(by_function, torch.tensor([3, 5, 9, 1]))
     torch.testing.assert_close(result, torch.cat([rewards - rewards.mean(), torch.zeros(1)]))
+
+
+def test_only_the_models_own_tokens_are_length(tmp_path):
+    def rollouts(prompts, trainer):
+        own, tool = [2, 3, 4, 1], [2, 3, *[5] * 6, 4, 1]
+        masks = [[1] * 4, [1, 1, *[0] * 6, 1, 1]]
+        return {
+            "prompt_ids": [[2]] * 2,
+            "completion_ids": [own, tool],
+            "logprobs": None,
+            "env_mask": masks,
+        }
+
+    config = {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 1,
+        "num_generations": 2,
+        "reward_weights": [1, 0],
+    }
+    gate = {"length_threshold": 0, "range_threshold": 1}
+    trainer = Watched(tmp_path, config, rlcpr=gate, rollout_func=rollouts)
+    trainer.reward_funcs[0] = lambda **_: [0.5, 0.625]
+    trainer.model.train()
+    output = trainer._generate_and_score_completions([{"prompt": "a"}, {"prompt": "a"}])
+    assert output["advantages"].tolist() == [-0.125, 0.125]
+    figures = {name: values[0] for name, values in trainer._metrics["train"].items()}
+    assert (figures["rlcpr/gated_share"], figures["rlcpr/shaped_reward"]) == (1, 0.5625)
+    assert (figures["tailrl/effective_rollouts"], figures["tailrl/advantage_rms"]) == (2, 0.125)
+
+
+def test_a_sampler_whose_groups_mix_prompts(tmp_path, monkeypatch):
+    monkeypatch.setattr(Watched, "_get_train_sampler", lambda *_: list(range(12)) * 2)
+    with pytest.warns(UserWarning, match="mixes different prompts.* the sampler must repeat"):
+        Watched(tmp_path, {"max_steps": 1}).train()
+
+
+def test_a_users_own_estimator(tmp_path):
+    trainer = Watched(tmp_path, estimator=lambda survivors, n: 1 / survivors)
+    trainer.train()
+    check_batches(trainer, 4)
+
+
+def test_rewards_that_rlcpr_or_maxrl_cannot_take(tmp_path):
+    gate, lengths = {"length_threshold": 0, "range_threshold": 1}, torch.arange(1, 5)
+    with pytest.warns(UserWarning, match="estimator=maxrl needs .* rlcpr can make them negative"):
+        trainer = Watched(tmp_path, estimator="maxrl", rlcpr=gate)
+    trainer.model.train()
+    with pytest.raises(ValueError, match=r"a reward is negative: estimator=maxrl .* rlcpr"):
+        trainer._batch_advantages(torch.full((4, 2), 0.5), lengths)
+    with pytest.raises(ValueError, match=r"but got 2\. .* rlcpr_posterior"):
+        trainer._batch_advantages(torch.full((4, 2), 2.0), lengths)
 
 
 def test_two_gloo_ranks_that_share_a_group(tmp_path):
@@ -221,7 +273,7 @@ def test_a_version_whose_hooks_have_moved(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="no longer derives 'advantages'"):
         Watched(tmp_path).train()
     monkeypatch.delattr(trl.GRPOTrainer, "_calculate_rewards")
-    with pytest.raises(RuntimeError, match=r"does not support TRL .* has no _calculate_rewards"):
+    with pytest.raises(RuntimeError, match=r"has no _calculate_rewards.* trl>=1.20,<2"):
         Watched(tmp_path)
 
 

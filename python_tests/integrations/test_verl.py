@@ -8,11 +8,14 @@ import torch
 from omegaconf import OmegaConf
 from verl import DataProto
 from verl.trainer.config import AlgoConfig
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 from verl.trainer.ppo.ray_trainer import compute_advantage
 from verl.trainer.ppo.v1 import trainer_base
 
+import _tailrl_verl_plugin as plugin
+import tailrl_kernels as tk
+
 from .. import exact
-from ..batches import assert_close
 from ..processes import python
 
 # The very name that verl's default trainer calls.
@@ -26,7 +29,7 @@ FORMULAS = {
 }
 
 
-def check(rows, name, config=None, multi=True):
+def check(rows, name, config=None, multi=True, tolerance=0, **options):
     """Rows are (key, reward, length, expected advantage). They are padded and shuffled."""
     rows = [*rows, ("pad_0_0", 0.0, 0, 0.0)]
     keys, rewards, lengths, expected = zip(
@@ -40,11 +43,14 @@ def check(rows, name, config=None, multi=True):
     )
     config = OmegaConf.create(config) if isinstance(config, dict) else config
     if multi:
-        data = multi_trajectory(data, batch_keys=list(keys), adv_estimator=name, config=config)
+        data = multi_trajectory(
+            data, batch_keys=list(keys), adv_estimator=name, config=config, **options
+        )
     else:
         data = compute_advantage(data, adv_estimator=name, config=config)
     for field in ("advantages", "returns"):
-        assert_close(data.batch[field], torch.tensor(expected)[:, None] * mask)
+        wanted = torch.tensor(expected)[:, None] * mask  # verl's own GRPO adds 1e-6 to the std.
+        torch.testing.assert_close(data.batch[field], wanted, rtol=1e-6, atol=1e-7 + tolerance)
 
 
 def ragged_rows(formula):
@@ -123,3 +129,88 @@ get_adv_estimator_fn("tailrl")(token_level_rewards=None, response_mask=None)
     last_line = python("-c", code, check=False).stderr.strip().splitlines()[-1]
     assert "adv_estimator=tailrl comes from tailrl_kernels, which failed to import" in last_line
     assert "the compiled part of tailrl_kernels did not load" in last_line
+
+
+def test_every_estimator_of_the_library_has_its_name_in_verl():
+    assert set(plugin._NEW_TO_VERL) <= set(tk.ESTIMATORS) <= set(ADV_ESTIMATOR_REGISTRY)
+
+
+def ones(survivors, n):
+    return survivors * 0 + 1
+
+
+@pytest.mark.parametrize("multi", [False, True])
+def test_a_users_own_estimator_by_its_import_path(multi):
+    config = {"estimator_options": {"scale_by_group_size": False}}
+    check(ragged_rows(exact.reinforce_advantage), f"{__name__}.ones", config, multi)
+
+
+@pytest.mark.parametrize("multi", [False, True])
+@pytest.mark.parametrize(
+    ("name", "size"), [("grpo", 0.5**0.5), ("grpo_vectorized", 0.5**0.5), ("rloo", 0.75)]
+)
+def test_the_gate_reaches_verls_own_estimators(name, size, multi):
+    rows = [
+        ("a_0_0", 0.5, 1, 0.0),
+        ("a_1_0", 0.5, 2, 0.0),
+        ("b_0_0", 0.5, 6, size),
+        ("b_1_0", 0.75, 8, -size),
+    ]
+    config = {"rlcpr": {"range_threshold": 0.5}}
+    check(rows, name, config, multi, tolerance=1e-5)
+
+
+def test_a_row_copied_as_padding_counts_once():
+    rows = [("a_0_0", 0.5, 6, -0.25), ("a_1_0", 0.75, 6, 0.25), ("a_1_0", 0.75, 6, 0.25)]
+    check(rows, "tailrl", {"rlcpr": {"length_threshold": 0, "range_threshold": 1}})
+
+
+def test_groups_that_all_lost_a_rollout_get_zero_and_a_warning():
+    rows = [(f"{uid}_{i}_0", float(i), 2, 0.0) for uid in "ab" for i in range(3)]
+    with pytest.warns(UserWarning, match="fewer than k=4"):
+        check(rows, "pkpo", {"pkpo": {"k": 4}}, num_repeat=4)
+
+
+def test_settings_that_train_on_nonsense_warn():
+    with pytest.warns(UserWarning, match="actor_rollout_ref.rollout.n is 1"):
+        check([("a_0_0", 1.0, 2, 0.0), ("b_0_0", 0.0, 2, 0.0)], "tailrl")
+    rows = [("a_0_0", 0.0, 2, -1.0), ("a_1_0", 1.0, 2, 1.0)]
+    with pytest.warns(UserWarning, match="filter_groups drops groups"):
+        check(rows, "tailrl", {"rlcpr": True, "filter_groups": {"enable": True}})
+    with pytest.warns(UserWarning, match="maxrl needs .* algorithm.use_kl_in_reward"):
+        check(rows, "maxrl", {"use_kl_in_reward": True})
+    with pytest.raises(ValueError, match=r"adv_estimator=maxrl .* algorithm\.use_kl_in_reward"):
+        check([("a_0_0", -0.1, 2, 0.0), *rows[1:]], "maxrl", {"use_kl_in_reward": True})
+    with pytest.raises(ValueError, match=r"algorithm\.rlcpr_posterior=policy"):
+        check([("a_0_0", 2.0, 2, 0.0), *rows[1:]], "tailrl", {"rlcpr": True})
+    for name in ("rlcpr_posterior", "rlcpr_sampler"):
+        with pytest.raises(RuntimeError, match=f"{name}.* needs trainer.use_v1=True"):
+            check(rows, "grpo", {name: "policy" if "posterior" in name else True}, multi=False)
+
+
+def test_rejection_sampling_in_bypass_mode_edits_no_mask():
+    correction = {"rollout_rs": "token_k1", "bypass_mode": True}
+    check(
+        [("a_0_0", 0.0, 2, -1.0), ("a_1_0", 1.0, 2, 1.0)],
+        "tailrl",
+        {"rlcpr": True, "rollout_correction": correction},
+    )
+
+
+def test_an_external_module_that_imports_the_trainer_first():
+    code = f"""
+import verl
+from {__name__} import check
+winner = [(f"g_0_{{i}}", 1.0, 3, 3.0) for i in range(3)]
+check(winner + [(f"g_{{i}}_0", 0.0, 5, -1.0) for i in (1, 2, 3)], "tailrl")
+"""
+    assert (
+        python("-c", code, VERL_USE_EXTERNAL_MODULES="verl.trainer.ppo.v1.trainer_base").returncode
+        == 0
+    )
+
+
+def test_a_release_without_the_hooks_names_the_supported_range(monkeypatch):
+    monkeypatch.setattr(plugin, "_moved_hooks", ["PPOTrainer._compute_advantage"])
+    with pytest.raises(RuntimeError, match=r"lacks PPOTrainer.* verl>=0\.9,<0\.10"):
+        check(ragged_rows(FORMULAS["tailrl"]), "tailrl")

@@ -23,7 +23,9 @@ def _tabulate(
     device, bound = float64_device(rewards), layout.size_bound(rewards)
     if layout.is_dense and layout.mask is None:
         survivors = torch.arange(1, rewards.shape[-1] + 1, dtype=torch.float64, device=device)
-        return tables.evaluate(weights, survivors, torch.ones_like(survivors) * bound), None
+        return tables.evaluate(
+            weights, survivors, torch.ones_like(survivors) * rewards.shape[-1]
+        ), None
     room: Any
     if bound is not None and (torch.compiler.is_exporting() or bound <= _ALL_SIZES_UP_TO):
         sizes, room = torch.arange(1, bound + 1, device=device), bound * (bound + 1) // 2

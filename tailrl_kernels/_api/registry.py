@@ -38,6 +38,17 @@ def takes(function: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
+def describe(value: Any) -> str:
+    """A setting, in words that are the same in every process and run."""
+    if isinstance(value, partial):
+        options = (f"{name}={describe(option)}" for name, option in sorted(value.keywords.items()))
+        return f"{describe(value.func)}({', '.join([*map(describe, value.args), *options])})"
+    if callable(value):
+        named = value if hasattr(value, "__qualname__") else type(value)
+        return f"{named.__module__}.{named.__qualname__}"
+    return repr(value.tolist() if isinstance(value, Tensor) else value)
+
+
 def resolve(estimator: str | Callable[..., Tensor]) -> Estimator:
     """A function ``(rewards, *, group_ids, mask, ...)``, from a name, an import path or a callable.
 

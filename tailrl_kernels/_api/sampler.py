@@ -12,6 +12,7 @@ from torch.utils.data import Sampler
 from .._core import arguments as check
 from .._core import forks
 from .._core.bad_values import NOTHING_RETAINED
+from .._core.notices import warn_once
 from .entropy import entropy_bins
 
 _STATE_VERSION = 1
@@ -30,7 +31,14 @@ class RetentionSampler(Sampler[int]):
         num_samples: Draws per epoch, over all ranks.
         drop_last: Shorten the stream to a multiple of ``world_size``, so that every rank takes the
             same number of steps.
+        advance_epochs: Go on to the next epoch after a finished one, for a trainer that never
+            calls ``set_epoch``. Otherwise such a pass repeats the same draws, with a warning.
     """
+
+    # Defaults, which samplers that release 0.1.0 pickled rely on.
+    _advance_epochs = False
+    _is_finished = False  # Whether this rank has nothing left of the epoch.
+    _named: int | None = None  # An epoch from set_epoch that no pass has begun yet.
 
     @forks.on_one_thread
     def __init__(
@@ -44,12 +52,14 @@ class RetentionSampler(Sampler[int]):
         quantiles: Sequence[float] = (0.33, 0.67),
         filter_rates: Sequence[float] = (0.0, 0.3, 0.7),
         drop_last: bool = False,
+        advance_epochs: bool = False,
     ) -> None:
         self._num_samples = check.integer("num_samples", num_samples, 0)
         self._seed = check.integer("seed", seed, 0, _LARGEST_KEY)
         self._world_size = check.integer("world_size", world_size, 1)
         self._rank = check.integer("rank", rank, 0, self._world_size - 1)
         self._drop_last = check.flag("drop_last", drop_last)
+        self._advance_epochs = check.flag("advance_epochs", advance_epochs)
 
         bins = entropy_bins(entropies, quantiles=quantiles).cpu()
         rates = np.array(check.filter_rates(filter_rates, len(quantiles) + 1), dtype="<f8")
@@ -77,13 +87,24 @@ class RetentionSampler(Sampler[int]):
         return len(self._share(0))
 
     def __iter__(self) -> Iterator[int]:
+        if self._is_finished:
+            # StatefulDataLoader loads a state lazily, so after a set_epoch that came later.
+            if self._named is not None and self._named > self._epoch:
+                self._begin(self._named)
+            elif self._named is None and self._advance_epochs:
+                self._begin(self._epoch + 1)
         self._start, self._drawn = self._start if self._resuming else 0, 0
         return self._draw_share()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the stream. Naming the epoch of a state just loaded keeps its position."""
-        if check.integer("epoch", epoch, 0, _LARGEST_KEY) != self._epoch:
-            self._epoch, self._start, self._drawn, self._resuming = int(epoch), 0, 0, False
+        self._named = check.integer("epoch", epoch, 0, _LARGEST_KEY)
+        if self._named != self._epoch:
+            self._begin(self._named)
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch, self._start, self._drawn = epoch, 0, 0
+        self._resuming = self._is_finished = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """The position in the epoch, in plain Python values.
@@ -106,6 +127,8 @@ class RetentionSampler(Sampler[int]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass resume from a state saved on any rank, at any world size."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be what state_dict returned, got {type(state).__name__}")
         if state.get("version") != _STATE_VERSION:
             raise ValueError(
                 f"state has version {state.get('version')!r}; this release reads {_STATE_VERSION}"
@@ -124,18 +147,28 @@ class RetentionSampler(Sampler[int]):
             check.integer("state['position']", state["position"], 0, self._num_samples),
         )
         self._drawn, self._resuming = 0, True
+        self._is_finished = not self._share(self._start)
 
     def _share(self, start: int) -> range:
         dropped = (self._num_samples - start) % self._world_size if self._drop_last else 0
         return range(start + self._rank, self._num_samples - dropped, self._world_size)
 
     def _draw_share(self) -> Iterator[int]:
-        self._resuming = False  # Only now: a DataLoader may make iterators that it never uses.
+        # Only now does the pass begin: a DataLoader may make iterators that it never uses.
         share = self._share(self._start)
+        if self._is_finished and self._named is None and not self._resuming and share:
+            warn_once(
+                "RetentionSampler is repeating a finished epoch, so it draws the same prompts again "
+                "and never the others. Call set_epoch before each, or pass advance_epochs=True"
+            )
+        if self._named is not None and self._named <= self._epoch:
+            self._named = None
+        self._resuming, self._is_finished = False, not share
         step = max(_BLOCK // self._world_size, 1)
         for first in range(0, len(share), step):
             for prompt in self._draw(share[first : first + step]):
                 self._drawn += 1
+                self._is_finished = self._drawn == len(share)
                 yield prompt
 
     def _draw(self, positions: range) -> list[int]:

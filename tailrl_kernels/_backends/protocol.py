@@ -5,7 +5,15 @@ from typing import Protocol
 
 from torch import Tensor
 
-from .._core.types import Flag, GateOptions, Layout, MomentOptions, RankOptions, RLCPRResult
+from .._core.types import (
+    Flag,
+    GateOptions,
+    Layout,
+    MomentOptions,
+    RankOptions,
+    RLCPRResult,
+    Summary,
+)
 
 
 class Backend(Protocol):
@@ -52,6 +60,8 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Flag]: ...
 
     def broadcast(self, advantages: Tensor, /, response_mask: Tensor) -> tuple[Tensor, Flag]: ...
+
+    def summarize(self, advantages: Tensor, /, layout: Layout) -> Summary: ...
 
     def group_by_id(self, group_ids: Tensor, /) -> tuple[Tensor, Tensor]:
         """An order that brings each id's rollouts together, and its offsets."""

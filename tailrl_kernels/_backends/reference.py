@@ -21,16 +21,17 @@ from .._core.types import (
     MomentOptions,
     RankOptions,
     RLCPRResult,
+    Summary,
     WeightTable,
     result_dtype,
 )
-from ..reference import _advantages
+from ..reference import _advantages, _measures
 
 
 def _gradient(
     function: Callable[..., Tensor], values: Tensor, layout: Layout, grad: Tensor
 ) -> Tensor:
-    """An op's thread has autograd shut off, so a new thread differentiates, on copies on the CPU."""
+    """An op's thread has autograd shut off, so a new thread differentiates copies on the CPU."""
     named = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in layout._asdict().items()}
     rewards, incoming = values.detach().cpu().to(result_dtype(values)), grad.detach().cpu()
 
@@ -105,6 +106,10 @@ def rlcpr(
         reference.rlcpr_rewards, lengths=lengths, base_rewards=base_rewards, **options._asdict()
     )
     return _run(function, posteriors, layout)
+
+
+def summarize(advantages: Tensor, layout: Layout) -> Summary:
+    return _measures.totals(advantages, tuple(layout), False)
 
 
 def entropy_cdf(entropies: Tensor) -> tuple[Tensor, Flag]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .limits import LARGEST_FLOAT32, LARGEST_FLOAT64, LARGEST_INT64
-from .types import GroupIds, Layout, float64_device
+from .types import GroupIds, Layout, float64_device, result_dtype
 
 _FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
@@ -276,6 +276,20 @@ def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
     if len(shape) > like.dim() or any(own != full and own != 1 for own, full in pairs):
         raise ValueError(f"{name} must broadcast to {tuple(like.shape)}, got {tuple(shape)}")
     return values(name, value.unsqueeze(0)).squeeze(0)
+
+
+def shaped_rewards(rewards: Any, base: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Rewards after and before RLCPR's gate, as floats."""
+
+    def checked(name: str, value: Any) -> Tensor | None:
+        if value is None:
+            return None
+        return values_like(name, value, like).detach().to(result_dtype(value))
+
+    after, before = checked("rewards", rewards), checked("base_rewards", base)
+    if after is None and before is not None:
+        raise ValueError("base_rewards are compared with rewards, which are missing")
+    return after, before
 
 
 def baseline(given: Tensor | float | None, scores: Tensor) -> Tensor:

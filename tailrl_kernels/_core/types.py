@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -100,6 +100,26 @@ class RLCPRResult(NamedTuple):
     gated: Tensor
     length_threshold: Tensor
     range_threshold: Tensor
+
+
+class Diagnostics(NamedTuple):
+    """What :func:`tailrl_kernels.diagnostics` returns: scalars, NaN where one is not defined."""
+
+    no_signal_share: Tensor
+    effective_rollouts: Tensor
+    advantage_rms: Tensor
+    shaped_reward: Tensor
+    mean_penalty: Tensor
+
+
+class Summary(NamedTuple):
+    """Totals over a batch of advantages: all Python numbers, or all scalars on its device."""
+
+    rollouts: Any
+    groups: Any  # That are not empty.
+    with_signal: Any
+    effective: Any  # Rollouts, summed over those groups.
+    squares: Any  # Not finite if a value or the layout is bad.
 
 
 def result_dtype(*inputs: Tensor | None) -> torch.dtype:

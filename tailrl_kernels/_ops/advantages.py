@@ -9,6 +9,7 @@ from torch import Tensor
 from .._backends import backend_for
 from .._core import tables
 from .._core.bad_values import Domain, check, explain
+from .._core.notices import warn_once
 from .._core.types import Binomial, Divisor, Harmonic, Layout, MomentOptions, RankOptions
 from . import batching, fakes
 from .derivatives import differentiate, no_forward_mode, no_second_derivative
@@ -31,6 +32,15 @@ def _advantage_op(function: Callable[Arguments, Tensor]) -> PrivateOp[Arguments,
     return forward
 
 
+def _warn_of_a_column(rewards: Tensor, layout: Layout) -> None:
+    """Here, where torch.compile does not look."""
+    if rewards.shape[-1] == 1 and layout.is_dense and rewards.numel() > 1:
+        warn_once(
+            "rewards has a last dimension of 1, so every group has one rollout and gets an "
+            "advantage of 0. For a reward model's [B, 1], use rewards.view(-1, group_size)"
+        )
+
+
 @_advantage_op
 def harmonic_rank(
     rewards: Tensor,
@@ -41,6 +51,8 @@ def harmonic_rank(
     scale_by_group_size: bool,
     validate: bool,
 ) -> Tensor:
+    if center:
+        _warn_of_a_column(rewards, layout)
     options = RankOptions(Harmonic(floor), center, scale_by_group_size)
     result, bad = backend_for(rewards).rank(rewards, layout, options, grad)
     if validate and bad:
@@ -75,6 +87,8 @@ def table_rank(
     scale_by_group_size: bool,
     validate: bool,
 ) -> Tensor:
+    if center:
+        _warn_of_a_column(rewards, layout)
     table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
     options = RankOptions(table, center, scale_by_group_size)
     result, bad = backend_for(rewards).rank(rewards, layout, options, grad)
@@ -95,6 +109,7 @@ def moments(
     correction: float,
     validate: bool,
 ) -> Tensor:
+    _warn_of_a_column(rewards, layout)
     options = MomentOptions(Divisor[divisor], eps, correction)
     result, bad = backend_for(rewards).moments(rewards, layout, options, grad)
     if validate and bad:

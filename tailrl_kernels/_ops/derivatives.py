@@ -19,7 +19,7 @@ from .library import PrivateOp, private_library
 
 # Takes the name of the variant that ran, a gradient or a tangent, and the op's arguments.
 Derivative = Callable[..., Tensor]
-_BELOW = torch._C._after_autograd_keyset  # type: ignore[attr-defined]
+_BELOW = torch._C._after_autograd_keyset
 _PLAIN = {torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA}
 
 
@@ -97,13 +97,14 @@ def _attach(
         for i in tensors:
             if _is_tracked(arguments[i]):
                 with enable_single_level_autograd_function():
-                    return Fused.apply(*arguments, (keys, torch.is_grad_enabled()))
+                    return fused.apply(*arguments, (keys, torch.is_grad_enabled()))
         with torch._C._AutoDispatchBelowAutograd():
             if variant != "scheduled" and keys.highestPriorityTypeId() in _PLAIN:
                 return owner.run(*arguments)  # A second dispatch is a quarter of a small call.
             return op.redispatch(keys, *arguments)
 
-    Fused.__name__ = owner.name
+    fused: Any = Fused
+    fused.__name__ = owner.name
     private_library.impl(op, kernel, "Autograd", with_keyset=True)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._core import arguments, forks
 from .._core.bad_values import GroupError
-from .._core.types import Layout, RLCPRResult
+from .._core.types import Layout
 from . import batching
 
 public_library = torch.library.Library("tailrl_kernels", "DEF")
@@ -78,7 +78,7 @@ def public_op(
                 public_library.impl(name + schema.partition("(")[0], body, key)
         op = exported or getattr(torch.ops.tailrl_kernels, name)
         parameters = inspect.signature(function).parameters
-        names = list(parameters)
+        names, returns = list(parameters), function.__annotations__["return"]
         floats = {
             k: p.default for k, p in parameters.items() if isinstance(p.default, float | tuple)
         }
@@ -88,7 +88,7 @@ def public_op(
             if torch.compiler.is_exporting():
                 named |= zip(names, given, strict=False)
                 result = op(**{k: _as_op_argument(k, v, named[names[0]]) for k, v in named.items()})
-                return RLCPRResult(*result) if isinstance(result, tuple) else result
+                return returns(*result) if isinstance(result, tuple) else result
             if torch.compiler.is_compiling():
                 defaults = {k: _as_constant(v) for k, v in floats.items() if k not in named}
                 return function(*given, **defaults, **named)
@@ -98,7 +98,8 @@ def public_op(
                 raise error.in_terms_of(named.get("group_ids")) from None
 
         # torch.compile caches by code object, and allows each only a few entries.
-        call.__code__ = call.__code__.replace(co_name=name)
+        own: Any = call
+        own.__code__ = own.__code__.replace(co_name=name)
         return call
 
     return register

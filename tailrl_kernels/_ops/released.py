@@ -27,7 +27,8 @@ def _moments(rewards: Tensor, _: None, *rest: Any) -> Tensor:
 
 
 def _rlcpr(posteriors: Tensor, *rest: Any) -> Any:
-    return rlcpr.gate(posteriors, Layout(*rest[4:8]), *rest[:2], *rest[8:11], *rest[2:4], rest[11])
+    reordered = *rest[:2], *rest[8:11], *rest[2:4], rest[11]
+    return rlcpr.gate(posteriors, Layout(*rest[4:8]), *reordered)
 
 
 _OPS: dict[str, Any] = {

@@ -14,7 +14,7 @@ from ._advantages import (
     rloo_advantage,
     tailrl_advantage,
 )
-from ._measures import best_of_k, tail_likelihood, tail_probability
+from ._measures import best_of_k, diagnostics, tail_likelihood, tail_probability
 from ._rlcpr import (
     entropy_bins,
     entropy_cdf,
@@ -26,6 +26,7 @@ from ._rlcpr import (
 __all__ = [
     "best_of_k",
     "broadcast_to_tokens",
+    "diagnostics",
     "entropy_bins",
     "entropy_cdf",
     "grpo_advantage",

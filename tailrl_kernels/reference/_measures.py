@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from .._core import arguments as check
 from .._core import bad_values
 from .._core.bad_values import Domain
-from .._core.types import GroupIds, Layout, result_dtype
+from .._core.types import Diagnostics, GroupIds, Layout, Summary, result_dtype
 from ._groups import Groups, exact, gaps
 
 
@@ -87,3 +88,42 @@ def tail_likelihood(
     bad = (domains[0].violations() | domains[1].violations()).any(-1).cpu()
     total = total.masked_fill(bad, math.nan)
     return total.to(result_dtype(log_probs, rewards)).to(log_probs.device)
+
+
+def totals(advantages: Tensor, layout: tuple[Any, ...], validate: bool) -> Summary:
+    groups = Groups(layout, validate, Domain("advantages", advantages))
+    flat = exact(advantages.detach()).double().reshape(-1)
+    rows = [row for _, positions in groups.by_size() for row in flat[positions]]
+    moving = [row for row in rows if row.any()]
+    effective = sum(float(row.abs().sum() ** 2 / row.square().sum()) for row in moving)
+    squares = math.nan if groups.is_broken else sum(float(row.square().sum()) for row in rows)
+    return Summary(sum(map(len, rows)), len(rows), len(moving), effective, squares)
+
+
+def diagnostics(
+    advantages: Tensor,
+    *,
+    rewards: Tensor | None = None,
+    base_rewards: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = False,
+) -> Diagnostics:
+    """A group's effective rollouts are (sum of |A|)^2 / (sum of A^2)."""
+    advantages = check.values("advantages", advantages)
+    total = totals(advantages, (offsets, group_ids, mask, max_group_size), validate)
+    shaped, base = check.shaped_rewards(rewards, base_rewards, advantages)
+
+    def mean(values: Tensor) -> float:
+        return float(exact(values if mask is None else values[mask]).mean())
+
+    figures = [math.nan] * 5
+    if total.rollouts and math.isfinite(total.squares):
+        figures[0] = (total.groups - total.with_signal) / total.groups
+        figures[1] = total.effective / max(total.with_signal, 1)
+        figures[2] = math.sqrt(total.squares / total.rollouts)
+    if shaped is not None:
+        figures[3:] = mean(shaped), math.nan if base is None else mean(base) - mean(shaped)
+    return Diagnostics(*advantages.new_tensor(figures, dtype=result_dtype(advantages)))

@@ -1,7 +1,7 @@
 """The CPU back end: allocates results and hands addresses to the kernels in csrc/."""
 
 from ..composed import entropy_cdf, tail_probability
-from .advantages import best_of_k, broadcast, moments, rank
+from .advantages import best_of_k, broadcast, moments, rank, summarize
 from .arrays import group_by_id
 from .rlcpr import entropy_bins, retention, rlcpr
 
@@ -15,5 +15,6 @@ __all__ = [
     "rank",
     "retention",
     "rlcpr",
+    "summarize",
     "tail_probability",
 ]

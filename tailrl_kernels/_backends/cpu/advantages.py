@@ -13,6 +13,7 @@ from ..._core.types import (
     Layout,
     MomentOptions,
     RankOptions,
+    Summary,
     WeightTable,
     result_dtype,
 )
@@ -77,6 +78,16 @@ def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tenso
     options = _Weights(_BINOMIAL, ks=ks), False, False, True
     return result, extension.kernels.rank(
         call.array(rewards), None, groups, *options, output(result), torch.get_num_threads()
+    )
+
+
+def summarize(advantages: Tensor, layout: Layout) -> Summary:
+    call = Call()
+    groups = call.groups(advantages, layout)
+    if groups is None:
+        return Summary(0, 0, 0, 0.0, math.nan)
+    return Summary(
+        *extension.kernels.summarize(call.array(advantages), groups, torch.get_num_threads())
     )
 
 

@@ -6,6 +6,7 @@ from .entropy import entropy_bins, retention
 from .moments import moments
 from .rank import best_of_k, rank
 from .rlcpr import rlcpr
+from .summary import summarize
 from .tokens import broadcast
 
 __all__ = [
@@ -18,5 +19,6 @@ __all__ = [
     "rank",
     "retention",
     "rlcpr",
+    "summarize",
     "tail_probability",
 ]

@@ -54,7 +54,8 @@ def uses_ptx() -> bool:
 
 def _entry_source(function: Callable[..., None]) -> str:
     """A function that takes the fields of `function`'s records one by one, and calls it."""
-    parameters, arguments = [], []
+    parameters: list[str] = []
+    arguments: list[str] = []
     for name, kind in function.__annotations__.items():
         if hasattr(kind, "_fields"):
             hints = get_type_hints(kind, include_extras=True)
@@ -95,7 +96,7 @@ class kernel:
         programs: int | tuple[int, int],
         *arguments: Any,
         threads: int = 128,
-        registers: int = 255,
+        registers: int | None = 255,
         **named: Any,
     ) -> None:
         """With no programs the kernel is only compiled, ready for a batch that needs it.

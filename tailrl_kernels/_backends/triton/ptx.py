@@ -89,7 +89,8 @@ def store_registers(address: tl.tensor, x: tl.tuple) -> None:
 def load_global(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
     """float64, or 0. Unlike tl.load, it leaves elements in the threads that have them."""
     text: tl.constexpr = _guarded("ld.global.f64 $0, [$2]", "$3")
-    return _run(text, "=d,0,l,r", (tl.zeros(live.shape, tl.float64), pointer, live.to(tl.int32)))
+    inputs = (tl.zeros(live.shape, tl.float64), pointer.to(tl.int64), live.to(tl.int32))
+    return _run(text, "=d,0,l,r", inputs)
 
 
 @triton.jit

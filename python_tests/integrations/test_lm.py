@@ -1,0 +1,119 @@
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from examples.reasonings import scores
+from tailrl_kernels import lm
+
+from ..processes import on_ranks
+from . import tiny
+from .tiny import MARKER
+
+PROMPTS = ["1+2?", "10+20?", "a?", "1+2?", "abc abc?"]
+COMPLETIONS = ["a b", "[7] c [88] b", "", "cc [4", "b"]
+ANSWERS = ["3", "30", "abc", "3", "12"]
+
+
+def posteriors(model, prompts=PROMPTS, completions=COMPLETIONS, answers=ANSWERS, **options):
+    return lm.answer_posteriors(
+        model, tiny.tokenizer(), prompts, completions, answers, marker=MARKER, **options
+    )
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 8])
+def test_the_reference_replaces_a_marked_answer_or_is_appended(batch_size):
+    model = tiny.model()
+    before = ["1+2?a b=[", "10+20?[7] c [", "a?=[", "1+2?cc [", "abc abc?b=["]
+    expected = [tiny.probability(model, *pair) for pair in zip(before, ANSWERS, strict=True)]
+    assert posteriors(model, batch_size=batch_size).tolist() == pytest.approx(expected, rel=1e-4)
+
+
+def test_chats_and_padded_token_ids_give_what_text_gives():
+    model = tiny.model()
+    chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    padded = torch.tensor([[*tiny.ids(text), 1, *[0] * (20 - len(text))] for text in COMPLETIONS])
+    expected = posteriors(model, [f"{prompt}:" for prompt in PROMPTS])
+    assert posteriors(model, chats, padded, [3, 30, "abc", "3 ", 12]).equal(expected)
+
+
+def test_the_baseline_is_the_score_without_reasoning():
+    model = tiny.model()
+    expected = (posteriors(model) - posteriors(model, completions=[""] * 5)).clamp(min=0)
+    assert expected.any()
+    torch.testing.assert_close(posteriors(model, baseline=True), expected)
+
+
+def test_only_scored_positions_get_logits_and_modes_are_restored():
+    model, made = tiny.model().train(), []
+    model.model.norm.eval()
+    model.lm_head.register_forward_hook(
+        lambda head, _, logits: made.append((logits[..., 0].numel(), head.training))
+    )
+    assert not posteriors(model).requires_grad
+    assert sum(count for count, _ in made) == len("".join(ANSWERS))
+    assert not any(training for _, training in made)
+    assert (model.training, model.lm_head.training, model.model.norm.training) == (
+        True,
+        True,
+        False,
+    )
+
+
+def plain_entropy(model, prompt, limit):
+    tokens, entropies = tiny.ids(f"{prompt}=["), []
+    while len(entropies) < limit:
+        chances = model(torch.tensor([tokens])).logits[0, -1].double().softmax(-1)
+        tokens.append(int(chances.argmax()))
+        ends = tiny.PIECES[tokens[-1]] in ("]", "<eos>", "<pad>")
+        if not (ends and entropies):
+            entropies.append(-(chances * chances.log()).sum().item())
+        if ends:
+            break
+    return sum(entropies) / len(entropies)
+
+
+def check_entropies(**options):
+    model, prompts = tiny.model(), [f"{a}+{b}?" for a in (1, 22, 333) for b in "abc"]
+    got = lm.direct_entropies(
+        model, tiny.tokenizer(), prompts, marker=MARKER, max_new_tokens=6, **options
+    )
+    assert got.tolist() == pytest.approx([plain_entropy(model, p, 6) for p in prompts], rel=1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_entropies_however_they_are_batched(batch_size, capsys):
+    check_entropies(batch_size=batch_size)
+    assert "9/9" in capsys.readouterr().err
+
+
+def test_two_ranks_share_the_entropies_out():
+    assert "5/5" in on_ranks(2, __name__).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"answers": ANSWERS[:2]}, ValueError, "answers must have 5 entries"),
+        ({"answers": [" "] * 5}, ValueError, "answers has a blank entry"),
+        ({"answers": [None] * 5}, TypeError, "each of answers must be text"),
+        ({"prompts": "1+2?"}, TypeError, "prompts must be a sequence"),
+        ({"completions": [[0.5]] * 5}, TypeError, "each of completions must be text or token ids"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        posteriors(tiny.model(), **arguments)
+
+
+def test_a_real_model_scores_right_reasoning_highest():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    right, wrong, irrelevant = scores(model, AutoTokenizer.from_pretrained(name))
+    assert right >= max(0.4, 3 * wrong, 3 * irrelevant)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    check_entropies()
+    dist.destroy_process_group()

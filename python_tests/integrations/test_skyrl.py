@@ -1,0 +1,111 @@
+"""Through the real SkyRL: its registry, its configuration and its trainer's own method."""
+
+import sys
+import typing
+from decimal import Decimal
+
+import cloudpickle
+import pytest
+import torch
+import typing_extensions
+
+from tailrl_kernels.integrations.skyrl import register
+
+from .. import exact
+from ..batches import assert_close
+
+with pytest.MonkeyPatch.context() as patch:
+    if sys.version_info < (3, 12):  # SkyRL hands typing's TypedDict to pydantic, which refuses it.
+        patch.setattr(typing, "TypedDict", typing_extensions.TypedDict)
+    from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+    from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry as Registry
+    from skyrl.train.config import SkyRLTrainConfig
+    from skyrl.train.trainer import RayPPOTrainer
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(Registry, "_functions", dict(Registry._functions))
+
+
+def step(rows, name="tailrl", *overrides, last=None):
+    """Rows are (uid, reward, the model's tokens, the environment's). Responses are right-aligned."""
+    uids, rewards, own, other = zip(*rows, strict=True)
+    from_end = torch.arange(11, -1, -1)
+    own, other = torch.tensor(own)[:, None], torch.tensor(other)[:, None]
+    data = TrainingInputBatch(
+        {
+            "rewards": (from_end == 0) * torch.tensor(rewards)[:, None],
+            "response_mask": (from_end < own + other).long(),
+            "loss_mask": (from_end < own).float(),
+            "values": None,
+        }
+    )
+    data.metadata = {"uids": list(uids), "is_last_step": last, "avg_response_length": 1}
+    trainer = RayPPOTrainer.__new__(RayPPOTrainer)
+    steps = f"generator.step_wise_trajectories={last is not None}"
+    trainer.cfg = SkyRLTrainConfig.from_cli_overrides(
+        [f"trainer.algorithm.advantage_estimator={name}", steps, *overrides]
+    )
+    trainer.all_metrics = {}
+    advantages = trainer.compute_advantages_and_returns(data)["advantages"]
+    assert advantages.equal(advantages[:, -1:] * data["response_mask"])
+    return advantages[:, -1], trainer.all_metrics
+
+
+def root(survivors, n):
+    return (survivors / n) ** -0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "formula"),
+    [
+        ((), lambda r: exact.tailrl_advantage(r, scale_by_group_size=True)),
+        (("pkpo", None, {"k": 2}), lambda r: exact.pkpo_advantage(r, 2, True)),
+        (("ours", "maxrl"), exact.maxrl_advantage),
+        (
+            ("ours", root),
+            lambda r: exact.rank_advantage(r, lambda s, n: (n / s).sqrt(), True, True),
+        ),
+    ],
+)
+def test_uneven_groups(arguments, formula):
+    register(*arguments)
+    name = arguments[0] if arguments else "tailrl"
+    Registry._functions[name] = cloudpickle.loads(cloudpickle.dumps(Registry.get(name)))  # As Ray.
+    groups = {"a": [0.25, 1.0, 0.5], "b": [0.0, 0.75], "c": [0.5, 0.5]}
+    got, metrics = step([(uid, r, 3, 1) for uid, rewards in groups.items() for r in rewards], name)
+    assert_close(
+        got, [float(x) for rewards in groups.values() for x in formula([*map(Decimal, rewards)])]
+    )
+    assert metrics["tailrl/no_signal_share"] == pytest.approx(1 / 3)
+
+
+def test_the_gate_counts_a_trajectorys_own_tokens_over_all_its_steps():
+    register(rlcpr={"length_threshold": 3, "range_threshold": 0.2})
+    rows = [
+        ("a", 0.0, 2, 0),
+        ("a", 0.5, 2, 0),
+        ("a", 0.625, 4, 6),
+        ("a", 0.0, 3, 0),
+        ("a", 0.5, 3, 0),
+    ]
+    got, metrics = step(rows, last=[False, True, True, False, True])
+    first, second, third = map(
+        float, exact.tailrl_advantage([*map(Decimal, (0.5, 0.625, -0.5))], True, True)
+    )
+    assert_close(got, [first, first, second, third, third])
+    assert metrics["rlcpr/mean_penalty"] == pytest.approx(1 / 3)
+
+
+def test_settings_that_train_on_nothing():
+    with pytest.raises(ValueError, match="SkyRL already has an estimator 'maxrl'"):
+        register("maxrl")
+    register(rlcpr=True)
+    rows = [("a", 0.5, 2, 0), ("b", 0.5, 2, 0)]
+    with pytest.warns(UserWarning, match="generator.n_samples_per_prompt is 1"):
+        step(rows, "tailrl", "generator.n_samples_per_prompt=1")
+    with pytest.warns(UserWarning, match="zero_variance_filter"):
+        step(rows, "tailrl", "trainer.algorithm.zero_variance_filter=true")
+    with pytest.raises(ValueError, match="use_kl_in_reward must be off"):
+        step(rows, "tailrl", "trainer.algorithm.use_kl_in_reward=true")

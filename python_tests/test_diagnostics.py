@@ -1,0 +1,50 @@
+import math
+from fractions import Fraction
+
+import pytest
+import torch
+
+import tailrl_kernels as tk
+
+from .batches import LAYOUTS, assert_close, make_batch
+
+NAN = math.nan
+
+
+@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+def test_known_case(op_device, module):
+    advantages = torch.tensor([[3.0, -1, -1, -1], [0, 0, 0, 0]], device=op_device)
+    assert_close(torch.stack(module.diagnostics(advantages)), [0.5, 3, 1.5**0.5, NAN, NAN])
+    base = torch.full_like(advantages, 0.5)
+    shaped, mask = base - (advantages == 3).float(), advantages != 0
+    result = module.diagnostics(advantages, rewards=shaped, base_rewards=base, mask=mask)
+    assert_close(torch.stack(result), [0, 3, 3**0.5, 0.25, 0.25])
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout(device, layout):
+    batch = make_batch(layout, [3, 0, 1, 16, 70, 300, 2100, 9], device)
+    advantages = batch.rand(device) - 0.5
+    advantages.view(-1)[batch.groups[3]] = 0
+    values = [Fraction(x) for x in advantages.flatten().tolist()]
+    groups = [[values[i] for i in group] for group in batch.groups if group]
+    moving = [group for group in groups if any(group)]
+    effective = [sum(map(abs, group)) ** 2 / sum(x * x for x in group) for group in moving]
+    rms = math.sqrt(sum(x * x for group in groups for x in group) / sum(map(len, groups)))
+    expected = [1 - len(moving) / len(groups), float(sum(effective) / len(moving)), rms]
+    assert_close(torch.stack(tk.diagnostics(advantages, **batch.keywords)[:3]), expected)
+
+
+def test_batches_without_a_signal_or_with_a_bad_value(device):
+    zeros = torch.zeros(4, device=device)
+    assert_close(torch.stack(tk.diagnostics(zeros)[:3]), [1, 0, 0])
+    offsets = torch.tensor([0, 9], device=device)
+    for result in (
+        tk.diagnostics(zeros[:0]),
+        tk.diagnostics(zeros / 0),
+        tk.diagnostics(zeros, offsets=offsets),
+    ):
+        assert torch.stack(result).isnan().all()
+    with pytest.raises(ValueError, match="advantages has a bad value at position 0"):
+        tk.diagnostics(zeros / 0, validate=True)

@@ -1,0 +1,1 @@
+"""What tailrl_kernels.distributed exchanges between ranks."""

@@ -1,0 +1,1 @@
+"""The two trainers that tailrl_kernels.integrations.trl exports."""

@@ -1,0 +1,1 @@
+"""What the plug-in adds to verl, beyond its estimator hook."""

@@ -1,0 +1,104 @@
+"""The adapter for SkyRL. Call :func:`register` before SkyRL checks its configuration."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._api.tokens import broadcast_to_tokens
+from .._core.notices import warn_once
+from .._core.types import result_dtype
+from ._recipe import Names, Recipe, Rollouts
+from ._rows import Rows, in_groups_with_tokens, locals_of_caller
+from ._versions import unsupported
+
+__all__ = ["register"]
+
+_NAMES = Names(
+    estimator="estimator",
+    rlcpr="rlcpr",
+    group_size="generator.n_samples_per_prompt",
+    batch_size="trainer.train_batch_size",
+    length_limit="generator.sampling_params.max_generate_length",
+    posterior_advice="The environment's reward is read as that; SkyRL has no rlcpr_posterior",
+)
+
+
+def _lengths(caller: dict[str, Any], response_mask: Tensor) -> Tensor:
+    """The model's own tokens. The hook's mask has the environment's too, or is all ones."""
+    if "data" not in caller:
+        return response_mask.sum(-1, dtype=torch.int64)
+    data = caller["data"]
+    tokens = (data["loss_mask"] != 0).sum(-1)
+    if not caller["self"].cfg.generator.step_wise_trajectories:
+        return tokens
+    is_last = torch.tensor(data.metadata["is_last_step"], dtype=torch.int64)
+    return Rows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
+
+
+@torch.no_grad()
+def _estimate(
+    settings: dict[str, Any],
+    token_level_rewards: Tensor,
+    response_mask: Tensor,
+    index: Any,
+    config: Any = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    has_kl = getattr(config, "use_kl_in_reward", False)
+    recipe = Recipe(
+        _NAMES, **settings, lowers_rewards=["trainer.algorithm.use_kl_in_reward"] * has_kl
+    )
+    if recipe.gate is not None:
+        if has_kl:
+            raise ValueError(
+                "rlcpr reads rewards as probabilities, so use_kl_in_reward must be off"
+            )
+        sampling = getattr(getattr(config, "dynamic_sampling", None), "type", None)
+        if getattr(config, "zero_variance_filter", False) or sampling is not None:
+            warn_once(
+                "zero_variance_filter and dynamic_sampling drop groups of equal rewards, and those "
+                "are the groups that rlcpr is for. Turn them off"
+            )
+    caller = locals_of_caller("compute_advantages_and_returns")
+    if caller:
+        recipe.check_group_size(caller["self"].cfg.generator.n_samples_per_prompt)
+    rewards = token_level_rewards.sum(-1, dtype=result_dtype(token_level_rewards))
+    groups, lengths = list(index), _lengths(caller, response_mask).to(rewards.device)
+    rollouts = Rollouts(rewards, groups, in_groups_with_tokens(groups, lengths), lengths)
+    advantages, figures = recipe.advantages(rollouts)
+    if caller:
+        caller["self"].all_metrics.update(figures)
+    per_token = broadcast_to_tokens(advantages, response_mask)
+    return per_token, per_token
+
+
+def register(
+    name: str = "tailrl",
+    estimator: str | Callable[..., Tensor] | None = None,
+    estimator_options: Mapping[str, Any] | None = None,
+    rlcpr: bool | Mapping[str, Any] = False,
+) -> None:
+    """Makes ``trainer.algorithm.advantage_estimator=<name>`` choose an estimator of this library.
+
+    Args:
+        estimator: As for TailRLTrainer; by default, the one that `name` names.
+        estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
+        rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate first.
+    """
+    settings: Any = {"estimator": estimator or name, "options": estimator_options, "rlcpr": rlcpr}
+    Recipe(_NAMES, **settings)
+    try:
+        from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry
+    except ModuleNotFoundError as error:
+        if not (error.name or "").startswith("skyrl."):
+            raise
+        raise unsupported("skyrl", f"it has no {error.name}") from error
+    if name in AdvantageEstimatorRegistry.list_available():
+        raise ValueError(
+            f"SkyRL already has an estimator {name!r}. Choose another name: "
+            f"register('my_{name}', {name!r})"
+        )
+    AdvantageEstimatorRegistry.register(name, partial(_estimate, settings))
