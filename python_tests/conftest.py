@@ -38,7 +38,7 @@ else:
     TRITON = "triton_cuda" if torch.cuda.is_available() else "triton_ptxsim"
 
 
-# Trainer: its tests, and the first and the last Python that it installs on. requirements.txt agrees.
+# Each trainer's tests, and the first and last Python that it installs on, as in requirements.txt.
 TRAINERS = {"TRL": ("trl", 11, 99), "verl": ("verl", 10, 12), "SkyRL": ("skyrl", 11, 99)}
 SKIPPED = {n: t for n, t in TRAINERS.items() if not t[1] <= sys.version_info.minor <= t[2]}
 collect_ignore_glob = [f"integrations/test_{tests}*.py" for tests, _, _ in SKIPPED.values()]

@@ -75,7 +75,8 @@ def _main() -> int:
         if version := _versions.installed(trainer):
             verdict = "" if _versions.is_supported(trainer, version) else "NOT "
             print(
-                f"{trainer} {version} is {verdict}in the supported range, {_versions.requirement(trainer)}"
+                f"{trainer} {version} is {verdict}in the supported range, "
+                f"{_versions.requirement(trainer)}"
             )
     available = ", ".join(extension.native.instruction_sets)
     print(f"instruction set: {extension.instruction_set} (available: {available})")

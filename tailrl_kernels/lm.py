@@ -129,7 +129,7 @@ class _Direct(NamedTuple):
 
 
 def _mean_entropies(model: Any, tokenizer: Any, rows: list[list[int]], end: _Direct) -> list[float]:
-    """Greedy decoding of its own, so that no setting of the model's `generate` changes the result."""
+    """Greedy decoding of its own, so that no setting of `generate` changes the result."""
     inputs, cache = _left_padded(rows, _device(model)), None
     answers: list[list[int]] = [[] for _ in rows]
     entropies: list[list[float]] = [[] for _ in rows]

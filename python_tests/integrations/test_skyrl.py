@@ -29,7 +29,7 @@ def own_registry(monkeypatch):
 
 
 def step(rows, name="tailrl", *overrides, last=None):
-    """Rows are (uid, reward, the model's tokens, the environment's). Responses are right-aligned."""
+    """Rows are (uid, reward, the model's tokens, the environment's), and are right-aligned."""
     uids, rewards, own, other = zip(*rows, strict=True)
     from_end = torch.arange(11, -1, -1)
     own, other = torch.tensor(own)[:, None], torch.tensor(other)[:, None]

@@ -156,7 +156,7 @@ def test_bad_settings(tmp_path, config, options, message):
 
 
 if __name__ == "__main__":
-    # On several CPU ranks, transformers loads the optimizer onto "cpu:0", which torch does not know.
+    # On several CPU ranks, transformers loads the optimizer onto "cpu:0", which torch refuses.
     torch.serialization.register_package(
         0, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None
     )

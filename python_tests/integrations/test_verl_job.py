@@ -17,7 +17,10 @@ from . import tiny
 from .verl_job import QUESTIONS, recorded
 
 # Ray asks cloud metadata services about the machine, so it gets a network with loopback alone.
-LOOPBACK_UP = "import fcntl,socket,struct; fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x49))"
+LOOPBACK_UP = (
+    "import fcntl,socket,struct; "
+    "fcntl.ioctl(socket.socket(), 0x8914, struct.pack('16sH22x', b'lo', 0x49))"  # SIOCSIFFLAGS
+)
 ISOLATED = [
     "unshare",
     "--net",

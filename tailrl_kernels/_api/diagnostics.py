@@ -29,7 +29,7 @@ def diagnostics(
     max_group_size: int | None = None,
     validate: bool = False,
 ) -> Diagnostics:
-    """Sums up a batch, in scalars on its device. It does not wait for the device unless it validates.
+    """Sums up a batch, in scalars on its device. It waits for the device only to validate.
 
     Args:
         advantages: From any estimator, with the group arguments that it was given.

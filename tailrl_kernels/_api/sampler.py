@@ -158,8 +158,9 @@ class RetentionSampler(Sampler[int]):
         share = self._share(self._start)
         if self._is_finished and self._named is None and not self._resuming and share:
             warn_once(
-                "RetentionSampler is repeating a finished epoch, so it draws the same prompts again "
-                "and never the others. Call set_epoch before each, or pass advance_epochs=True"
+                "RetentionSampler is repeating a finished epoch, so it draws the same prompts "
+                "again and never the others. Call set_epoch before each, or pass "
+                "advance_epochs=True"
             )
         if self._named is not None and self._named <= self._epoch:
             self._named = None

@@ -69,7 +69,7 @@ def _reasoning(tokenizer: Any, completion: Any) -> str:
 def with_reference(
     tokenizer: Any, context: Sequence[int], completion: Text, answer: Any, marker: Marker
 ) -> Scored:
-    """The reply is tokenized whole, so that the answer gets the tokens that it has in running text."""
+    """The reply is tokenized whole, so that the answer has the tokens of running text."""
     if isinstance(answer, bool) or not isinstance(answer, str | Integral):
         raise TypeError(f"each of answers must be text or an integer, got {answer!r:.80}")
     if not (answer := str(answer).strip()):

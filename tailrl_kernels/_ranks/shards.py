@@ -66,7 +66,7 @@ class Shards:
         self.group, self._rank = group, dist.get_rank(group)
         if self._rank < 0:
             raise ValueError(
-                f"rank {dist.get_rank()} is not in process_group; only its members may make the call"
+                f"rank {dist.get_rank()} is not in process_group; only its members may call"
             )
         self._values = next(iter(arguments.values()))
         self.device = self._collective_device()

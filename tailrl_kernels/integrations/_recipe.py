@@ -44,7 +44,7 @@ class Rollouts(NamedTuple):
 
 
 class _Arrangement:
-    """The cheapest layout that a batch has: dense if its groups are equal, and otherwise offsets."""
+    """The cheapest layout that a batch has: dense if its groups are equal, or else offsets."""
 
     def __init__(self, groups: Sequence[Hashable], device: torch.device) -> None:
         seen: dict[Hashable, int] = {}

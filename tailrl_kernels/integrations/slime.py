@@ -18,7 +18,7 @@ _NAMES = Names(
     group_size="--n-samples-per-prompt",
     batch_size="--rollout-batch-size",
     length_limit="--rollout-max-response-len",
-    posterior_advice="Name the key of a reward dictionary that gives one with tailrl.rlcpr_posterior",
+    posterior_advice="Set tailrl.rlcpr_posterior to the reward dictionary's key that gives one",
 )
 _SETTINGS = ("estimator", "estimator_options", "rlcpr", "rlcpr_posterior", "rollout_reward")
 # These give each token its sample's number as it is. slime's others take it for a reward.

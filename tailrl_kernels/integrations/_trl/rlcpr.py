@@ -115,8 +115,8 @@ class RLCPRTrainer(TailRLTrainer):
         deepspeed = self.accelerator.state.deepspeed_plugin
         if self.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3):
             raise ValueError(
-                "RLCPRTrainer does not support FSDP or ZeRO-3, under which every rank would have to "
-                "make the same forward passes. Use TailRLTrainer with a posterior reward function"
+                "RLCPRTrainer does not support FSDP or ZeRO-3, under which every rank would have "
+                "to make the same forward passes. Give TailRLTrainer a posterior reward function"
             )
         if self._is_vlm:
             raise ValueError(

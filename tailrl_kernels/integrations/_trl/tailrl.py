@@ -121,8 +121,8 @@ class TailRLTrainer(trl.GRPOTrainer):
             )
         for name, value in self._settings().items():
             if saved.get(name) != value:
-                message = f"{checkpoint} was trained with {name}={saved.get(name)}, but this run has {value}"
-                warnings.warn(message, stacklevel=3)
+                before = f"{checkpoint} was trained with {name}={saved.get(name)}"
+                warnings.warn(f"{before}, but this run has {value}", stacklevel=3)
 
     def _save_into(self, checkpoint: Path) -> None:
         state = {"version": _STATE_VERSION, **self._settings()}
