@@ -33,7 +33,8 @@ if(TAILRL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-pybind11_add_module(_C csrc/bindings.cpp csrc/dispatch.cpp csrc/layouts.cpp csrc/runtime.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
+pybind11_add_module(_C ${sources})
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 
 file(GLOB simd_sources CONFIGURE_DEPENDS csrc/simd/*.cpp)

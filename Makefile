@@ -18,7 +18,8 @@ ON_TRITON := TAILRL_KERNELS_BACKEND=triton $(BIN)/python
 BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
 .PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
-	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job
+	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job \
+	test-torch-range manylinux-wheel
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
@@ -32,6 +33,8 @@ gpu-check:
 
 bench: .venv/installed
 	$(BIN)/python -m bench
+	$(BIN)/python -m bench.ranks
+	$(BIN)/python -m bench.lm
 
 test-slow: .venv/installed
 	$(PYTEST) -m slow
@@ -87,6 +90,24 @@ test-wheel: .venv/installed
 	$(BIN)/python -m build > build/wheel.log 2>&1 || (cat build/wheel.log && false)
 	$(BIN)/pip install -q --no-deps --target build/wheel dist/*.whl
 	cd build/wheel && $(BIN)/python -m tailrl_kernels
+
+# The same wheel under the oldest torch that is claimed, and under the newest. Each is a few GB.
+test-torch-range: test-wheel
+	for torch in 'torch==2.11.*' torch; do \
+		$(BIN)/uv venv -q --clear --python $(BIN)/python build/torch && \
+		$(BIN)/uv pip install -q --no-cache --python build/torch "$$torch" dist/*.whl && \
+		(cd build/torch && bin/python -m tailrl_kernels) || exit 1; \
+	done
+	rm -rf build/torch
+
+# torch's OpenMP runtime is left out of the wheel, so that the two share one pool of threads.
+manylinux-wheel: test-wheel
+	$(BIN)/pip install -q auditwheel patchelf
+	rm -rf wheelhouse build/manylinux
+	PATH=$(BIN):$$PATH auditwheel repair --exclude libgomp.so.1 dist/*.whl
+	$(BIN)/pip install -q --no-deps --target build/manylinux wheelhouse/*.whl
+	cd build/manylinux && $(BIN)/python -m tailrl_kernels
+	cd build/manylinux && $(BIN)/python - < $(CURDIR)/tools/check_openmp.py
 
 rehearse-gpu-check: .venv/installed
 	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_check --device cpu --out build/gpu-rehearsal

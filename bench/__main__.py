@@ -44,7 +44,7 @@ def _measure(case: Case, device: str, rounds: int) -> dict[str, Any]:
         del result
     del expected
     return {
-        "seconds": time_in_turn(case.calls, device, rounds * (5 if case.extra_rounds else 1)),
+        "seconds": time_in_turn(case.calls, device, rounds * (3 if case.extra_rounds else 1)),
         "work": case.work,
         "bytes": {
             n: peak_bytes(call, device) for n, call in case.calls.items() if case.with_memory
@@ -60,7 +60,7 @@ def main() -> None:
     )
     parser.add_argument("--log2-size", type=int, help="default: 24 on the CPU, 26 on the GPU")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=names, help="default: all that are installed")
     parser.add_argument("--out", type=Path, default=Path("bench/results"))
     arguments = parser.parse_args()

@@ -67,11 +67,13 @@ def layouts(size: int, device: str) -> Iterator[Case]:
     mask, flat = torch.rand_like(rewards) < 0.8, rewards.flatten()
     ours = partial(tk.tailrl_advantage, rewards, mask=mask)
     yield Case("mask, N = 16", {OURS: ours, **_with_compiled(peers.tailrl_masked, rewards, mask)})
-    ids = torch.randperm(len(flat), device=device) // 16
-    peer = _with_compiled(peers.tailrl_by_ids, flat, ids, len(rewards))
-    yield Case(
-        "shuffled ids, N = 16", {OURS: partial(tk.tailrl_advantage, flat, group_ids=ids), **peer}
-    )
+    for name, numbers in (
+        ("ids in runs", torch.randperm(len(rewards), device=device).repeat_interleave(16)),
+        ("shuffled ids", torch.randperm(len(flat), device=device) // 16),
+    ):
+        peer = _with_compiled(peers.tailrl_by_ids, flat, numbers, len(rewards))
+        ours = partial(tk.tailrl_advantage, flat, group_ids=numbers)
+        yield Case(f"{name}, N = 16", {OURS: ours, **peer})
     flat, offsets = _ragged(size, 64, device)
     ours = partial(tk.tailrl_advantage, flat, offsets=offsets)
     peer = _with_compiled(peers.tailrl_by_offsets, flat, offsets)
@@ -79,6 +81,38 @@ def layouts(size: int, device: str) -> Iterator[Case]:
     small = torch.rand(64, 16, device=device)
     calls = {OURS: partial(tk.tailrl_advantage, small), **_with_compiled(peers.tailrl, small)}
     yield Case("one [64, 16] batch", calls, extra_rounds=True)
+
+
+def ids(size: int, device: str) -> Iterator[Case]:
+    """Groups of 16 by id, against the same groups by offsets."""
+    groups = size // 16
+    rewards, offsets = torch.rand(16 * groups, device=device), torch.arange(groups + 1) * 16
+    patterns = {
+        "ascending runs": torch.arange(groups).repeat_interleave(16),
+        "runs in any order": torch.randperm(groups).repeat_interleave(16),
+        "runs of 64-bit hashes": torch.randint(-(2**63), 2**63 - 1, (groups,)).repeat_interleave(
+            16
+        ),
+        "shuffled": torch.randperm(16 * groups) // 16,
+    }
+    for name, pattern in patterns.items():
+        calls: dict[str, Any] = {
+            "offsets": partial(tk.tailrl_advantage, rewards, offsets=offsets.to(device)),
+            "ids": partial(tk.tailrl_advantage, rewards, group_ids=pattern.to(device)),
+        }
+        yield Case(name, calls, ("ids",) if name == "shuffled" else ())
+
+
+def extras(size: int, device: str) -> Iterator[Case]:
+    """Against `tailrl_advantage` on the same batch."""
+    for width in (16, 1024):
+        rewards = _rewards(size, width, device)
+        calls: dict[str, Any] = {
+            "tailrl_advantage": partial(tk.tailrl_advantage, rewards),
+            "rank_advantage": partial(tk.rank_advantage, rewards, lambda above, n: 1 / above),
+            "diagnostics": partial(tk.diagnostics, tk.tailrl_advantage(rewards)),
+        }
+        yield Case(f"N = {width}", calls, ("diagnostics",), extra_rounds=True)
 
 
 def cliffs(size: int, device: str) -> Iterator[Case]:
@@ -134,10 +168,11 @@ def backward(size: int, device: str) -> Iterator[Case]:
 
 
 def estimators(size: int, device: str) -> Iterator[Case]:
-    pairs: list[tuple[Any, Any, list[int]]] = [
+    pairs: list[tuple[Any, Any, list[float]]] = [
         (tk.pkpo_advantage, peers.pkpo, [4]),
         (tk.best_of_k, peers.best_of_k, [4]),
         (tk.grpo_advantage, peers.grpo, []),
+        (tk.tail_probability, peers.tail_probability, [0.5]),
     ]
     for width in (16, 1024):
         rewards = _rewards(size, width, device)
@@ -170,18 +205,51 @@ def rlcpr(size: int, device: str) -> Iterator[Case]:
         PYTORCH: partial(peers.retention, entropies),
     }
     yield Case("retention_probabilities", calls)
+    calls = {OURS: partial(tk.entropy_cdf, entropies), PYTORCH: partial(peers.cdf, entropies)}
+    yield Case("entropy_cdf", calls)
 
 
 def scaling(size: int, device: str) -> Iterator[Case]:
     """Half the usual batch, against ten times that. Both are well beyond the caches."""
-    makers: dict[Any, Callable[[int], tuple[Tensor, ...]]] = {
-        tk.tailrl_advantage: lambda n: (_rewards(n, 16, device),),
-        tk.rlcpr_rewards: lambda n: _rlcpr_inputs(n, device),
-        tk.retention_probabilities: lambda n: (torch.empty(n, device=device).exponential_(),),
+
+    def with_ids(make: Callable[[int], Tensor]) -> Callable[[int], Callable[[], Tensor]]:
+        return lambda n: partial(
+            tk.tailrl_advantage, torch.rand(n, device=device), group_ids=make(n).to(device)
+        )
+
+    def colliding_runs(n: int) -> Tensor:
+        """All share one bit of the filter that looks for an id with two runs."""
+        inverse = pow(0x9E3779B97F4A7C15, -1, 2**64) - 2**64
+        return (torch.randperm(n // 16 + 1) * inverse).repeat_interleave(16)[:n]
+
+    makers: dict[str, Callable[[int], Callable[[], Any]]] = {
+        "tailrl_advantage": lambda n: partial(tk.tailrl_advantage, _rewards(n, 16, device)),
+        "shuffled ids": with_ids(lambda n: torch.randperm(n) // 16),
+        "runs of ids made to collide": with_ids(colliding_runs),
+        "ids at every scale": with_ids(
+            lambda n: torch.randint(2**62, (n,)) >> torch.randint(50, (n,))
+        ),
+        "rlcpr_rewards": lambda n: partial(tk.rlcpr_rewards, *_rlcpr_inputs(n, device)),
+        "retention_probabilities": lambda n: partial(
+            tk.retention_probabilities, torch.empty(n, device=device).exponential_()
+        ),
     }
-    for function, make in makers.items():
-        calls: dict[str, Any] = {f"{n}x": partial(function, *make(n * size // 2)) for n in (1, 10)}
-        yield Case(function.__name__, calls, ("10x",), with_memory=True)
+    for name, make in makers.items():
+        calls: dict[str, Any] = {f"{n}x": make(n * size // 2) for n in (1, 10)}
+        yield Case(name, calls, ("10x",), with_memory=True)
+
+
+def memory(size: int, device: str) -> Iterator[Case]:
+    """A quarter of the usual batch. One more reward doubles the sorting network."""
+    for name, more in (("one group", 0), ("one group, a reward larger", 1)):
+        group = torch.rand(size // 4 + more, device=device)
+        for title, call in (
+            ("tailrl_advantage", partial(tk.tailrl_advantage, group)),
+            ("best_of_k, 16 values of k", partial(tk.best_of_k, group, [*range(1, 17)])),
+        ):
+            yield Case(f"{title}, {name}", {OURS: call}, with_memory=True)
+    call = partial(tk.tail_probability, _rewards(size // 4, 16, device), 0.5)
+    yield Case("tail_probability, N = 16", {OURS: call}, with_memory=True)
 
 
 def tokens(size: int, device: str) -> Iterator[Case]:
@@ -213,5 +281,8 @@ def verl(size: int, device: str) -> Iterator[Case]:
 
 SECTIONS = {
     section.__name__: section
-    for section in (dense, layouts, cliffs, backward, estimators, rlcpr, scaling, tokens, verl)
+    for section in (
+        *(dense, layouts, ids, cliffs, backward, estimators, extras),
+        *(rlcpr, scaling, memory, tokens, verl),
+    )
 }

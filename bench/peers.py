@@ -101,6 +101,14 @@ def rlcpr(posteriors: Tensor, lengths: Tensor) -> Tensor:
     )
 
 
+def tail_probability(rewards: Tensor, threshold: float) -> Tensor:
+    return (rewards > threshold).float().mean(-1)
+
+
+def cdf(entropies: Tensor) -> Tensor:
+    return torch.searchsorted(entropies.sort().values, entropies) / len(entropies)
+
+
 def retention(entropies: Tensor) -> Tensor:
     below = torch.searchsorted(entropies.sort().values, entropies)
     edges = below.new_tensor([-(-len(below) * percent // 100) for percent in (33, 67)])

@@ -1,8 +1,8 @@
 """Timing and memory measurement."""
 
 import ctypes
+import math
 import re
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 _SHORTEST_SAMPLE = 0.01  # Seconds. A quicker call is repeated within a sample.
+_SHORT_CALL = 0.3
 
 
-def _seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
+def seconds_per_call(call: Callable[[], Any], device: str, repeats: int) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -26,16 +27,19 @@ def _seconds(call: Callable[[], Any], device: str, repeats: int) -> float:
 def time_in_turn(
     calls: Mapping[str, Callable[[], Any]], device: str, rounds: int
 ) -> dict[str, float]:
-    """Median seconds per call. The calls take turns, so that a noisy spell hits them all."""
-    repeats = {
-        name: max(1, round(_SHORTEST_SAMPLE / _seconds(call, device, 1)))
-        for name, call in calls.items()
-    }
-    samples = [
-        {name: _seconds(call, device, repeats[name]) for name, call in calls.items()}
-        for _ in range(rounds)
-    ]
-    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
+    """The fewest seconds per call. The calls take turns, so that a noisy spell hits them all.
+
+    A median will not do. A virtual machine takes back memory that has lain free, and a call whose
+    result lands on such pages is several times slower, so short calls also run several in a row.
+    """
+    once = {name: seconds_per_call(call, device, 1) for name, call in calls.items()}
+    best = dict.fromkeys(calls, math.inf)
+    for _ in range(rounds):
+        for name, call in calls.items():
+            repeats = max(1, round(_SHORTEST_SAMPLE / once[name]))
+            for _ in range(3 if once[name] < _SHORT_CALL else 1):
+                best[name] = min(best[name], seconds_per_call(call, device, repeats))
+    return best
 
 
 def _status_bytes(field: str) -> int:

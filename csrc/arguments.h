@@ -56,6 +56,14 @@ struct RankOptions {
   bool best_of_k;
 };
 
+// float64 or int64. Where there are many, `order` lists them from the lowest.
+struct Thresholds {
+  const void* data;
+  bool are_floats;
+  int64_t count;
+  const int64_t* order;
+};
+
 enum class Estimator { kReinforce, kRloo, kGrpo, kMaxrl };
 
 struct MomentOptions {
@@ -111,6 +119,8 @@ struct Kernels {
                int threads);
   bool (*moments)(const Array& rewards, const Array& grad, const Groups&, const MomentOptions&,
                   Output, int threads);
+  bool (*cdf)(const Array& values, int64_t size, Output, int threads);
+  bool (*tails)(const Array& rewards, const Groups&, const Thresholds&, Output, int threads);
   Summary (*summarize)(const Array& values, const Groups&, int threads);
   Survey (*survey)(const Array& values, int64_t size, int threads);
   void (*select)(const Array& values, const Array& mask, int64_t size, int64_t largest,

@@ -86,6 +86,15 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
                            {static_cast<Estimator>(estimator), eps, correction}, output_of(out),
                            threads);
   });
+  def("cdf", [&](PyArray values, int64_t size, PyOutput out, int threads) {
+    return kernels.cdf(array_of(values), size, output_of(out), threads);
+  });
+  def("tails", [&](PyArray rewards, PyGroups groups, Address thresholds, bool are_floats,
+                   int64_t count, Address order, PyOutput out, int threads) {
+    return kernels.tails(array_of(rewards), groups_of(groups),
+                         {at<const void>(thresholds), are_floats, count, at<int64_t>(order)},
+                         output_of(out), threads);
+  });
   def("summarize", [&](PyArray values, PyGroups groups, int threads) {
     const Summary total = kernels.summarize(array_of(values), groups_of(groups), threads);
     return std::tuple(total.rollouts, total.groups, total.with_signal, total.effective,
@@ -146,11 +155,13 @@ PYBIND11_MODULE(_C, module) {
         return offsets_are_valid(at<int64_t>(offsets), groups, rollouts, max_group_size);
       },
       py::call_guard<py::gil_scoped_release>());
-  module.def(
-      "group_by_id",
-      [](Address ids, int64_t size, Address order, Address offsets, int threads) {
-        return group_by_id(at<int64_t>(ids), size, at<int64_t>(order), at<int64_t>(offsets),
-                           threads);
-      },
-      py::call_guard<py::gil_scoped_release>());
+  for (const auto& named : {std::pair("find_runs", find_runs), {"sort_by_id", sort_by_id}}) {
+    module.def(
+        named.first,
+        [group = named.second](Address ids, int64_t size, Address out, Address offsets,
+                               int threads) {
+          return group(at<int64_t>(ids), size, at<int64_t>(out), at<int64_t>(offsets), threads);
+        },
+        py::call_guard<py::gil_scoped_release>());
+  }
 }

@@ -1,102 +1,73 @@
-// Grouping by id is a most-significant-digit radix sort. One threaded pass cuts the batch into
-// buckets that fit in cache; each bucket is then split on the span of its own ids, so sparse ids
-// cost about as much as dense ones, and the recursion ends as soon as a bucket is one group.
+// Most trainers repeat each prompt's id, so ids come in runs. Such a batch is one with offsets, as
+// soon as no id is known to have two runs.
 #include "layouts.h"
 
-#include <algorithm>
-#include <array>
-#include <numeric>
-#include <vector>
+#include <functional>
 
-#include "runtime.h"
+#include "parts.h"
 
 namespace tailrl {
 namespace {
 
-constexpr int kDigitBits = 11;
-constexpr int64_t kInsertionSize = 24;
-
-struct Entry {
-  int64_t id;
-  int64_t position;
-};
-
-using Counts = std::array<int64_t, 1 << kDigitBits>;
-
-int bit_width(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
-
-// The leading bits of an id within [low, high]: fewer bits for fewer entries.
-class Digit {
- public:
-  Digit(int64_t low, int64_t high, int64_t size)
-      : low_(low),
-        shift_(std::max(0, bit_width(static_cast<uint64_t>(high) - low_) -
-                               std::clamp(bit_width(size) - 2, 1, kDigitBits))),
-        buckets((*this)(high) + 1) {}
-  int64_t operator()(int64_t id) const { return (static_cast<uint64_t>(id) - low_) >> shift_; }
-  bool is_whole_id() const { return shift_ == 0; }
-
- private:
-  uint64_t low_;
-  int shift_;
-
- public:
-  const int64_t buckets;
-};
-
-void insertion_sort(Entry* entries, int64_t size) {
-  for (int64_t i = 1; i < size; ++i) {
-    const Entry entry = entries[i];
-    int64_t j = i;
-    for (; j > 0 && entries[j - 1].id > entry.id; --j) entries[j] = entries[j - 1];
-    entries[j] = entry;
+// Returns the number of runs that start in [begin, end), or -1 once they prove too short to pay.
+int64_t mark_runs(const int64_t* ids, int64_t begin, int64_t end, int64_t* run_ids,
+                  int64_t* offsets) {
+  int64_t count = 0, i = begin;
+  auto mark = [&](int64_t at) { offsets[count] = at, run_ids[count++] = ids[at]; };
+  if (i == 0 && i < end) mark(i++);
+  for (; i + 64 <= end; i += 64) {
+    for (int line = 0; line < 64; line += 8)
+      __builtin_prefetch(ids + std::min(i + 512, end - 64) + line);
+    uint64_t starts = 0;
+#pragma GCC unroll 64
+    for (int bit = 63; bit >= 0; --bit) starts += starts + (ids[i + bit] != ids[i + bit - 1]);
+    for (; starts; starts &= starts - 1) mark(i + __builtin_ctzll(starts));
+    if (count > (i - begin) / 4 * 3 + 4096) return -1;
   }
+  for (; i < end; ++i) {
+    if (ids[i] != ids[i - 1]) mark(i);
+  }
+  return count;
 }
 
-void sort_bucket(Entry* entries, Entry* spare, int64_t size) {
-  if (size <= kInsertionSize) return insertion_sort(entries, size);
-  int64_t low = entries[0].id, high = low;
-  for (int64_t i = 1; i < size; ++i) {
-    low = std::min(low, entries[i].id);
-    high = std::max(high, entries[i].id);
-  }
-  if (low == high) return;
-  const Digit digit(low, high, size);
-  Counts next;
-  std::fill_n(next.begin(), digit.buckets, 0);
-  for (int64_t i = 0; i < size; ++i) ++next[digit(entries[i].id)];
-  std::exclusive_scan(next.begin(), next.begin() + digit.buckets, next.begin(), int64_t{0});
-  for (int64_t i = 0; i < size; ++i) spare[next[digit(entries[i].id)]++] = entries[i];
-  std::copy_n(spare, size, entries);
-  if (digit.is_whole_id()) return;
-  for (int64_t bucket = 0, begin = 0; bucket < digit.buckets; begin = next[bucket++]) {
-    sort_bucket(entries + begin, spare, next[bucket] - begin);
-  }
-}
+// Each id sets a bit: its own if the ids are close together, and otherwise a hashed one. Only those
+// that share a bit are sorted, so ids that were chosen to collide cost one sort and no more.
+bool are_distinct(const int64_t* ids, int64_t size, int threads) {
+  if (std::adjacent_find(ids, ids + size, std::greater_equal<>()) == ids + size) return true;
+  int64_t low = ids[0], high = low;
+  for (int64_t i = 1; i < size; ++i) low = std::min(low, ids[i]), high = std::max(high, ids[i]);
+  const int span_bits = bit_width(static_cast<uint64_t>(high) - low);
+  const int bits = std::min(span_bits, bit_width(size - 1) + 4);
+  const uint64_t factor = bits == span_bits ? 1 : 0x9e3779b97f4a7c15;
+  const int shift = bits == span_bits ? 0 : 64 - bits;
+  auto bit_of = [=](int64_t id) { return (static_cast<uint64_t>(id) - low) * factor >> shift; };
 
-// Calls work(task, scratch) for each task, with one scratch per thread.
-template <class Work>
-void for_each_task(int64_t tasks, int64_t size, int threads, Work work) {
-  int64_t next = 0;
-  auto drain = [&] {
-    Scratch scratch;
-    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
-      work(task, scratch);
-    }
+  std::vector<uint64_t> seen((uint64_t{1} << bits) / 64 + 1);
+  std::vector<int64_t> suspects(64);
+  std::size_t count = 0;
+  auto note = [&](int64_t id, bool is_suspect) {
+    suspects[count] = id;
+    if ((count += is_suspect) == suspects.size()) suspects.resize(2 * count);
   };
-  run_team(size, threads, [](void* f, Spans&) { (*static_cast<decltype(drain)*>(f))(); }, &drain);
-}
-
-template <class IdAt>
-int64_t mark_runs(int64_t size, int64_t* offsets, IdAt id_at) {
-  int64_t groups = size > 0;
-  offsets[0] = 0;
-  for (int64_t i = 1; i < size; ++i) {
-    offsets[groups] = i;
-    groups += id_at(i) != id_at(i - 1);
+  for (int64_t i = 0; i < size; ++i) {
+    const uint64_t bit = bit_of(ids[i]), word = seen[bit / 64];
+    note(ids[i], word >> bit % 64 & 1);
+    seen[bit / 64] = word | uint64_t{1} << bit % 64;
   }
-  offsets[groups] = size;
-  return groups;
+  if (count == 0 || bits == span_bits) return count == 0;
+
+  std::fill(seen.begin(), seen.end(), 0);
+  for (; count > 0; --count) {
+    const uint64_t bit = bit_of(suspects[count - 1]);
+    seen[bit / 64] |= uint64_t{1} << bit % 64;
+  }
+  for (int64_t i = 0; i < size; ++i) {
+    const uint64_t bit = bit_of(ids[i]);
+    note(ids[i], seen[bit / 64] >> bit % 64 & 1);
+  }
+  std::vector<int64_t> order(count), offsets(count + 1);
+  const auto total = static_cast<int64_t>(count);
+  return sort_by_id(suspects.data(), total, order.data(), offsets.data(), threads) == total;
 }
 
 }  // namespace
@@ -110,57 +81,21 @@ bool offsets_are_valid(const int64_t* offsets, int64_t groups, int64_t rollouts,
   return true;
 }
 
-int64_t group_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* offsets,
-                    int threads) {
-  advise_huge_pages(order, size * sizeof(int64_t));
-  if (std::is_sorted(ids, ids + size)) {
-    std::iota(order, order + size, int64_t{0});
-    return mark_runs(size, offsets, [&](int64_t i) { return ids[i]; });
-  }
-
-  const int64_t parts = std::clamp<int64_t>(size >> 16, 1, threads);
-  auto for_each_id = [&](auto start) {
-    for_each_task(parts, size, threads, [&](int64_t part, Scratch&) {
-      start(part, size * part / parts, size * (part + 1) / parts);
-    });
-  };
-  std::vector<int64_t> lows(parts), highs(parts);
-  for_each_id([&](int64_t part, int64_t begin, int64_t end) {
-    int64_t low = ids[begin], high = low;
-    for (int64_t i = begin; i < end; ++i) {
-      low = std::min(low, ids[i]);
-      high = std::max(high, ids[i]);
-    }
-    lows[part] = low;
-    highs[part] = high;
+int64_t find_runs(const int64_t* ids, int64_t size, int64_t* run_ids, int64_t* offsets,
+                  int threads) {
+  advise_huge_pages(run_ids, size * sizeof(int64_t));
+  advise_huge_pages(offsets, size * sizeof(int64_t));
+  const Parts parts(size, threads);
+  std::vector<int64_t> counts(parts.count);
+  parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
+    counts[part] = mark_runs(ids, begin, end, run_ids + begin, offsets + begin);
   });
-  const Digit digit(*std::min_element(lows.begin(), lows.end()),
-                    *std::max_element(highs.begin(), highs.end()), size);
-
-  std::vector<Counts> next(parts, Counts{});
-  for_each_id([&](int64_t part, int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) ++next[part][digit(ids[i])];
-  });
-  int64_t placed = 0;
-  for (int64_t bucket = 0; bucket < digit.buckets; ++bucket) {
-    for (Counts& counts : next) {
-      placed += counts[bucket];
-      counts[bucket] = placed - counts[bucket];
-    }
-  }
-  Scratch storage;
-  auto* entries = static_cast<Entry*>(storage.reserve(size * sizeof(Entry)));
-  for_each_id([&](int64_t part, int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) entries[next[part][digit(ids[i])]++] = {ids[i], i};
-  });
-
-  const Counts& ends = next.back();
-  for_each_task(digit.buckets, size, threads, [&](int64_t bucket, Scratch& spare) {
-    const int64_t begin = bucket ? ends[bucket - 1] : 0, count = ends[bucket] - begin;
-    sort_bucket(entries + begin, static_cast<Entry*>(spare.reserve(count * sizeof(Entry))), count);
-    for (int64_t i = begin; i < begin + count; ++i) order[i] = entries[i].position;
-  });
-  return mark_runs(size, offsets, [&](int64_t i) { return entries[i].id; });
+  if (*std::min_element(counts.begin(), counts.end()) < 0) return -1;
+  auto begin = [&](int64_t part) { return parts.begin(part); };
+  const int64_t runs = close_gaps(run_ids, counts, begin);
+  if (!are_distinct(run_ids, runs, threads)) return -1;
+  offsets[close_gaps(offsets, counts, begin)] = size;
+  return runs;
 }
 
 }  // namespace tailrl

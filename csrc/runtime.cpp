@@ -60,11 +60,13 @@ void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* cont
     return work(context, spans);
   }
   std::exception_ptr failure;
-#pragma omp parallel num_threads(team)
+  int joined = 0;
+  // Always torch's whole team: for a smaller one, libgomp would end threads and start them again.
+#pragma omp parallel num_threads(threads)
   {
     const DefaultArithmetic on_every_thread;
     try {
-      work(context, spans);
+      if (__atomic_fetch_add(&joined, 1, __ATOMIC_RELAXED) < team) work(context, spans);
     } catch (...) {
 #pragma omp critical(tailrl_failure)
       failure = std::current_exception();
@@ -76,7 +78,12 @@ void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* cont
 
 Scratch::Scratch() = default;
 
-Scratch::~Scratch() { std::free(data_); }
+Scratch::~Scratch() { release(); }
+
+void Scratch::release() {
+  std::free(data_);
+  data_ = nullptr, bytes_ = 0;
+}
 
 void* Scratch::reserve(std::size_t bytes) {
   if (data_ && bytes <= bytes_) return data_;

@@ -32,6 +32,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
   void* reserve(std::size_t bytes);
+  void release();
 
  private:
   void* data_ = nullptr;

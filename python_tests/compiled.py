@@ -16,10 +16,10 @@ _CASES = re.compile(
     | estimators.py::test_pkpo_(in_every_layout.*dense_masked|with_large_binomials.*dtype0)
     | estimators.py::test_mean_based_(in_every_layout.*-(dense|offsets)\]|gradient.*dtype0)
     | measures.py::test_best_of_k_(in_every_layout.*dense_masked|with_large_binomials.*dtype0)
-    | measures.py::test_tail_probability_in_every_layout.*-(dense|offsets)\]
+    | measures.py::test_tail_probability_(in_every_layout.*-0-(dense|offsets)\]|compares)
     | rlcpr_rewards.py::test_(every_layout.*-(dense|ids_masked)\]|quantiles_of)
     | diagnostics.py::test_every_layout.*-(dense|offsets_masked)\]
-    | entropy.py::test_(any_number_of_quantiles|bad_entropies)
+    | entropy.py::test_(any_number_of_quantiles|bad_entropies|cdf_of_any)
     | tokens.py::test_every_mask_type.*-2100-dtype4
     | layouts.py::test_bad_offsets.*-(tailrl|grpo)\]
     | test_compilation.py | test_ptxsim.py | test_cuda.py

@@ -82,6 +82,21 @@ def test_cdf_is_strict(op_device, function, dtype):
     )
 
 
+@pytest.mark.parametrize("size", [1, 130, 1025, 5000])
+def test_cdf_of_any_size(device, size):
+    entropies = (torch.rand(size) * size / 3).floor() * (torch.randint(2, (size,)) * 2 - 1)
+    entropies = entropies.where(entropies == 0, entropies.abs())  # Zeros of both signs tie.
+    below = (entropies[None] < entropies[:, None]).sum(1)
+    assert tk.entropy_cdf(entropies.to(device)).cpu().equal((below.double() / size).float())
+
+
+@pytest.mark.parametrize("offset", [0.0, 2**62])
+def test_cdf_of_many_entropies(fast_device, offset):
+    entropies = torch.randint(50_000, (150_001,)) + offset
+    below = torch.searchsorted(entropies.sort().values, entropies)
+    assert tk.entropy_cdf(entropies.to(fast_device)).cpu().equal((below.double() / 150_001).float())
+
+
 @pytest.mark.parametrize("value", [-1.0, math.nan, math.inf, 1e31])
 @pytest.mark.parametrize("name", ["entropy_cdf", "entropy_bins", "retention_probabilities"])
 def test_bad_entropies(device, name, value):

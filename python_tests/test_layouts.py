@@ -77,7 +77,7 @@ def test_results_follow_the_sorted_ids(op_device, ids):
     assert_close(tk.best_of_k(rewards, 2, group_ids=ids), [7, 1])
 
 
-@pytest.mark.parametrize("spread", ["dense", "sparse", "skewed", "sorted"])
+@pytest.mark.parametrize("spread", ["dense", "sparse", "skewed", "sorted", "runs", "sparse runs"])
 def test_many_ids(fast_device, spread):
     ids = torch.randint(20_000, (200_000,))
     ids = {
@@ -85,6 +85,8 @@ def test_many_ids(fast_device, spread):
         "sparse": torch.randint(-(2**63), 2**63 - 1, (20_000,))[ids],
         "skewed": (ids % 3 << 60) + (ids % 5 << 30) + ids // 40 * (ids % 2),
         "sorted": ids.sort().values,
+        "runs": torch.randperm(20_000)[ids.sort().values],
+        "sparse runs": torch.randint(-(2**63), 2**63 - 1, (20_000,))[ids.sort().values],
     }[spread].to(fast_device)
     rewards = torch.rand(200_000, device=fast_device)
     for name, arguments in (("tailrl_advantage", []), ("best_of_k", [1])):
@@ -92,6 +94,22 @@ def test_many_ids(fast_device, spread):
             getattr(m, name)(rewards, *arguments, group_ids=ids) for m in (tk, tk.reference)
         )
         torch.testing.assert_close(got, want, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("step", [1, 2**40 + 1, pow(0x9E3779B97F4A7C15, -1, 2**64)])
+@pytest.mark.parametrize("again", [None, 0, 9_000, 19_997])
+def test_an_id_with_two_runs_is_one_group(fast_device, step, again):
+    """The last step sends all the ids to one bit of the filter that looks for repeats."""
+    names = torch.randperm(20_000)
+    if again is not None:
+        names[-1] = names[again]
+    numbers = names.repeat_interleave(7)
+    rewards = torch.rand(len(numbers), dtype=torch.float64)
+    means = torch.zeros(20_000).double().index_add(0, numbers, rewards)[numbers]
+    means /= numbers.bincount()[numbers]
+    ids = (numbers.numpy().astype(np.uint64) * np.uint64(step % 2**64)).astype(np.int64)
+    result = tk.reinforce_advantage(rewards.to(fast_device), group_ids=ids)
+    torch.testing.assert_close(result.cpu(), rewards - means, rtol=0, atol=1e-12)
 
 
 @each(FUNCTIONS)

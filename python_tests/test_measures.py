@@ -49,9 +49,11 @@ def test_best_of_many_k_is_exact_for_equal_rewards(device):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_tail_probability_in_every_layout(op_device, layout):
-    batch = make_batch(layout, [4, 0, 1, 130, 9], op_device)
-    rewards, levels = (batch.rand(op_device) * 4).round(), [2, -1, 4, 0.5, 2]
+@pytest.mark.parametrize("more", [0, 60])
+def test_tail_probability_in_every_layout(device, more, layout):
+    batch = make_batch(layout, [4, 0, 1, 130, 9, 2100][: 5 if "dense" in layout else 6], device)
+    rewards = (batch.rand(device) * 4).round()
+    levels = [2, -1, 4, 0.5, 2, *(torch.randint(-2, 10, (more,)) / 2).tolist()]
     values = rewards.flatten().tolist()
     expected = [
         [sum(values[i] > t for i in group) / max(len(group), 1) for t in levels]
@@ -61,11 +63,21 @@ def test_tail_probability_in_every_layout(op_device, layout):
     assert_close(tk.tail_probability(rewards, 2, **batch.keywords), [row[0] for row in expected])
 
 
-def test_tail_probability_compares_exactly(op_device):
+def test_a_bad_value_late_in_a_large_group_or_among_the_thresholds(device):
+    rewards = torch.ones(2, 2500, device=device)
+    rewards[1, -1] = math.inf
+    levels = torch.tensor([0, math.nan], device=device)
+    shares = tk.tail_probability(rewards, levels, validate=False)
+    assert shares.nan_to_num(-1).tolist() == [[1, -1], [-1, -1]]
+    with pytest.raises(ValueError, match="thresholds"):
+        tk.tail_probability(rewards[0], levels)
+
+
+def test_tail_probability_compares_exactly(device):
     def shares(rewards, thresholds):
         if isinstance(thresholds, torch.Tensor):
-            thresholds = thresholds.to(op_device)
-        return tk.tail_probability(rewards.to(op_device), thresholds).tolist()
+            thresholds = thresholds.to(device)
+        return tk.tail_probability(rewards.to(device), thresholds).tolist()
 
     big = torch.tensor([2**60, 2**60 + 1, -(2**63), 2**63 - 1])
     assert shares(torch.tensor([0.1, 0.2]), 0.1) == 0.5
@@ -73,6 +85,13 @@ def test_tail_probability_compares_exactly(op_device):
     assert shares(big, torch.tensor([2**60 + 1])) == [0.25]
     assert shares(torch.tensor([2.0**60, 1e25]), big) == [0.5, 0.5, 1, 0.5]
     assert shares(big, []) == []
+    assert shares(torch.tensor([0.1]), torch.tensor([0.1, 1e200, -1e200], dtype=torch.float64)) == [
+        1,
+        0,
+        1,
+    ]
+    assert shares(torch.tensor([2.0**60]).double(), [2**60 - 1, 2**60]) == [1, 0]
+    assert shares(torch.tensor([-1, 0]), [-0.5, -1.5]) == [0.5, 1]
     assert shares(big, [2**60 + 1, 0]) == [0.25, 0.75]
     assert shares(torch.tensor([2.0**24 + 4]), 2**24 + 3) == 1
     with pytest.raises(ValueError, match="which float64 would round"):

@@ -37,6 +37,8 @@ def test_any_thread_count_gives_the_same_bits(fast_device, threads, layout):
             tk.grpo_advantage(rewards, **batch.keywords),
             tk.rlcpr_rewards(rewards, rewards * 99, length_quantile=0.1, **batch.keywords),
             tk.retention_probabilities(rewards.flatten()),
+            tk.entropy_cdf(rewards.flatten()),
+            tk.tail_probability(rewards, [0.3, 0.8], **batch.keywords),
         )
 
     threads(1)
@@ -44,6 +46,41 @@ def test_any_thread_count_gives_the_same_bits(fast_device, threads, layout):
     for count in (2, 5):
         threads(count)
         assert_same_bits(everything(), expected)
+
+
+TAKING_TURNS = """
+import os, torch, tailrl_kernels as tk
+torch.set_num_threads(16)
+large, seen = torch.rand(2**20), []
+for _ in range(10):
+    large.add(1)
+    seen.append(set(os.listdir("/proc/self/task")))
+    tk.tailrl_advantage(large[:32768].view(-1, 16))
+    tk.grpo_advantage(large[:70000], group_ids=torch.arange(70000) % 99)
+print(len(seen[0]) >= 16, len(set.union(*seen) - seen[0]))
+"""
+
+
+def test_calls_that_take_turns_with_torch_start_no_thread():
+    assert python("-c", TAKING_TURNS).stdout.split() == ["True", "0"]
+
+
+SHORT_OF_MEMORY = """
+import resource, torch, tailrl_kernels as tk
+torch.set_num_threads(1)
+resource.setrlimit(resource.RLIMIT_DATA, (2**33, 2**33))
+for function, *arguments in ((tk.best_of_k, 2), (torch.ops.tailrl_kernels.grpo_advantage,)):
+    try:
+        function(torch.zeros(1).expand(2**32), *arguments)
+    except (MemoryError, RuntimeError) as error:
+        print(type(error).__name__, error)
+"""
+
+
+def test_running_out_of_memory_names_the_call():
+    printed = python("-c", SHORT_OF_MEMORY).stdout
+    assert "MemoryError best_of_k ran out of memory on 4,294,967,296 values" in printed
+    assert "RuntimeError grpo_advantage ran out of memory on 4,294,967,296 values" in printed
 
 
 def test_calls_from_several_threads():

@@ -138,6 +138,26 @@ def test_the_largest_published_group(fast_device, dtype):
     check_advantage(NAME, rewards, min_tail_probability=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_groups_that_are_scanned_in_several_windows(fast_device, dtype):
+    rewards = torch.rand(2, 40_001, dtype=dtype).round(decimals=4).to(fast_device).requires_grad_()
+    mask, incoming = torch.rand_like(rewards) < 0.9, torch.randn_like(rewards)
+
+    def everything(module):
+        results = [
+            module.tailrl_advantage(rewards, mask=mask),
+            module.pkpo_advantage(rewards, 3, mask=mask),
+            module.rank_advantage(rewards, lambda s, n: (s / n).sqrt(), mask=mask),
+        ]
+        gradients = [torch.autograd.grad(x, rewards, incoming)[0] for x in results]
+        return [*results, *gradients, module.best_of_k(rewards, [*range(1, 19), 30_000], mask=mask)]
+
+    for got, want in zip(everything(tk), everything(tk.reference), strict=True):
+        assert (got - want).abs().max() <= (
+            1e-5 if dtype is torch.float32 else 1e-9
+        ) * want.abs().max()
+
+
 @pytest.mark.parametrize("size", [4, 16, 40, 300])
 def test_flushing_subnormals_changes_nothing(fast_device, size):
     rewards = torch.rand(40_000 // size, size, device=fast_device).round()

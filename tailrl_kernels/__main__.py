@@ -31,6 +31,8 @@ def _cases(device: torch.device) -> Iterator[_Case]:
     yield "best_of_k", (dense, [1, 8]), {}
     yield "grpo_advantage", (flat,), {"group_ids": torch.arange(len(flat), device=device) % 300}
     yield "rlcpr_rewards", (dense, (dense[:, :1] * 900 + dense.flip(0) * 50).long()), {}
+    yield "tail_probability", (flat, [0.25, 0.9]), ragged
+    yield "entropy_cdf", (flat,), {}
     yield "retention_probabilities", (flat,), {}
     yield "broadcast_to_tokens", (dense[:, 0], dense > 0.5), {}
 

@@ -44,6 +44,8 @@ def calls() -> dict[str, Callable[[], Any]]:
             tk.rlcpr_rewards, rows, rows, length_threshold=1, range_threshold=1
         ),
         "diagnostics, masked ids": partial(tk.diagnostics, flat, **ids),
+        "tails, int64, masked ids": partial(tk.tail_probability, flat.long(), 0.5, **ids),
+        "entropy CDF": partial(tk.entropy_cdf, flat),
         "retention": partial(tk.retention_probabilities, flat),
         "bins, many quantiles": partial(tk.entropy_bins, flat.double(), quantiles=[0.5] * 20),
         "tokens": partial(tk.broadcast_to_tokens, flat[:2], flat.long().view(2, -1)),

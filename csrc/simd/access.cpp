@@ -3,6 +3,8 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
+constexpr int64_t kScatteredAhead = 64;  // Slots, when asking the cache for scattered ones.
+
 struct BFloat16 {
   std::uint16_t bits;
   TAILRL_INLINE operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
@@ -52,7 +54,10 @@ void gather(const From* data, const Array& array, const Slots& slots, To* __rest
   const int64_t stride = array.column_stride;
   if (slots.order) {  // Only flat layouts have an order.
     const int64_t* order = slots.order + slots.begin;
-    for (int64_t i = 0; i < slots.size; ++i) to[i] = static_cast<To>(data[order[i] * stride]);
+    for (int64_t i = 0, size = slots.size; i < size; ++i) {
+      __builtin_prefetch(data + order[min(i + kScatteredAhead, size - 1)] * stride, 0, 2);
+      to[i] = static_cast<To>(data[order[i] * stride]);
+    }
     return;
   }
   int64_t row = slots.begin / array.columns, column = slots.begin % array.columns;
@@ -68,7 +73,10 @@ template <class From, class To>
 void deliver(const From* values, const Slots& slots, To* out) {
   if (!slots.order) return convert(values, out + slots.begin, slots.size);
   const int64_t* order = slots.order + slots.begin;
-  for (int64_t i = 0, size = slots.size; i < size; ++i) out[order[i]] = static_cast<To>(values[i]);
+  for (int64_t i = 0, size = slots.size; i < size; ++i) {
+    __builtin_prefetch(out + order[min(i + kScatteredAhead, size - 1)], 1, 2);
+    out[order[i]] = static_cast<To>(values[i]);
+  }
 }
 
 template <class T>

@@ -17,6 +17,7 @@ class Buffer {
     if (size > size_) data_ = static_cast<T*>(bytes_.reserve((size_ = size) * sizeof(T) + kSlack));
     return data_;
   }
+  void release() { bytes_.release(), size_ = -1; }
 
  private:
   static constexpr int kSlack = 64;

@@ -2,7 +2,7 @@
 
 namespace tailrl::TAILRL_ISA {
 
-extern const Kernels kKernels = {rank,           moments,  summarize, survey,   select,
-                                 group_extremes, penalize, bin,       broadcast};
+extern const Kernels kKernels = {rank,   moments,        cdf,      tails, summarize, survey,
+                                 select, group_extremes, penalize, bin,   broadcast};
 
 }  // namespace tailrl::TAILRL_ISA

@@ -7,6 +7,8 @@ namespace tailrl::TAILRL_ISA {
 
 std::remove_pointer_t<decltype(Kernels::rank)> rank;
 std::remove_pointer_t<decltype(Kernels::moments)> moments;
+std::remove_pointer_t<decltype(Kernels::cdf)> cdf;
+std::remove_pointer_t<decltype(Kernels::tails)> tails;
 std::remove_pointer_t<decltype(Kernels::summarize)> summarize;
 std::remove_pointer_t<decltype(Kernels::survey)> survey;
 std::remove_pointer_t<decltype(Kernels::select)> select;

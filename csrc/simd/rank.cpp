@@ -1,4 +1,4 @@
-// Rank estimators and Best-of-k: sort, scan with rank weights, scatter.
+// Rank estimators, Best-of-k and the CDF: sort, scan with rank weights, scatter.
 //
 // Small groups take one SIMD lane each, so that sorting them needs no shuffle; ragged ones are
 // first lined up by size, so that a tile is not much taller than its groups. A larger group is
@@ -12,11 +12,12 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
-constexpr int64_t kLaneGroup = 128;  // The largest group that keeps to one lane.
+constexpr int64_t kLaneGroup = 128;      // The largest group that keeps to one lane.
+constexpr int64_t kHugeGroup = 1 << 21;  // Beyond this, memory matters more than reusing it.
 constexpr int64_t kCachedWeights = 16;
 static_assert(kLaneGroup >= 8 * kLanes, "a shared tile needs at least 8 rows");
 
-enum class Pass { kAdvantages, kGradients, kBestOfK };
+enum class Pass { kAdvantages, kGradients, kBestOfK, kShares };
 
 struct Job {
   const Array& rewards;
@@ -47,14 +48,20 @@ class Ranker {
   bool run(const Chunk& chunk) {
     chunk_ = &chunk;
     keep_ = read(job_.groups.mask, chunk, mask_buffer_);
-    suspect_ = encode();
-    if constexpr (P != Pass::kBestOfK)
-      results_ = result_buffer_.reserve(chunk.size + 1 + kSmallGroup);
+    suspect_ = has_bad_value_ = encode();
+    if (chunk.size > kHugeGroup) value_buffer_.release();
+    if constexpr (P != Pass::kBestOfK) {
+      // A large group is alone in its chunk, and its codes are spent once they are in rows.
+      results_ = chunk.size > kChunk && !has_bad_value_
+                     ? reinterpret_cast<Value*>(codes_)
+                     : result_buffer_.reserve(chunk.size + 1 + kSmallGroup);
+    }
     if constexpr (P == Pass::kGradients) load_grad();
     lookahead_ = Lookahead(job_.rewards, chunk);
     mask_lookahead_ = Lookahead(job_.groups.mask, chunk);
     if constexpr (P != Pass::kBestOfK) out_lookahead_ = Lookahead(job_.out, chunk);
     visit_groups();
+    if (chunk.size > kHugeGroup) row_buffer_.release();
     const bool bad = (suspect_ || small_.met_bad_size()) && poison_bad_groups();
     if constexpr (P != Pass::kBestOfK) write(results_ + 1, chunk, job_.out);
     return bad;
@@ -240,12 +247,17 @@ class Ranker {
         const F64 best = best_of_k(tile, weights);
         for (int lane = 0; lane < (Shared ? 1 : kLanes); ++lane) put(group[lane], i, best[lane]);
       }
-    } else {
+      return;
+    }
+    const SortedResults<Row> sorted(sorted_buffer_.reserve(tile.window() * kLanes), results_);
+    if constexpr (P == Pass::kShares) {
+      suspect_ |= has_negative_ = tile.lowest()[0] < 0;
+      scan_shares(tile, sorted);
+    } else if constexpr (P != Pass::kBestOfK) {
       Weights& weights = weights_[0];
       weights.update(tile, options_, largest_k_);
       suspect_ |= weights.has_bad_size;
-      F64* const scratch = scan_buffer_.reserve(tile.size);
-      const SortedResults<Row> sorted(sorted_buffer_.reserve(tile.size * kLanes));
+      F64* const scratch = scan_buffer_.reserve(tile.window());
       if constexpr (P == Pass::kGradients) {
         scan_gradients(tile, weights, options_.center, grad_, scratch, sorted);
       } else if (keep_) {
@@ -253,7 +265,6 @@ class Ranker {
       } else {
         scan_advantages<false>(tile, weights, options_.center, scratch, sorted);
       }
-      sorted.template scatter<kStable>(tile.rows, tile.size, results_);
     }
   }
 
@@ -275,9 +286,9 @@ class Ranker {
       for (int64_t i = chunk_->bounds[g]; i < chunk_->bounds[g + 1]; ++i) {
         const bool kept = !keep_ || keep_[i];
         n += kept;
-        bad |= kept && codes_[i] == Row::kLeftOut;
+        bad |= has_bad_value_ && kept && codes_[i] == Row::kLeftOut;
       }
-      if (!bad && !is_bad_size(options_, largest_k_, n)) continue;
+      if (!bad && !has_negative_ && !is_bad_size(options_, largest_k_, n)) continue;
       any = true;
       if constexpr (P == Pass::kBestOfK) {
         for (int64_t i = 0; i < options_.k_count; ++i) put(g, i, kNaN);
@@ -297,7 +308,7 @@ class Ranker {
   const uint8_t* keep_ = nullptr;
   Code* codes_ = nullptr;
   Value *grad_ = nullptr, *results_ = nullptr;  // Both indexed by slot, from 1.
-  bool suspect_ = false;
+  bool suspect_ = false, has_bad_value_ = false, has_negative_ = false;
   Lookahead lookahead_, mask_lookahead_, out_lookahead_;
 
   double* fine_parts_ = nullptr;  // Of int64 rewards, by slot.
@@ -339,13 +350,26 @@ bool slots_fit(const Groups& groups) {
   return true;
 }
 
+bool can_pack(const Array& values, const Groups& groups) {
+  return fits_float32(values.dtype) && slots_fit(groups);
+}
+
 }  // namespace
+
+bool cdf(const Array& values, int64_t size, Output out, int threads) {
+  const Array none{};
+  const Groups whole{size, 1, size, nullptr, nullptr, none};
+  const RankOptions options{};
+  const Job job{values, none, whole, options, out};
+  return can_pack(values, whole) ? run_pass<PackedRow, Pass::kShares>(job, threads)
+                                 : run_pass<WideRow, Pass::kShares>(job, threads);
+}
 
 bool rank(const Array& rewards, const Array& grad, const Groups& groups, const RankOptions& options,
           Output out, int threads) {
   const Job job{rewards, grad, groups, options, out};
-  return fits_float32(rewards.dtype) && slots_fit(groups) ? run_job<PackedRow>(job, threads)
-                                                          : run_job<WideRow>(job, threads);
+  return can_pack(rewards, groups) ? run_job<PackedRow>(job, threads)
+                                   : run_job<WideRow>(job, threads);
 }
 
 }  // namespace tailrl::TAILRL_ISA

@@ -104,7 +104,7 @@ struct PackedRow {
 
 TAILRL_INLINE void order(PackedRow& a, PackedRow& b) {
   const F64 low = min(a.key, b.key);
-  b.key = max(a.key, b.key);
+  b.key = other_than(low, a.key, b.key);
   a.key = low;
 }
 

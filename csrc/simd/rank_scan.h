@@ -6,6 +6,9 @@
 
 namespace tailrl::TAILRL_ISA {
 
+// A tall tile is scanned this many rows at a time, so that only its keys grow with its group.
+constexpr int64_t kWindow = 2048;
+
 // Sorted rows. Each lane is a group of its own or, when `Shared`, a stretch of the one group. The
 // scans are written for lanes; the members below add what has to cross them.
 template <class Row, bool Shared>
@@ -13,6 +16,10 @@ struct Tile {
   const Row* rows;
   int64_t size;
   F64 n;  // Kept rollouts in the lane's group.
+
+  // The rows at a time. It divides `size`.
+  TAILRL_INLINE int64_t window() const { return Shared ? min(size, kWindow) : size; }
+  TAILRL_INLINE bool is_tall() const { return Shared && size > kWindow; }
 
   // The rank, from 0, in row 0.
   TAILRL_INLINE F64 first_rank() const {
@@ -63,7 +70,7 @@ inline bool is_bad_size(const RankOptions& options, int64_t k, int64_t n) {
   return options.kind == WeightKind::kTable ? !has_row(options.table, n) : n < k;
 }
 
-// The weight c of every row, times N where asked, and zero from rank N on. Tiles mostly have the
+// The weight c of each row, times N where asked, and zero from rank N on. Tiles mostly have the
 // sizes of the tile before, and then the table is reused.
 class Weights {
  public:
@@ -71,28 +78,30 @@ class Weights {
   TAILRL_INLINE void update(const Tile<Row, Shared>& tile, const RankOptions& options, int64_t k) {
     const int64_t shape = Shared ? -tile.size : tile.size;
     if (shape == shape_ && k == k_ && same_bits(tile.n, n_)) return;
-    shape_ = shape, k_ = k, n_ = tile.n;
-    rows = buffer_.reserve(tile.size);
-    const F64 n = max(tile.n, splat(1)), scale = options.scale_by_group_size ? n : splat(1);
-    switch (options.kind) {
-      case WeightKind::kHarmonic:
-        fill_tail(tile, scale, fewest_survivors(n, options.min_tail_probability));
-        break;
-      case WeightKind::kBinomial:
-        fill_binomial(tile, scale / n, static_cast<double>(k));
-        break;
-      case WeightKind::kTable:
-        fill_from_table(tile, scale, options.table);
+    shape_ = shape, k_ = k, n_ = tile.n, options_ = &options;
+    rows_ = buffer_.reserve(tile.window());
+    const F64 n = max(tile.n, splat(1));
+    scale_ = options.scale_by_group_size ? n : splat(1);
+    if (options.kind == WeightKind::kBinomial) {
+      start_binomial(tile, scale_ / n);
+    } else {
+      fill(tile, 0);
     }
-    lowest = Shared ? splat(rows[0][0]) : rows[0];
+    first_row = rows_[0];
     has_bad_size = false;
     for (int l = 0; l < kLanes; ++l) {
       has_bad_size |= is_bad_size(options, k, static_cast<int64_t>(tile.n[l]));
     }
   }
 
-  F64* rows = nullptr;
-  F64 lowest = {};  // The weight of the lowest rank.
+  // Those of the window that starts at row `first`.
+  template <class Row, bool Shared>
+  TAILRL_INLINE const F64* from(const Tile<Row, Shared>& tile, int64_t first) {
+    if (Shared && first != first_) fill(tile, first);
+    return rows_;
+  }
+
+  F64 first_row = {};
   bool has_bad_size = false;
 
  private:
@@ -104,53 +113,89 @@ class Weights {
   }
 
   template <class Row, bool Shared>
-  void fill_tail(const Tile<Row, Shared>& tile, F64 scale, F64 fewest) {
-    F64 survivors = tile.n - tile.first_rank();
-    for (int64_t r = 0; r < tile.size; ++r, survivors -= 1) {
+  void fill(const Tile<Row, Shared>& tile, int64_t first) {
+    first_ = first;
+    const int64_t count = tile.window();
+    const F64 rank = tile.first_rank() + static_cast<double>(first);
+    switch (options_->kind) {
+      case WeightKind::kHarmonic:
+        return fill_tail(count, n_ - rank);
+      case WeightKind::kBinomial:
+        multiply_down(count, rank, products_[first / kWindow]);
+        return scale_rows(count);
+      case WeightKind::kTable:
+        return fill_from_table(count, n_ - rank, options_->table);
+    }
+  }
+
+  void fill_tail(int64_t count, F64 survivors) {
+    const F64 scale = scale_;
+    const F64 fewest = fewest_survivors(max(n_, splat(1)), options_->min_tail_probability);
+    F64* const rows = rows_;
+    for (int64_t r = 0; r < count; ++r, survivors -= 1) {
       rows[r] = survivors >= fewest ? scale / survivors : 0;
     }
   }
 
-  template <class Row, bool Shared>
-  void fill_from_table(const Tile<Row, Shared>& tile, F64 scale, const WeightTable& table) {
-    const F64 first_rank = tile.first_rank();
+  void fill_from_table(int64_t count, F64 most, const WeightTable& table) {
     for (int lane = 0; lane < kLanes; ++lane) {
-      const auto n = static_cast<int64_t>(tile.n[lane]);
-      int64_t survivors = has_row(table, n) ? n - static_cast<int64_t>(first_rank[lane]) : 0;
-      for (int64_t r = 0; r < tile.size; ++r, --survivors) {
-        rows[r][lane] =
-            survivors > 0 ? table.values[table.starts[n] + survivors - 1] * scale[lane] : 0;
+      const auto n = static_cast<int64_t>(n_[lane]);
+      int64_t survivors = has_row(table, n) ? static_cast<int64_t>(most[lane]) : 0;
+      for (int64_t r = 0; r < count; ++r, --survivors) {
+        rows_[r][lane] =
+            survivors > 0 ? table.values[table.starts[n] + survivors - 1] * scale_[lane] : 0;
       }
     }
   }
 
   // C(j - 1, k - 1) / C(N, k) is k / N at the top, and each step down multiplies it by
   // (j - k) / (j - 1). No binomial is ever formed, so none can overflow.
-  template <class Row, bool Shared>
-  void fill_binomial(const Tile<Row, Shared>& tile, F64 scale, double k) {
-    F64 j = tile.first_rank() + static_cast<double>(tile.size), product = splat(1);
-    for (int64_t r = tile.size - 1; r >= 0; --r, j -= 1) {
-      rows[r] = j <= tile.n ? product : 0;
-      product *= j <= tile.n ? max(j - k, F64{}) / max(j - 1, splat(1)) : 1;
+  F64 multiply_down(int64_t count, F64 lowest_rank, F64 product) {
+    const F64 n = n_, k = splat(static_cast<double>(k_));
+    F64 j = lowest_rank + static_cast<double>(count), *const rows = rows_;
+    for (int64_t r = count - 1; r >= 0; --r, j -= 1) {
+      rows[r] = j <= n ? product : 0;
+      product *= j <= n ? max(j - k, F64{}) / max(j - 1, splat(1)) : 1;
       product = product < 0x1p-1022 ? 0 : product;  // Subnormals are slow, and would stick.
+    }
+    return product;
+  }
+
+  // Goes down the whole tile, and keeps the product at the top of each window.
+  template <class Row, bool Shared>
+  void start_binomial(const Tile<Row, Shared>& tile, F64 scale) {
+    const int64_t count = tile.window();
+    products_ = product_buffer_.reserve(tile.size / kWindow + 1);
+    F64 product = splat(1);
+    for (int64_t first = tile.size - count; first >= 0; first -= count) {
+      products_[first / kWindow] = product;
+      product = multiply_down(count, tile.first_rank() + static_cast<double>(first), product);
     }
     const F64 top =
         tile.template carry<-1>(product, splat(1), [](auto a, auto b) { return a * b; });
-    for (int64_t r = 0; r < tile.size; ++r) rows[r] *= top * (k * scale);
+    scale_ = top * (static_cast<double>(k_) * scale), first_ = 0;
+    scale_rows(count);
   }
 
-  Buffer<F64> buffer_;
-  F64 n_ = {};
-  int64_t shape_ = 0, k_ = 0;
+  void scale_rows(int64_t count) {
+    const F64 scale = scale_;
+    for (F64 *row = rows_, *const end = row + count; row < end; ++row) *row *= scale;
+  }
+
+  Buffer<F64> buffer_, product_buffer_;
+  F64 *rows_ = nullptr, *products_ = nullptr;
+  const RankOptions* options_ = nullptr;
+  F64 n_ = {}, scale_ = {};
+  int64_t shape_ = 0, k_ = 0, first_ = 0;
 };
 
-// Results in sorted order, row by row, and the step that sends them to their slots.
+// A window's results in sorted order, row by row, and the step that sends them to their slots.
 template <class Row>
 class SortedResults {
   using Value = typename Row::Value;
 
  public:
-  explicit SortedResults(Value* scratch) : values_(scratch) {}
+  SortedResults(Value* scratch, Value* by_slot) : values_(scratch), by_slot_(by_slot) {}
 
   TAILRL_INLINE void set(int64_t r, F64 values) const {
     store(values_ + r * kLanes, __builtin_convertvector(values, Vector<Value>));
@@ -159,7 +204,8 @@ class SortedResults {
   // Slots are read a batch ahead of the stores. Where speculative store bypass is off, as in most
   // virtual machines, a load waits for the address of every store before it.
   template <bool Stable>
-  TAILRL_INLINE void scatter(const Row* rows, int64_t size, Value* results) const {
+  TAILRL_INLINE void scatter(const Row* rows, int64_t size) const {
+    Value* const results = by_slot_;
     constexpr int kBatch = 8;
     static_assert(kBatch <= 4 * kLanes, "tiles come in multiples of 4 rows");
     for (const Value *values = values_, *end = values + size * kLanes; values < end;
@@ -172,56 +218,89 @@ class SortedResults {
   }
 
  private:
-  Value* values_;
+  Value *values_, *by_slot_;
+};
+
+// The gaps between sorted rewards, row after row.
+template <class Row>
+class Gaps {
+ public:
+  template <bool Shared>
+  TAILRL_INLINE explicit Gaps(const Tile<Row, Shared>& tile)
+      : coarse_(tile.below_first_row([](const Row& row) { return row.coarse(); })),
+        fine_(tile.below_first_row([](const Row& row) { return row.fine(); })) {}
+
+  TAILRL_INLINE F64 up_to(const Row& row) {
+    const F64 coarse = row.coarse(), fine = row.fine();
+    const F64 gap = Row::kWide ? (coarse - coarse_) + (fine - fine_) : coarse - coarse_;
+    coarse_ = coarse, fine_ = fine;
+    return gap;
+  }
+
+ private:
+  F64 coarse_, fine_;
 };
 
 // Each gap's term adds term * survivors / N to the mean of omega, so centring only moves the start
 // of the sum. That start is made of gaps alone, which gives exact zeros for equal rewards at any
-// offset. `scratch` has room for one vector per row.
+// offset. `scratch` has a vector per row of a window; a tall tile is summed a second time instead.
 template <bool Masked, class Row, bool Shared>
-TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, const Weights& weights,
-                                   bool center, F64* scratch, SortedResults<Row> results) {
-  const int64_t size = tile.size;
-  const Row* const rows = tile.rows;
-  const F64* const weight = weights.rows;
+TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, Weights& weights, bool center,
+                                   F64* scratch, SortedResults<Row> results) {
+  const int64_t size = tile.size, window = tile.window();
   Sum<Row::kWide> sum, mean;
-  F64 below = tile.below_first_row([](const Row& row) { return row.coarse(); });
-  F64 fine_below = tile.below_first_row([](const Row& row) { return row.fine(); });
+  Gaps<Row> gaps(tile);
   const F64 per_rollout = 1 / max(tile.n, splat(1));
   F64 survivors = tile.n - tile.first_rank();
-  for (int64_t r = 0; r < size; ++r, survivors -= 1) {
-    const F64 coarse = rows[r].coarse(), fine = rows[r].fine();
-    const F64 gap = Row::kWide ? (coarse - below) + (fine - fine_below) : coarse - below;
-    const F64 term = gap * weight[r];
-    sum.add(term);
-    // In float64, term * survivors could overflow.
-    mean.add(Row::kWide ? term * (survivors * per_rollout) : term * survivors);
-    scratch[r] = sum.value();
-    below = coarse, fine_below = fine;
+  for (int64_t first = 0; first < size; first += window) {
+    const Row* const rows = tile.rows + first;
+    const F64* const weight = weights.from(tile, first);
+    for (int64_t r = 0; r < window; ++r, survivors -= 1) {
+      const F64 term = gaps.up_to(rows[r]) * weight[r];
+      sum.add(term);
+      // In float64, term * survivors could overflow.
+      mean.add(Row::kWide ? term * (survivors * per_rollout) : term * survivors);
+      scratch[r] = sum.value();
+    }
   }
   const F64 lowest = tile.n > 0 ? tile.lowest() : 0;
   F64 start = center ? 0 - tile.group_sum(mean.value()) * (Row::kWide ? splat(1) : per_rollout)
-                     : lowest * weights.lowest;
+                     : lowest * (Shared ? splat(weights.first_row[0]) : weights.first_row);
   // A lane starts on the very bits that the lane before ends on, so ties survive the boundary.
   start = tile.template carry<1>(sum.value(), start, [](auto a, auto b) { return a + b; });
-  for (int64_t r = 0; r < size; ++r) {
-    const F64 result = start + scratch[r];
-    results.set(r, Masked ? (rows[r].is_kept() ? result : 0) : result);
+
+  if (tile.is_tall()) sum = {}, gaps = Gaps<Row>(tile);
+  for (int64_t first = 0; first < size; first += window) {
+    const Row* const rows = tile.rows + first;
+    if (tile.is_tall()) {
+      const F64* const weight = weights.from(tile, first);
+      for (int64_t r = 0; r < window; ++r) {
+        sum.add(gaps.up_to(rows[r]) * weight[r]);
+        scratch[r] = sum.value();
+      }
+    }
+    for (int64_t r = 0; r < window; ++r) {
+      const F64 result = start + scratch[r];
+      results.set(r, Masked ? (rows[r].is_kept() ? result : 0) : result);
+    }
+    results.template scatter<false>(rows, window);
   }
 }
 
 // With S(j) the sum of the incoming gradient from rank j up, the gradient at rank j is
-// c(j) S(j) - c(j + 1) S(j + 1). `incoming` is scratch for one vector per row.
+// c(j) S(j) - c(j + 1) S(j + 1). `incoming` is scratch for one vector per row of a window.
 template <class Row, bool Shared>
-TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, const Weights& weights,
-                                  bool center, const typename Row::Value* grad, F64* incoming,
+TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, Weights& weights, bool center,
+                                  const typename Row::Value* grad, F64* incoming,
                                   SortedResults<Row> results) {
-  Sum<Row::kWide> total;
-  for (int64_t r = 0; r < tile.size; ++r) {
-    const Row& row = tile.rows[r];
+  const int64_t window = tile.window();
+  auto gather = [&](const Row& row) {
     const F64 g = build<F64>([&](int l) { return double{grad[row.template slot<true>(l)]}; });
-    incoming[r] = row.is_kept() ? g : 0;
-    total.add(incoming[r]);
+    return row.is_kept() ? g : 0;
+  };
+  Sum<Row::kWide> total;
+  for (int64_t first = 0; first < tile.size; first += window) {
+    for (int64_t r = 0; r < window; ++r) total.add(incoming[r] = gather(tile.rows[first + r]));
   }
   const F64 mean = center ? tile.group_sum(total.value()) / max(tile.n, splat(1)) : F64{};
   const F64 kept = min(max(tile.n - tile.first_rank(), F64{}), splat(double(tile.size)));
@@ -229,24 +308,55 @@ TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, const Weights& 
                                             [](auto a, auto b) { return a + b; });
   F64 above = {};
   if constexpr (Shared) {
-    above = later * build<F64>([&](int l) { return l + 1 < kLanes ? weights.rows[0][l + 1] : 0; });
+    above =
+        later * build<F64>([&](int l) { return l + 1 < kLanes ? weights.first_row[l + 1] : 0; });
   }
   Sum<Row::kWide> suffix;
-  for (int64_t r = tile.size - 1; r >= 0; --r) {
-    const auto is_kept = tile.rows[r].is_kept();
-    suffix.add(is_kept ? incoming[r] - mean : 0);
-    const F64 here = weights.rows[r] * (later + suffix.value());
-    results.set(r, is_kept ? here - above : 0);
-    above = here;
+  for (int64_t first = tile.size - window; first >= 0; first -= window) {
+    const Row* const rows = tile.rows + first;
+    const F64* const weight = weights.from(tile, first);
+    for (int64_t r = 0; first + window < tile.size && r < window; ++r)
+      incoming[r] = gather(rows[r]);
+    for (int64_t r = window - 1; r >= 0; --r) {
+      const auto is_kept = rows[r].is_kept();
+      suffix.add(is_kept ? incoming[r] - mean : 0);
+      const F64 here = weight[r] * (later + suffix.value());
+      results.set(r, is_kept ? here - above : 0);
+      above = here;
+    }
+    results.template scatter<true>(rows, window);
   }
+}
+
+// The share of a group that is strictly below each reward: the rank at which its ties begin.
+template <class Row, bool Shared>
+TAILRL_INLINE void scan_shares(const Tile<Row, Shared>& tile, SortedResults<Row> results) {
+  F64 below = {};
+  auto climb = [&](auto visit) {
+    Gaps<Row> gaps(tile);
+    F64 rank = tile.first_rank();
+    for (int64_t first = 0, window = tile.window(); first < tile.size; first += window) {
+      for (int64_t r = 0; r < window; ++r, rank += 1) {
+        below = gaps.up_to(tile.rows[first + r]) > 0 ? rank : below;
+        if constexpr (visit) results.set(r, below / tile.n);
+      }
+      if constexpr (visit) results.template scatter<false>(tile.rows + first, window);
+    }
+  };
+  climb(std::false_type{});
+  below = tile.template carry<1>(below, F64{}, [](auto a, auto b) { return max(a, b); });
+  climb(std::true_type{});
 }
 
 // Summed by parts, Best-of-k is the mean of the sorted rewards under the binomial weights. Holding
 // it within their range makes it exact when they are all equal.
 template <class Row, bool Shared>
-TAILRL_INLINE F64 best_of_k(const Tile<Row, Shared>& tile, const Weights& weights) {
+TAILRL_INLINE F64 best_of_k(const Tile<Row, Shared>& tile, Weights& weights) {
   Sum<Row::kWide> sum;
-  for (int64_t r = 0; r < tile.size; ++r) sum.add(tile.rows[r].value() * weights.rows[r]);
+  for (int64_t first = 0, window = tile.window(); first < tile.size; first += window) {
+    const F64* const weight = weights.from(tile, first);
+    for (int64_t r = 0; r < window; ++r) sum.add(tile.rows[first + r].value() * weight[r]);
+  }
   return min(max(tile.group_sum(sum.value()), tile.lowest()),
              tile.value_at(max(tile.n - 1, F64{})));
 }

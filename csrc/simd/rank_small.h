@@ -42,7 +42,7 @@ class SmallRanker {
     unroll<kNetwork.size>([&](auto i) {
       const F32 a = x[kNetwork.low[i]], b = x[kNetwork.high[i]];
       x[kNetwork.low[i]] = min(b, a);
-      x[kNetwork.high[i]] = max(b, a);
+      x[kNetwork.high[i]] = other_than(x[kNetwork.low[i]], b, a);
       stayed[i] = bit_cast<Words>(x[kNetwork.low[i]]) == bit_cast<Words>(a);
     });
 
@@ -95,9 +95,10 @@ class SmallRanker {
     Weights weights;
     for (int n = 0; n <= kSmallGroup; ++n) {
       if (!(sizes >> n & 1)) continue;
-      weights.update(Tile<PackedRow, false>{nullptr, kSmallGroup, splat(n)}, options_, k_);
+      const Tile<PackedRow, false> tile{nullptr, kSmallGroup, splat(n)};
+      weights.update(tile, options_, k_);
       for (int r = 0; r < kSmallGroup; ++r) {
-        table_[n * kSmallGroup + r] = static_cast<float>(weights.rows[r][0]);
+        table_[n * kSmallGroup + r] = static_cast<float>(weights.from(tile, 0)[r][0]);
       }
       met_bad_size_ |= weights.has_bad_size;
     }

@@ -62,6 +62,17 @@ TAILRL_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
+// max(a, b), given their min. AVX-512 has one instruction for it, which more ports can run.
+template <class V>
+TAILRL_INLINE V other_than(V least, V a, V b) {
+#ifdef __AVX512F__
+  return bit_cast<V>(_mm512_ternarylogic_epi64(bit_cast<__m512i>(a), bit_cast<__m512i>(b),
+                                               bit_cast<__m512i>(least), 0x96));
+#else
+  return static_cast<void>(least), max(a, b);
+#endif
+}
+
 template <class F, int... I>
 TAILRL_INLINE void unroll(F f, std::integer_sequence<int, I...>) {
   (f(std::integral_constant<int, I>{}), ...);

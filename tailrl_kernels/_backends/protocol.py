@@ -63,5 +63,5 @@ class Backend(Protocol):
 
     def summarize(self, advantages: Tensor, /, layout: Layout) -> Summary: ...
 
-    def group_by_id(self, group_ids: Tensor, /) -> tuple[Tensor, Tensor]:
-        """An order that brings each id's rollouts together, and its offsets."""
+    def group_by_id(self, group_ids: Tensor, /) -> tuple[Tensor | None, Tensor]:
+        """An order that brings each id's rollouts together, or None if they are, and offsets."""

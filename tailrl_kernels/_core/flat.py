@@ -35,13 +35,13 @@ def group_by_id(group_ids: Tensor) -> tuple[Tensor, Tensor]:
 def kept_sizes(
     values: Tensor,
     layout: Layout,
-    group_by_id: Callable[[Tensor], tuple[Tensor, Tensor]] = group_by_id,
+    group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]] = group_by_id,
 ) -> Tensor:
     """Each group's N. Ids may add empty groups at the end, and bad offsets give any numbers."""
     offsets, mask = layout.offsets, layout.mask
     if layout.group_ids is not None:
         order, offsets = group_by_id(layout.group_ids)
-        mask = None if mask is None else mask[order]
+        mask = mask if mask is None or order is None else mask[order]
     if offsets is None:
         full = values.new_full((), values.shape[-1], dtype=torch.int64).expand(values.shape[:-1])
         return full if mask is None else mask.sum(-1)

@@ -41,7 +41,7 @@ def distinct_without_waiting(sizes: Tensor, largest: int, room: int) -> Tensor:
 
 
 def distinct_sizes(
-    rewards: Tensor, layout: Layout, group_by_id: Callable[[Tensor], tuple[Tensor, Tensor]]
+    rewards: Tensor, layout: Layout, group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]]
 ) -> Tensor:
     sizes = kept_sizes(rewards, layout, group_by_id).reshape(-1)
     largest = layout.largest_size(rewards)

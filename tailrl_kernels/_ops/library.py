@@ -61,6 +61,26 @@ def _as_constant(default: Any) -> Any:
     )
 
 
+def _naming_shortages(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Running out of memory keeps its type of error, and says which call it was."""
+
+    @wraps(function)
+    def call(*given: Any, **named: Any) -> Result:
+        try:
+            return function(*given, **named)
+        except (MemoryError, RuntimeError) as error:
+            is_torchs = isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
+            if not (is_torchs or type(error) is MemoryError):
+                raise
+            values = next(x for x in (*given, *named.values()) if isinstance(x, Tensor))
+            raise type(error)(
+                f"{function.__name__} ran out of memory on {values.numel():,} values of "
+                f"{values.dtype}, of shape {tuple(values.shape)}: {error}"
+            ) from error
+
+    return call
+
+
 def public_op(
     *schemas: str, exported: Callable[..., Any] | None = None
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
@@ -71,7 +91,7 @@ def public_op(
     """
 
     def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        name, body = function.__name__, forks.on_one_thread(function)
+        name, body = function.__name__, forks.on_one_thread(_naming_shortages(function))
         for schema in schemas:
             public_library.define(name + schema, tags=_COMPLIANT)
             for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):

@@ -1,9 +1,8 @@
 """The CPU back end: allocates results and hands addresses to the kernels in csrc/."""
 
-from ..composed import entropy_cdf, tail_probability
-from .advantages import best_of_k, broadcast, moments, rank, summarize
+from .advantages import best_of_k, broadcast, moments, rank, summarize, tail_probability
 from .arrays import group_by_id
-from .rlcpr import entropy_bins, retention, rlcpr
+from .rlcpr import entropy_bins, entropy_cdf, retention, rlcpr
 
 __all__ = [
     "best_of_k",

@@ -1,4 +1,4 @@
-"""Launches the advantage kernels."""
+"""Launches the kernels for advantages and measures."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.bad_values import Domain
 from ..._core.types import (
     Binomial,
     Harmonic,
@@ -21,6 +22,7 @@ from . import extension
 from .arrays import Call, output
 
 _HARMONIC, _BINOMIAL, _TABLE = range(3)  # WeightKind in csrc/arguments.h.
+_FEW_THRESHOLDS = 48  # Up to here, a comparison with each is quicker than a search among them.
 
 
 class _Weights(NamedTuple):
@@ -67,18 +69,43 @@ def moments(
     return _per_rollout(extension.kernels.moments, rewards, grad, layout, *options)
 
 
-def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, bool]:
+def _per_group(
+    kernel: Callable[..., bool], rewards: Tensor, layout: Layout, columns: int
+) -> tuple[Tensor, bool]:
+    """Calls ``kernel(rewards, groups, result, threads)``."""
     call = Call()
     groups = call.groups(rewards, layout)
-    count = len(call.bounds(layout)[0]) - 1 if groups is None else groups[1]
-    shape = *layout.result_shape(rewards, count), len(ks)
+    count = len(call.offsets) - 1 if groups is None else groups[1]
+    shape = *layout.result_shape(rewards, count), columns
     result = rewards.new_empty(shape, dtype=result_dtype(rewards))
     if groups is None:
         return result.fill_(math.nan), True
-    options = _Weights(_BINOMIAL, ks=ks), False, False, True
-    return result, extension.kernels.rank(
-        call.array(rewards), None, groups, *options, output(result), torch.get_num_threads()
-    )
+    bad = kernel(call.array(rewards), groups, output(result), torch.get_num_threads())
+    return call.by_id(result, layout), bad
+
+
+def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, bool]:
+    def kernel(values: Any, groups: Any, *rest: Any) -> bool:
+        options = _Weights(_BINOMIAL, ks=ks), False, False, True
+        return extension.kernels.rank(values, None, groups, *options, *rest)
+
+    return _per_group(kernel, rewards, layout, len(ks))
+
+
+def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, bool]:
+    floats, count = thresholds.is_floating_point(), len(thresholds)
+    levels = (thresholds.double() if floats else thresholds.long()).contiguous()
+    order = levels.argsort() if count > _FEW_THRESHOLDS else None
+
+    def kernel(values: Any, groups: Any, *rest: Any) -> bool:
+        given = levels.data_ptr(), floats, count, 0 if order is None else order.data_ptr()
+        return extension.kernels.tails(values, groups, *given, *rest)
+
+    shares, bad = _per_group(kernel, rewards, layout, count)
+    bad_columns = Domain("thresholds", thresholds).violations()
+    if bad_columns.any():
+        return shares.masked_fill_(bad_columns, math.nan), True
+    return shares, bad
 
 
 def summarize(advantages: Tensor, layout: Layout) -> Summary:

@@ -1,12 +1,13 @@
 """The GPU back end. No launcher waits for the device, except to size a result per distinct id."""
 
 from ..._core.flat import group_by_id
-from ..composed import entropy_cdf, tail_probability
+from .cdf import entropy_cdf
 from .entropy import entropy_bins, retention
 from .moments import moments
 from .rank import best_of_k, rank
 from .rlcpr import rlcpr
 from .summary import summarize
+from .tails import tail_probability
 from .tokens import broadcast
 
 __all__ = [

@@ -7,6 +7,7 @@ the host, and each group merges as many runs at a time as it must to finish with
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -14,6 +15,13 @@ from .launch import Int64, kernel
 from .network import is_above, sort_tile
 from .numbers import bit_length
 from .schedule import LARGE, WIDEST, Batch, class_list, count_listed
+
+
+def sorted_type(dtype: torch.dtype) -> torch.dtype:
+    """That of the keys, as `widen` makes them."""
+    if dtype in (torch.int32, torch.int64):
+        return torch.int64
+    return dtype if dtype is torch.float64 else torch.float32
 
 
 class Sorted(NamedTuple):

@@ -96,7 +96,7 @@ class kernel:
         programs: int | tuple[int, int],
         *arguments: Any,
         threads: int = 128,
-        registers: int | None = 255,
+        registers: int = 255,
         **named: Any,
     ) -> None:
         """With no programs the kernel is only compiled, ready for a batch that needs it.

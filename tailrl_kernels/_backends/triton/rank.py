@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core.types import Binomial, Harmonic, Layout, RankOptions, WeightTable, result_dtype
 from . import rank_search
 from .large_scan import SUMMARY_ROWS, Scanned, finish_runs, summarize_runs
-from .large_sort import Sorted, merge_runs, sort_runs
+from .large_sort import Sorted, merge_runs, sort_runs, sorted_type
 from .launch import MOST_STRIDING_PROGRAMS, filled, flat, on_own_device, uses_ptx
 from .rank_tile import rank_by_tags
 from .rank_weights import (
@@ -26,7 +26,6 @@ from .rank_weights import (
 )
 from .schedule import BOUNDS, LARGEST_GROUP, WIDEST, Schedule
 
-_WIDE_KEYS = {torch.float64: torch.float64, torch.int64: torch.int64, torch.int32: torch.int64}
 _TILE_BOUNDS = BOUNDS.value[:-1]
 # With the listing, the tiles, a sort and two scans, this makes 8 launches for groups of any size.
 _PASSES_WITHOUT_A_BOUND = 3
@@ -50,7 +49,7 @@ def _binomial_table(schedule: Schedule, k: int) -> tuple[Tensor, Tensor | None]:
 
 def _run_tiles(schedule: Schedule, job: RankJob) -> bool:
     """Returns whether a table of weights took a launch of its own."""
-    if job.rewards.dtype in _WIDE_KEYS or job.grad is not None or not uses_ptx():
+    if sorted_type(job.rewards.dtype).itemsize > 4 or job.grad is not None or not uses_ptx():
         schedule.launch(rank_by_tags, job, bounds=_TILE_BOUNDS)
         return False
     tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL
@@ -76,7 +75,7 @@ def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
     if schedule.bound == LARGEST_GROUP:
         passes = min(passes, most_passes)
 
-    keys = rewards.new_empty(2 * batch.rollouts, dtype=_WIDE_KEYS.get(rewards.dtype, torch.float32))
+    keys = rewards.new_empty(2 * batch.rollouts, dtype=sorted_type(rewards.dtype))
     kept = None if batch.mask is None else keys.new_zeros(runs, dtype=torch.int32)
     scratch = Sorted(keys, torch.empty_like(keys, dtype=torch.int32), kept, passes)
     sums = keys.new_empty(0 if job.PASS is BEST_OF_K else batch.rollouts, dtype=torch.float64)

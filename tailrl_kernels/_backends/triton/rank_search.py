@@ -41,9 +41,9 @@ def program_threads(is_dense: bool) -> int:
     return 64 if is_dense else 32
 
 
-def most_registers(is_dense: bool) -> int | None:
-    """Per thread. Dense tiles fit ptxas's own choice, which keeps more warps on an SM."""
-    return None if is_dense else 255
+def most_registers(is_dense: bool) -> int:
+    """Per thread: the lowest limits under which nothing spills. 168 leaves an SM 12 warps."""
+    return 168 if is_dense else 255
 
 
 def groups_per_tile(is_dense: bool, bound: int) -> int:

@@ -1,0 +1,198 @@
+// A most-significant-digit radix sort. One threaded pass cuts the batch into buckets that fit in
+// cache; each bucket is then split on the span of its own ids, so sparse ids cost about as much as
+// dense ones, and the recursion ends as soon as a bucket is one group.
+#include <array>
+#include <numeric>
+
+#include "layouts.h"
+#include "parts.h"
+
+namespace tailrl {
+namespace {
+
+constexpr int kDigitBits = 11;
+constexpr int kFirstDigitBits = 10;
+constexpr int64_t kInsertionSize = 24;
+
+// The id is relative to the batch's lowest. With 32-bit words, entries lie where the order will.
+template <class Word>
+struct __attribute__((may_alias)) Entry {
+  Word id;
+  Word position;
+};
+
+using Counts = std::array<int64_t, 1 << kDigitBits>;
+
+// The leading bits of an id within [low, high]: fewer bits for fewer entries.
+struct Digit {
+  Digit(uint64_t lowest, uint64_t highest, int64_t size, int most_bits)
+      : low(lowest),
+        shift(
+            std::max(0, bit_width(highest - low) - std::clamp(bit_width(size) - 2, 1, most_bits))),
+        buckets((*this)(highest) + 1) {}
+  int64_t operator()(uint64_t id) const { return (id - low) >> shift; }
+
+  const uint64_t low;
+  const int shift;
+  const int64_t buckets;
+};
+
+// Calls finish(i, read(i), step(read(i))) for each i, a stage at a time for eight of them. Where
+// speculative store bypass is off, as in most virtual machines, a load waits for the address of
+// every store before it, so one at a time would be a chain.
+template <class Read, class Step, class Finish>
+inline void in_batches(int64_t i, int64_t end, Read read, Step step, Finish finish) {
+  constexpr int kBatch = 8;
+  for (; i + kBatch <= end; i += kBatch) {
+    decltype(read(i)) items[kBatch];
+    int64_t places[kBatch];
+#pragma GCC unroll 8
+    for (int b = 0; b < kBatch; ++b) items[b] = read(i + b);
+#pragma GCC unroll 8
+    for (int b = 0; b < kBatch; ++b) places[b] = step(items[b]);
+#pragma GCC unroll 8
+    for (int b = 0; b < kBatch; ++b) finish(i + b, items[b], places[b]);
+  }
+  for (; i < end; ++i) finish(i, read(i), step(read(i)));
+}
+
+template <class Read>
+void count_digits(int64_t begin, int64_t end, const Digit digit, Counts& counts, Read id_at) {
+  std::fill_n(counts.begin(), digit.buckets, 0);
+  in_batches(begin, end, id_at, digit, [&](int64_t, auto, int64_t bucket) { ++counts[bucket]; });
+}
+
+template <class Word>
+void insertion_sort(Entry<Word>* entries, int64_t size) {
+  for (int64_t i = 1; i < size; ++i) {
+    const Entry<Word> entry = entries[i];
+    int64_t j = i;
+    for (; j > 0 && entries[j - 1].id > entry.id; --j) entries[j] = entries[j - 1];
+    entries[j] = entry;
+  }
+}
+
+// Sorts a bucket, and appends the start of each of its groups, from `first`, to `starts`.
+template <class Word>
+int64_t* sort_bucket(Entry<Word>* entries, Entry<Word>* spare, int64_t size, int64_t first,
+                     int64_t* starts) {
+  if (size <= kInsertionSize) {
+    insertion_sort(entries, size);
+    for (int64_t i = 0; i < size; ++i) {
+      *starts = first + i;
+      starts += i == 0 || entries[i].id != entries[i - 1].id;
+    }
+    return starts;
+  }
+  Word low = entries[0].id, high = low;
+  for (int64_t i = 1; i < size; ++i) {
+    low = std::min(low, entries[i].id);
+    high = std::max(high, entries[i].id);
+  }
+  if (low == high) return *starts = first, starts + 1;
+  const Digit digit(low, high, size, kDigitBits);
+  Counts next;
+  count_digits(0, size, digit, next, [=](int64_t i) { return entries[i].id; });
+  std::exclusive_scan(next.begin(), next.begin() + digit.buckets, next.begin(), int64_t{0});
+  in_batches(
+      0, size, [=](int64_t i) { return entries[i]; },
+      [&](Entry<Word> entry) { return next[digit(entry.id)]++; },
+      [=](int64_t, Entry<Word> entry, int64_t place) { spare[place] = entry; });
+  std::memcpy(entries, spare, size * sizeof *spare);
+  for (int64_t bucket = 0, begin = 0; bucket < digit.buckets; begin = next[bucket++]) {
+    if (next[bucket] == begin) continue;
+    if (digit.shift == 0) {
+      *starts++ = first + begin;
+    } else {
+      starts = sort_bucket(entries + begin, spare, next[bucket] - begin, first + begin, starts);
+    }
+  }
+  return starts;
+}
+
+// Entries wait in a short queue per bucket. Written one by one, the heads of equal buckets would
+// compete for the same few sets of the cache.
+template <class Word>
+void partition(const int64_t* ids, int64_t begin, int64_t end, const Digit digit, Counts& next,
+               Entry<Word>* entries) {
+  constexpr int kQueue = 32;
+  Scratch storage;
+  auto* queues =
+      static_cast<Entry<Word>*>(storage.reserve(digit.buckets * kQueue * sizeof *entries));
+  uint32_t queued[1 << kFirstDigitBits] = {};  // Modulo kQueue, those that wait.
+  auto flush = [&](int64_t bucket, int count) {
+    std::memcpy(entries + next[bucket], queues + bucket * kQueue, count * sizeof *entries);
+    next[bucket] += count;
+  };
+  in_batches(
+      begin, end, [=](int64_t i) { return ids[i] - digit.low; },
+      [&](uint64_t id) {
+        return (id >> digit.shift) * kQueue + queued[id >> digit.shift]++ % kQueue;
+      },
+      [&](int64_t i, uint64_t id, uint64_t place) {
+        queues[place] = {static_cast<Word>(id), static_cast<Word>(i)};
+        if (place % kQueue == kQueue - 1) flush(place / kQueue, kQueue);
+      });
+  for (int64_t bucket = 0; bucket < digit.buckets; ++bucket) flush(bucket, queued[bucket] % kQueue);
+}
+
+template <class Word>
+int64_t sort_entries(const int64_t* ids, const Parts& parts, const Digit digit, void* storage,
+                     int64_t* order, int64_t* offsets) {
+  std::vector<Counts> next(parts.count, Counts{});
+  parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
+    count_digits(begin, end, digit, next[part], [=](int64_t i) { return ids[i]; });
+  });
+  for (int64_t bucket = 0, placed = 0; bucket < digit.buckets; ++bucket) {
+    for (Counts& counts : next) {
+      placed += counts[bucket];
+      counts[bucket] = placed - counts[bucket];
+    }
+  }
+  auto* const entries = static_cast<Entry<Word>*>(storage);
+  parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
+    partition(ids, begin, end, digit, next[part], entries);
+  });
+
+  auto begin_of = [&](int64_t bucket) { return bucket ? next.back()[bucket - 1] : 0; };
+  std::vector<int64_t> groups(digit.buckets);
+  for_each_task(digit.buckets, parts.size, parts.threads, [&](int64_t bucket, Scratch& scratch) {
+    const int64_t begin = begin_of(bucket), size = begin_of(bucket + 1) - begin;
+    auto* spare = static_cast<Entry<Word>*>(scratch.reserve(size * sizeof *entries));
+    int64_t* const starts = offsets + begin;
+    groups[bucket] = sort_bucket(entries + begin, spare, size, begin, starts) - starts;
+    for (int64_t i = begin; i < begin + size; ++i) order[i] = entries[i].position;
+  });
+  const int64_t count = close_gaps(offsets, groups, begin_of);
+  offsets[count] = parts.size;
+  return count;
+}
+
+}  // namespace
+
+int64_t sort_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* offsets,
+                   int threads) {
+  if (size == 0) return offsets[0] = 0;
+  advise_huge_pages(order, size * sizeof(int64_t));
+  const Parts parts(size, threads);
+  std::vector<int64_t> lows(parts.count), highs(parts.count);
+  parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
+    int64_t low = ids[begin], high = low;
+    for (int64_t i = begin; i < end; ++i) {
+      low = std::min(low, ids[i]);
+      high = std::max(high, ids[i]);
+    }
+    lows[part] = low, highs[part] = high;
+  });
+  const uint64_t low = *std::min_element(lows.begin(), lows.end());
+  const uint64_t high = *std::max_element(highs.begin(), highs.end());
+  const Digit digit(low, high, size, kFirstDigitBits);
+  if (((high - low) | size) <= UINT32_MAX) {
+    return sort_entries<uint32_t>(ids, parts, digit, order, order, offsets);
+  }
+  Scratch storage;
+  void* const entries = storage.reserve(size * sizeof(Entry<uint64_t>));
+  return sort_entries<uint64_t>(ids, parts, digit, entries, order, offsets);
+}
+
+}  // namespace tailrl
