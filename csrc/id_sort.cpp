@@ -37,31 +37,6 @@ struct Digit {
   const int64_t buckets;
 };
 
-// Calls finish(i, read(i), step(read(i))) for each i, a stage at a time for eight of them. Where
-// speculative store bypass is off, as in most virtual machines, a load waits for the address of
-// every store before it, so one at a time would be a chain.
-template <class Read, class Step, class Finish>
-inline void in_batches(int64_t i, int64_t end, Read read, Step step, Finish finish) {
-  constexpr int kBatch = 8;
-  for (; i + kBatch <= end; i += kBatch) {
-    decltype(read(i)) items[kBatch];
-    int64_t places[kBatch];
-#pragma GCC unroll 8
-    for (int b = 0; b < kBatch; ++b) items[b] = read(i + b);
-#pragma GCC unroll 8
-    for (int b = 0; b < kBatch; ++b) places[b] = step(items[b]);
-#pragma GCC unroll 8
-    for (int b = 0; b < kBatch; ++b) finish(i + b, items[b], places[b]);
-  }
-  for (; i < end; ++i) finish(i, read(i), step(read(i)));
-}
-
-template <class Read>
-void count_digits(int64_t begin, int64_t end, const Digit digit, Counts& counts, Read id_at) {
-  std::fill_n(counts.begin(), digit.buckets, 0);
-  in_batches(begin, end, id_at, digit, [&](int64_t, auto, int64_t bucket) { ++counts[bucket]; });
-}
-
 template <class Word>
 void insertion_sort(Entry<Word>* entries, int64_t size) {
   for (int64_t i = 1; i < size; ++i) {
@@ -92,12 +67,10 @@ int64_t* sort_bucket(Entry<Word>* entries, Entry<Word>* spare, int64_t size, int
   if (low == high) return *starts = first, starts + 1;
   const Digit digit(low, high, size, kDigitBits);
   Counts next;
-  count_digits(0, size, digit, next, [=](int64_t i) { return entries[i].id; });
+  std::fill_n(next.begin(), digit.buckets, 0);
+  for (int64_t i = 0; i < size; ++i) ++next[digit(entries[i].id)];
   std::exclusive_scan(next.begin(), next.begin() + digit.buckets, next.begin(), int64_t{0});
-  in_batches(
-      0, size, [=](int64_t i) { return entries[i]; },
-      [&](Entry<Word> entry) { return next[digit(entry.id)]++; },
-      [=](int64_t, Entry<Word> entry, int64_t place) { spare[place] = entry; });
+  for (int64_t i = 0; i < size; ++i) spare[next[digit(entries[i].id)]++] = entries[i];
   std::memcpy(entries, spare, size * sizeof *spare);
   for (int64_t bucket = 0, begin = 0; bucket < digit.buckets; begin = next[bucket++]) {
     if (next[bucket] == begin) continue;
@@ -124,15 +97,11 @@ void partition(const int64_t* ids, int64_t begin, int64_t end, const Digit digit
     std::memcpy(entries + next[bucket], queues + bucket * kQueue, count * sizeof *entries);
     next[bucket] += count;
   };
-  in_batches(
-      begin, end, [=](int64_t i) { return ids[i] - digit.low; },
-      [&](uint64_t id) {
-        return (id >> digit.shift) * kQueue + queued[id >> digit.shift]++ % kQueue;
-      },
-      [&](int64_t i, uint64_t id, uint64_t place) {
-        queues[place] = {static_cast<Word>(id), static_cast<Word>(i)};
-        if (place % kQueue == kQueue - 1) flush(place / kQueue, kQueue);
-      });
+  for (int64_t i = begin; i < end; ++i) {
+    const int64_t bucket = digit(ids[i]), place = queued[bucket]++ % kQueue;
+    queues[bucket * kQueue + place] = {static_cast<Word>(ids[i] - digit.low), static_cast<Word>(i)};
+    if (place == kQueue - 1) flush(bucket, kQueue);
+  }
   for (int64_t bucket = 0; bucket < digit.buckets; ++bucket) flush(bucket, queued[bucket] % kQueue);
 }
 
@@ -141,7 +110,7 @@ int64_t sort_entries(const int64_t* ids, const Parts& parts, const Digit digit, 
                      int64_t* order, int64_t* offsets) {
   std::vector<Counts> next(parts.count, Counts{});
   parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
-    count_digits(begin, end, digit, next[part], [=](int64_t i) { return ids[i]; });
+    for (int64_t i = begin; i < end; ++i) ++next[part][digit(ids[i])];
   });
   for (int64_t bucket = 0, placed = 0; bucket < digit.buckets; ++bucket) {
     for (Counts& counts : next) {
