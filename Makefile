@@ -33,6 +33,7 @@ gpu-check:
 
 bench: .venv/installed
 	$(BIN)/python -m bench
+	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.ranks
 	$(BIN)/python -m bench.lm
 

@@ -239,19 +239,6 @@ def scaling(size: int, device: str) -> Iterator[Case]:
         yield Case(name, calls, ("10x",), with_memory=True)
 
 
-def memory(size: int, device: str) -> Iterator[Case]:
-    """A quarter of the usual batch. One more reward doubles the sorting network."""
-    for name, more in (("one group", 0), ("one group, a reward larger", 1)):
-        group = torch.rand(size // 4 + more, device=device)
-        for title, call in (
-            ("tailrl_advantage", partial(tk.tailrl_advantage, group)),
-            ("best_of_k, 16 values of k", partial(tk.best_of_k, group, [*range(1, 17)])),
-        ):
-            yield Case(f"{title}, {name}", {OURS: call}, with_memory=True)
-    call = partial(tk.tail_probability, _rewards(size // 4, 16, device), 0.5)
-    yield Case("tail_probability, N = 16", {OURS: call}, with_memory=True)
-
-
 def tokens(size: int, device: str) -> Iterator[Case]:
     advantages = torch.randn(max(size // 2048, 1), device=device)
     mask = (torch.rand(len(advantages), 2048, device=device) < 0.7).long()
@@ -283,6 +270,6 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(dense, layouts, ids, cliffs, backward, estimators, extras),
-        *(rlcpr, scaling, memory, tokens, verl),
+        *(rlcpr, scaling, tokens, verl),
     )
 }
