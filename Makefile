@@ -73,7 +73,7 @@ main-job: .venv/installed
 # This build also runs the 512-bit kernels, emulated, on machines that lack AVX-512.
 sanitize: .venv/installed
 	rm -rf build/sanitized && mkdir -p build/sanitized
-	tar c --exclude='*.so' tailrl_kernels python_tests bench examples tools pyproject.toml \
+	tar c --exclude='*.so' tailrl_kernels python_tests bench examples tools pyproject.toml README.md docs \
 		| tar x -C build/sanitized
 	PATH=$(BIN):$$PATH cmake -GNinja -S . -B build/cmake-sanitized -DTAILRL_SANITIZE=ON \
 		-DTAILRL_EMULATE_AVX512=ON -DPython_EXECUTABLE=$(BIN)/python \

@@ -29,7 +29,8 @@ def _slowest(call: Any) -> float:
 def _run(rank: int, store: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
-    rewards, rows = torch.rand(SIZE // 16, 16), []
+    rewards = torch.rand(SIZE // 16, 16)
+    rows: list[dict[str, Any]] = []
     ids = torch.arange(SIZE) // 16 + rank * SIZE
     cases: list[tuple[str, str, tuple[Any, ...], dict[str, Any]]] = [
         ("dense", "tailrl_advantage", (rewards,), {}),
@@ -41,7 +42,11 @@ def _run(rank: int, store: str) -> None:
         for title, module in (("local", tk), ("distributed", distributed)):
             call = partial(getattr(module, name), *given, **named)
             seconds[title] = min(_slowest(call) for _ in range(15))
-        row = {"section": "two ranks", "case": f"{name}, {layout}", "seconds": seconds}
+        row: dict[str, Any] = {
+            "section": "two ranks",
+            "case": f"{name}, {layout}",
+            "seconds": seconds,
+        }
         rows.append(row | {"work": {}, "bytes": {}})
     if rank == 0:
         results = {"size": SIZE, "rows": rows}

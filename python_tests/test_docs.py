@@ -40,7 +40,10 @@ def test_snippets(page):
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.iter_modules(_api.__path__, f"{_api.__name__}.")]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch})
+        for name in names
+    ]
     assert sum(r.failed for r in results) == 0 < sum(r.attempted for r in results)
 
 

@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tailrl_kernels as tk
 
@@ -241,3 +243,21 @@ def test_the_ops_take_what_the_functions_take():
             for i in (0, 1)
         )
         assert [gate.all() for gate in gates] == [True, False]
+
+
+def test_eager_calls_still_reach_whatever_watches_the_dispatcher():
+    rewards, seen = torch.tensor([0.0, 1, 3]), []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), named=None):
+            seen.append(op.namespace)
+            return op(*arguments, **named or {})
+
+    with Watcher():
+        tk.tailrl_advantage(rewards)
+    assert seen[-1:] == ["tailrl_kernels_private"]
+    assert tk.tailrl_advantage(torch._neg_view(-rewards)).tolist() == [-1, -0.5, 1.5]
+    assert make_fx(lambda r: tk.tailrl_advantage(r))(rewards)(2 * rewards).tolist() == [-2, -1, 3]
+    with torch.profiler.profile() as profile:
+        tk.tailrl_advantage(rewards)
+    assert any("harmonic_rank" in event.name for event in profile.events())

@@ -88,10 +88,14 @@ def rlcpr_rewards(
     """:func:`tailrl_kernels.rlcpr_rewards`, with the thresholds of the global batch."""
     names = [name for name in ("length_threshold", "range_threshold") if options.get(name) is None]
 
-    def check_own(**arguments: Any) -> RLCPRResult:
-        return _rlcpr.rlcpr_rewards(**arguments | dict.fromkeys(names, 0))
-
     arguments = {"posteriors": posteriors, "lengths": lengths, **options}
+
+    def with_thresholds(thresholds: dict[str, Any]) -> RLCPRResult:
+        return _rlcpr.rlcpr_rewards(**arguments | thresholds)
+
+    def check_own(**_: Any) -> RLCPRResult:
+        return with_thresholds(dict.fromkeys(names, 0))
+
     shards = Shards("rlcpr_rewards", arguments, check_own, process_group)
     if not shards.are_apart:
         whole = _rlcpr.rlcpr_rewards(**shards.join())
@@ -104,6 +108,6 @@ def rlcpr_rewards(
     found = global_thresholds(shards, names, own.rewards.dtype)
     scalar = own.length_threshold
     if found is None:  # A bad value, without validation, spoils the batch as a bad threshold does.
-        return _rlcpr.rlcpr_rewards(**arguments | dict.fromkeys(names, scalar * math.nan))
-    result = _rlcpr.rlcpr_rewards(**arguments | {name: found[name].compared for name in names})
+        return with_thresholds(dict.fromkeys(names, scalar * math.nan))
+    result = with_thresholds({name: found[name].compared for name in names})
     return result._replace(**{name: scalar.new_tensor(found[name].value) for name in names})

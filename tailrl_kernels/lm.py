@@ -54,7 +54,8 @@ def _last_log_probs(model: Any, positions: int, **inputs: Any) -> tuple[Tensor, 
 
 def _score(model: Any, texts: Sequence[Scored], batch_size: int) -> Tensor:
     """A batch's answers have one number of tokens, so that every logit that is made is scored."""
-    scores, device = {}, _device(model)
+    scores: dict[Scored, float] = {}
+    device = _device(model)
     ordered = sorted(set(texts), key=lambda text: (text.answer_tokens, len(text.ids), text.ids))
     for count, alike in groupby(ordered, lambda text: text.answer_tokens):
         rows = list(alike)

@@ -24,11 +24,11 @@ def _was_forked_before_import() -> bool:
 
 
 def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True
+    global is_forked
+    is_forked = True
 
 
-_is_forked = _was_forked_before_import()
+is_forked = _was_forked_before_import()
 os.register_at_fork(after_in_child=_note_fork)
 
 
@@ -37,7 +37,7 @@ def on_one_thread(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
-        if not _is_forked or (threads := torch.get_num_threads()) == 1:
+        if not is_forked or (threads := torch.get_num_threads()) == 1:
             return function(*arguments, **named)
         torch.set_num_threads(1)
         try:

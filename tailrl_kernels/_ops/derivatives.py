@@ -3,7 +3,7 @@
 They are attached at the op's Autograd key, one level at a time, so every transform, however
 nested, goes through them. Neither public way does that: torch.library.register_autograd fails under
 torch.func and drops forward-mode tangents, and torch.compile traces an autograd.Function under
-torch.func as a constant. So this file, and no other, uses private names of PyTorch's autograd.
+torch.func as a constant. So this file uses private names of PyTorch's autograd.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,6 @@ from .library import PrivateOp, private_library
 # Takes the name of the variant that ran, a gradient or a tangent, and the op's arguments.
 Derivative = Callable[..., Tensor]
 _BELOW = torch._C._after_autograd_keyset
-_PLAIN = {torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA}
 
 
 def _refuse(what: str) -> NoReturn:
@@ -99,8 +98,6 @@ def _attach(
                 with enable_single_level_autograd_function():
                     return fused.apply(*arguments, (keys, torch.is_grad_enabled()))
         with torch._C._AutoDispatchBelowAutograd():
-            if variant != "scheduled" and keys.highestPriorityTypeId() in _PLAIN:
-                return owner.run(*arguments)  # A second dispatch is a quarter of a small call.
             return op.redispatch(keys, *arguments)
 
     fused: Any = Fused

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core import arguments, forks
 from .._core.bad_values import GroupError
 from .._core.types import Layout
-from . import batching
+from . import batching, shortcut
 
 public_library = torch.library.Library("tailrl_kernels", "DEF")
 private_library = torch.library.Library("tailrl_kernels_private", "DEF")
@@ -164,6 +164,8 @@ class PrivateOp(Generic[Arguments, Result]):
             assert second == "layout"
             kinds = {first: kind, **Layout.__annotations__, **dict(rest)}
         self._floats = [i for i, kind in enumerate(kinds.values()) if kind in (float, list[float])]
+        self._tensors = [i for i, kind in enumerate(kinds.values()) if "Tensor" in _TYPES[kind]]
+        self._function = function
 
         self.run = forks.on_one_thread(partial(self._with_layout, function))
         self.variants: dict[str, Any] = {}
@@ -194,9 +196,10 @@ class PrivateOp(Generic[Arguments, Result]):
     def __call__(self, *given: Arguments.args, **_: Arguments.kwargs) -> Result:
         """Arguments are positional."""
         flat: Sequence[Any] = (given[0], *given[1], *given[2:]) if self._has_layout else given  # type: ignore[misc]
-        if torch.compiler.is_dynamo_compiling() and any(
-            _is_scheduled(flat[i]) for i in self._floats
-        ):
+        if not torch.compiler.is_dynamo_compiling():
+            if not forks.is_forked and shortcut.is_plain(flat, self._tensors):
+                return self._function(*given, **_)
+        elif any(_is_scheduled(flat[i]) for i in self._floats):
             return self._scheduled(
                 *(_as_tensor(x) if i in self._floats else x for i, x in enumerate(flat))
             )

@@ -110,7 +110,9 @@ class Shards:
         values = check.values(next(iter(arguments)), self._values)
         given = {key: value for key, value in arguments.items() if value is not None}
         self._options = {k: v for k, v in given.items() if k not in (*_PER_ROLLOUT, "offsets")}
-        layout = check.layout(values, *map(given.get, ("offsets", "group_ids", "mask")), None)
+        layout = check.layout(
+            values, given.get("offsets"), given.get("group_ids"), given.get("mask"), None
+        )
         if layout.offsets is not None and (fault := layout_fault(layout, len(values))):
             raise fault
         columns: dict[str, Any] = {}

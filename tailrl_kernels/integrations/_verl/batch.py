@@ -74,7 +74,7 @@ class VerlRecipe(Recipe):
     """With `name` None, for an estimator of verl's own."""
 
     def __init__(self, name: str | None, config: Any) -> None:
-        options = setting(config, name if name in ESTIMATORS else "estimator_options")
+        options = setting(config, name if name and name in ESTIMATORS else "estimator_options")
         if name in ESTIMATORS and options is None:
             options = setting(config, "estimator_options")
         lowering = ["algorithm.use_kl_in_reward"] * bool(setting(config, "use_kl_in_reward"))
