@@ -19,14 +19,13 @@ BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
 .PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
 	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job \
-	test-torch-range manylinux-wheel
+	test-every-kernel test-torch-range manylinux-wheel
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
 test: .venv/installed
 	$(PYTEST) $(ALL_CORES) -k 'not ptxsim'
-	$(SIMULATE) -m compiled
 
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out '$(OUT)'
@@ -53,6 +52,9 @@ lint: .venv/installed
 test-old-triton: .venv/installed $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) -k 'triton and not test_ops' \
 		--ignore python_tests/integrations
+
+test-every-kernel: .venv/installed $(OLD_TRITON)
+	$(SIMULATE) -m compiled
 	PYTHONPATH=$(OLD_TRITON) $(SIMULATE) -m compiled
 
 test-compiled: .venv/installed $(OLD_TRITON)

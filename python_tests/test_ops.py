@@ -59,7 +59,12 @@ def test_function_op_and_reference_have_one_signature(name):
 def test_opcheck(op_device, name):
     packet = getattr(torch.ops.tailrl_kernels, name)
     op = packet.sequence if name == "best_of_k" else packet.default
-    assert set(torch.library.opcheck(op, example(name, op_device)).values()) == {"SUCCESS"}
+    arguments = example(name, op_device)
+    # Without these, two of its figures are NaN, which opcheck takes for a difference.
+    named = (
+        dict.fromkeys(["rewards", "base_rewards"], arguments[0]) if name == "diagnostics" else {}
+    )
+    assert set(torch.library.opcheck(op, arguments, named).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("layout", ["offsets_masked", "ids"])

@@ -256,6 +256,8 @@ def exported(function, *arguments, strict=False):
 @pytest.mark.parametrize("name", tk.reference.__all__)
 def test_export_of_every_function(name, strict):
     function, arguments = getattr(tk, name), example(name, "cpu")
+    # Once tensordict is imported, a list among a saved program's inputs loads as its own class.
+    arguments = [tuple(x) if isinstance(x, list) else x for x in arguments]
     detached = [x.detach() if torch.is_tensor(x) else x for x in arguments]
     got, want = exported(function, *detached, strict=strict)(*arguments), function(*arguments)
     assert type(got) is type(want)

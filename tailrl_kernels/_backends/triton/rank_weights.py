@@ -111,7 +111,8 @@ def rank_weights(
         return cumulative(binomial_steps(place, n, k), True, DEPTH)
     elif job.WEIGHTS == TABLE:
         row = find_row(job, n)
-        at, counted = tl.broadcast(row + place, counted & (row >= 0))
+        row, place = tl.broadcast(row, place)  # The interpreter mistypes a scalar comparison.
+        at, counted = row + place, counted & (row >= 0)
         return load_by_thread(job.table, at, counted, DEPTH)
     else:
         if job.WEIGHTS == FLOORED:
