@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tailrl_kernels as tk
+from tailrl_kernels import _backends
 
 from .batches import MEAN_BASED, assert_close, assert_same_bits, check_advantage, make_batch
 
@@ -40,15 +41,16 @@ def each(functions):
     ],
     ids=["transposed", "sliced", "expanded", "unaligned", "flat"],
 )
-def test_strides(op_device, function, view):
+def test_strides(op_device, function, view, monkeypatch):
     values = view(torch.rand(4, 5, 9, device=op_device))
     # A third is left out, never two neighbours, so that every group keeps at least two.
     i, j, k = torch.meshgrid(*map(torch.arange, (4, 5, 9)), indexing="ij")
     mask = view(((i + j + k) % 3 != 1).to(op_device))
     assert not mask.all()
-    assert_same_bits(
-        function(values, mask=mask), function(values.contiguous(), mask=mask.contiguous())
-    )
+    result = function(values, mask=mask)
+    assert_same_bits(result, function(values.contiguous(), mask=mask.contiguous()))
+    monkeypatch.setattr(_backends, "forced", "reference")
+    torch.testing.assert_close(result, function(values, mask=mask), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.uint32])
