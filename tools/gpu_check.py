@@ -48,7 +48,8 @@ def _stages(device: str, out: Path) -> list[Stage]:
     shards = max(len(os.sched_getaffinity(0)) - 2, 2)
     size: list[str] = []
     if is_rehearsal:
-        tests, sanitizer, shards = [*PYTEST, "-k", "triton and known_case"], [], 2
+        chosen = "triton and (known_case or ties_at_the_top or bad_entropies)"
+        tests, sanitizer, shards = [*PYTEST, "-k", chosen], [], 2
         size = ["--device=cpu", "--log2-size=12", "--most=1"]
     racecheck = [*sanitizer, "--tool=racecheck"] if sanitizer else []
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *sanitizer, *tests, "-m", "compiled"]
