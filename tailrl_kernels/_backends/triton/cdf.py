@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, result_dtype
-from .large_sort import Sorted, merge_runs, sort_runs, sorted_type
+from .large_sort import Sorted, merge_runs, pairwise_passes, sort_runs, sorted_type
 from .launch import BLOCK, flat, kernel, on_own_device, striding_programs
 from .network import to_slots
 from .numbers import is_good
@@ -40,7 +40,7 @@ def share_below(
 def entropy_cdf(entropies: Tensor) -> tuple[Tensor, Tensor]:
     size, schedule = len(entropies), Schedule(entropies, Layout())
     shares = entropies.new_empty(size, dtype=result_dtype(entropies))
-    passes = (max(size - 1, 0) // WIDEST.value).bit_length()
+    passes = pairwise_passes(size)
     keys = entropies.new_empty(2, size, dtype=sorted_type(entropies.dtype))
     scratch = Sorted(keys, torch.empty_like(keys, dtype=torch.int32), None, passes)
     programs = striding_programs(size, WIDEST.value) if size else 0

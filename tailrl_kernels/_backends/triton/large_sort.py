@@ -24,6 +24,11 @@ def sorted_type(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
+def pairwise_passes(size: int) -> int:
+    """How often a group's runs must be merged in pairs."""
+    return (max(size - 1, 0) // WIDEST.value).bit_length()
+
+
 class Sorted(NamedTuple):
     """The scratch of the sort."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._core.types import Binomial, Harmonic, Layout, RankOptions, WeightTable, result_dtype
 from . import rank_search
 from .large_scan import SUMMARY_ROWS, Scanned, finish_runs, summarize_runs
-from .large_sort import Sorted, merge_runs, sort_runs, sorted_type
+from .large_sort import Sorted, merge_runs, pairwise_passes, sort_runs, sorted_type
 from .launch import MOST_STRIDING_PROGRAMS, filled, flat, on_own_device, uses_ptx
 from .rank_tile import rank_by_tags
 from .rank_weights import (
@@ -71,7 +71,7 @@ def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
     else:  # A large group's runs are more than half full.
         runs = 2 * batch.rollouts // widest if schedule.largest > widest else 0
     # Merging in pairs is the least work, where the size is known to keep its passes few.
-    passes = max((max(schedule.largest - 1, 0) // widest).bit_length(), 1)
+    passes = max(pairwise_passes(schedule.largest), 1)
     if schedule.bound == LARGEST_GROUP:
         passes = min(passes, most_passes)
 
