@@ -6,7 +6,8 @@ namespace tailrl::TAILRL_ISA {
 namespace {
 
 // Effective rollouts are added up in fixed point, so that the order of the threads does not show.
-constexpr double kUnitsPerRollout = 0x1p20;
+// What is left of a unit has a sum of its own, which gives float64 results their digits.
+constexpr double kUnitsPerRollout = 0x1p20, kPartsPerUnit = 0x1p26;
 
 TAILRL_INLINE F64 load_wide(const double* from) { return load<F64>(from); }
 
@@ -80,15 +81,17 @@ class Summarizer {
       for (int64_t g = 0; g < count; ++g) kept_groups += bounds[g + 1] > bounds[g];
     }
 
-    I64 signals = {}, fixed = {};
+    I64 signals = {}, fixed = {}, rest = {};
     Lookahead lookahead(values, chunk);
     for (int64_t g = 0; g < count; g += kLanes) {
       lookahead.advance(bounds[min(g + kLanes, count)] - bounds[g]);
       const Totals totals = add_up<kLanes>(x, chunk, g);
       const F64 effective = totals.magnitudes * totals.magnitudes / totals.squares;
       signals -= totals.squares > 0;
-      fixed += __builtin_convertvector(
-          (effective < 0x1p42 ? effective : F64{}) * kUnitsPerRollout + 0.5, I64);
+      const F64 scaled = (effective < 0x1p42 ? effective : F64{}) * kUnitsPerRollout;
+      const I64 whole = __builtin_convertvector(scaled, I64);
+      const F64 left = scaled - __builtin_convertvector(whole, F64);
+      fixed += whole, rest += __builtin_convertvector(left * kPartsPerUnit, I64);
       if (g + kLanes <= count) {
         store(squares + g, totals.squares);
       } else {
@@ -96,10 +99,11 @@ class Summarizer {
       }
     }
     rollouts += kept_rollouts, present += kept_groups;
-    for (int lane = 0; lane < kLanes; ++lane) with_signal += signals[lane], units += fixed[lane];
+    for (int lane = 0; lane < kLanes; ++lane)
+      with_signal += signals[lane], units += fixed[lane], parts += rest[lane];
   }
 
-  int64_t rollouts = 0, present = 0, with_signal = 0, units = 0;
+  int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
 
  private:
   Buffer<T> value_buffer_, kept_buffer_;
@@ -111,14 +115,14 @@ class Summarizer {
 Summary summarize(const Array& values, const Groups& groups, int threads) {
   Buffer<double> square_buffer;
   double* const squares = square_buffer.reserve(groups.count);
-  int64_t rollouts = 0, present = 0, with_signal = 0, units = 0;
+  int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
   in_parallel(groups.rollouts, threads, [&](Spans& spans) {
     auto drain = [&](auto&& own) {
       for_each_chunk(groups, spans, [&](const Chunk& chunk) {
         own.run(values, groups, chunk, squares + chunk.first_group);
       });
       add_to(rollouts, own.rollouts), add_to(present, own.present);
-      add_to(with_signal, own.with_signal), add_to(units, own.units);
+      add_to(with_signal, own.with_signal), add_to(units, own.units), add_to(parts, own.parts);
     };
     fits_float32(values.dtype) ? drain(Summarizer<float>()) : drain(Summarizer<double>());
   });
@@ -127,7 +131,8 @@ Summary summarize(const Array& values, const Groups& groups, int threads) {
   for (; g + kLanes <= groups.count; g += kLanes) lanes += load<F64>(squares + g);
   double total = sum_lanes(lanes)[0];
   for (; g < groups.count; ++g) total += squares[g];
-  return {rollouts, present, with_signal, static_cast<double>(units) / kUnitsPerRollout, total};
+  const double effective = static_cast<double>(units) + static_cast<double>(parts) / kPartsPerUnit;
+  return {rollouts, present, with_signal, effective / kUnitsPerRollout, total};
 }
 
 }  // namespace tailrl::TAILRL_ISA
