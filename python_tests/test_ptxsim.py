@@ -6,7 +6,7 @@ from .processes import python
 
 
 def test_ptxsim_passes_its_self_test():
-    assert python("-m", "tools.ptxsim.selftest").stdout.count("ok test_") == 8
+    assert python("-m", "tools.ptxsim.selftest").stdout.count("ok test_") == 11
 
 
 def test_ptxsim_counts_may_get_a_tenth_worse():

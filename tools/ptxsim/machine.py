@@ -12,15 +12,20 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import TYPES, rule_for
-from .memory import JUNK, GlobalMemory, SharedMemory
+from .memory import JUNK, Access, GlobalMemory, SharedMemory
 from .parse import Address, Instruction, Program
 from .races import Actors
-from .report import Counts, Fault, Unsupported
+from .report import Counts, Fault, Profile, Unsupported
 
 Array = np.ndarray
 _DONE = 2**31 - 1
 _MOST_STEPS = 5_000_000
-_COMBINE: dict[str, Any] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+_COMBINE: dict[str, Any] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "or": np.bitwise_or,
+}
 _COLLECTIVE = {"bar", "shfl", "vote", "redux", "ldmatrix", "stmatrix"}
 _APART = "only some threads reach a barrier or a warp-wide instruction together"
 _HINTS = {"gpu", "cta", "sys", "relaxed", "nc", "ca", "cg", "cs", "wb", "wt"}  # No effect here.
@@ -38,6 +43,7 @@ class Job:
     memory: GlobalMemory
     counts: Counts
     hazards: set[str] = field(default_factory=set)
+    profile: Profile = field(default_factory=Profile)
 
 
 def _require(understood: bool) -> None:
@@ -64,7 +70,7 @@ class Machine:
         self.registers = {name: values.astype("u4") for name, values in special.items()}
 
     def run(self) -> None:
-        program, counts = self.job.program, self.job.counts
+        program, counts, runs = self.job.program, self.job.counts, self.job.profile.runs
         code = program.instructions
         targets = {program.labels[str(i.operands[0])] for i in code if i.opcode == "bra"}
         counts.add(warps=self.size // 32)
@@ -81,6 +87,7 @@ class Machine:
                         break
                 pc, steps = pc + 1, steps + 1
                 counts.instructions += warps
+                runs[instruction.line] += warps
                 self.on, self.all_on = here, everyone
                 try:
                     if steps > _MOST_STEPS:
@@ -219,7 +226,7 @@ class Machine:
     def _redux(self, instruction: Instruction) -> None:
         _require(len(instruction.suffixes) == 3 and instruction.suffixes[1] in _COMBINE)
         (_, operation, kind), (target, value, members) = instruction.suffixes, instruction.operands
-        _require(kind in ("s32", "u32"))
+        _require(kind in ("s32", "u32", "b32"))
         self.together(32, members)
         rows = self.read(value, kind).reshape(-1, 32)
         self.write(target, _COMBINE[operation].reduce(rows, 1, dtype=rows.dtype).repeat(32))
@@ -249,7 +256,7 @@ class Machine:
             chosen = threads[part.threads]
             for hazard in act(part.buffer, part.at, chosen, self.who.take(chosen)):
                 self.job.hazards.add(f"{part.name}: {hazard}, at {instruction.where}")
-        space.count(kind, addresses, size, threads, block)
+        space.count(Access(kind, instruction.line, addresses, size, threads, block))
 
     def load(self, instruction: Instruction, size: int, on: Array | None = None) -> Array:
         rows = np.full((self.size, size), JUNK, "u1")

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from . import Fault, Launch, Unsupported, simulate
+from . import Fault, Launch, Unsupported, latency, sass, simulate
 
 
 @triton.jit
@@ -82,6 +82,25 @@ def divide(x: tl.tensor, out: tl.tensor) -> None:
     at = tl.arange(0, 256)
     values = tl.load(x + at)
     tl.store(out + at, tl.maximum(values, 0) + values // 33)
+
+
+@triton.jit
+def chase(x: tl.tensor, out: tl.tensor, steps: tl.tensor) -> None:
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    found, left = at, steps
+    while left > 0:
+        found, left = tl.load(x + found), left - 1
+    tl.store(out + at, found)
+
+
+@triton.jit
+def inner(pair: tl.tuple) -> None:
+    tl.store(pair[0][0], pair[0][1])
+
+
+@triton.jit
+def nest(out: tl.tensor, VALUE: tl.constexpr) -> None:
+    inner(((out, VALUE), out))
 
 
 def run(kernel: Any, blocks: int, *arguments: Any, edit: Callable[[str], str] = str) -> Launch:
@@ -192,6 +211,66 @@ def test_global_races() -> None:
     caught("scratch: read after write", reverse, 1, x, scratch, out, 128, False, 128)
     caught("scratch: read after write", reverse, 2, x, scratch, out, 256, True, 128)
     caught("different values", fold, 2, torch.arange(256).int() // 4, out.int(), "histogram", 128)
+
+
+def test_nested_constants() -> None:
+    cause: BaseException | None = None
+    try:
+        run(nest, 1, torch.zeros(1), 7)
+    except triton.CompilationError as error:
+        cause = error
+    assert "constant in a nested tuple" in str(cause), cause
+
+
+def test_one_multiprocessor() -> None:
+    """Traces whose time follows from one limit."""
+
+    def cycles(steps: list[latency.Step], blocks: int, dram_cycles: float = 0) -> float:
+        return latency.cycles_per_block(steps, blocks, 4, dram_cycles / latency.CLOCK)
+
+    def repeated(opcode: str, stall: int = 1, memory_cycles: float = 0) -> list[latency.Step]:
+        return [latency.Step(sass.Instruction(opcode, stall=stall), memory_cycles)] * 1000
+
+    load = latency.Step(sass.Instruction("LDG", written=0), 1, is_far=True)
+    use = latency.Step(sass.Instruction("FADD", awaited=1))
+    for found, expected in (
+        (cycles(repeated("FADD"), 8), 1000),  # A warp for each scheduler, and one issue a cycle.
+        (cycles(repeated("FADD", stall=4), 1), 4000),
+        (cycles(repeated("FADD", stall=4), 4), 1000),  # Other warps fill the stalls.
+        (cycles(repeated("FMNMX"), 8), 2000),
+        (cycles(repeated("MUFU"), 8), 8000),
+        (cycles(repeated("LDS", memory_cycles=3), 8), 12_000),  # All four share that pipe.
+        (cycles([load, use] * 3, 1, 2000), 6000),
+        (cycles([load] * 3 + [use], 1, 2000), 2000),
+        (cycles([load, use] * 3, 8, 2000), 750),
+    ):
+        assert abs(found / expected - 1) < 0.1, (found, expected)
+    assert sass.round_trips([step.instruction for step in [load, load, use, load, use]]) == 2
+    assert [latency.resident_blocks(n, 2, 1024) for n in (32, 80, 81, 168, 255)] == [
+        32,
+        12,
+        10,
+        6,
+        4,
+    ]
+    assert latency.resident_blocks(32, 2, 48 * 1024) == 4
+
+
+def test_estimates() -> None:
+    """A wide copy is the yardstick. A chain of loads is not, although it moves as little."""
+    x, next_block = torch.randn(2**15), (torch.arange(2**12).int() + 128) % 2**12
+    copied = expect(copy, 32, [x], x, 1, 1024)
+    assert copied.profile.dram_sectors == 2 * x.nbytes // 32
+    assert 0.97 < 2 * x.nbytes / latency.COPY_BANDWIDTH / latency.estimate(copied).seconds <= 1
+    for steps in (2, 7):
+        answer = (next_block + 128 * (steps - 1)) % 2**12
+        chased = expect(chase, 32, [next_block], answer, steps)
+        estimate = latency.estimate(chased)
+        traces = sass.traces(chased)
+        loads = [sum(i.opcode == "LDG" for i in trace) for trace in traces]
+        assert abs(sum(loads) / len(traces) / steps - 1) < 0.2, loads
+        assert estimate.round_trips == max(loads), estimate
+        assert estimate.seconds > 1.3 * 32 * chased.profile.dram_sectors / latency.COPY_BANDWIDTH
 
 
 if __name__ == "__main__":
