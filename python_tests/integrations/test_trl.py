@@ -285,3 +285,31 @@ if __name__ == "__main__":
     check_batches(watched, 4)
     check_rlcpr_training(sys.argv[1], split)
     print("rank finished", flush=True)
+
+
+class Elsewhere(torch.Tensor):
+    """Stands for a tensor on a GPU. What is computed from one is one, until it is copied."""
+
+    is_cpu = False
+
+    def cpu(self):
+        return self.as_subclass(torch.Tensor)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, torch.Tensor),
+        ({"estimator": "pkpo", "estimator_options": {"k": 2}, "rlcpr": True}, torch.Tensor),
+        ({"estimator": lambda survivors, n: 1 / survivors}, Elsewhere),
+        ({"rlcpr": {"length_threshold": torch.ones(()).as_subclass(Elsewhere)}}, Elsewhere),
+    ],
+    ids=["default", "options", "own_function", "own_tensor"],
+)
+def test_advantages_are_made_on_the_cpu_if_nothing_needs_a_gpu(tmp_path, options, expected):
+    trainer, seen = Watched(tmp_path, **options), []
+    trainer._recipe.advantages = lambda rollouts, _: (seen.append(rollouts) or torch.zeros(8), {})
+    trainer._batch_advantages(
+        *(x.as_subclass(Elsewhere) for x in (torch.rand(8, 2), torch.ones(8)))
+    )
+    assert {type(seen[0].rewards), type(seen[0].lengths), type(seen[0].kept)} == {expected}

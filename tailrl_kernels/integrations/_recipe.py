@@ -148,6 +148,14 @@ class Recipe:
             )
             warn_once(self._negative_cause)
 
+    @property
+    def suits_the_cpu(self) -> bool:
+        """A user's own function, or a tensor among the options, may belong to another device."""
+        calls = [self._estimator, *filter(None, [self.gate])]
+        options = [value for call in calls for value in (*call.args, *call.keywords.values())]
+        is_ours = self._estimator.func in registry.ESTIMATORS.values()
+        return is_ours and all(value.is_cpu for value in options if isinstance(value, Tensor))
+
     def settings(self) -> dict[str, Any]:
         """In plain values, to compare with those of a run that is resumed."""
         options = self._estimator.keywords

@@ -190,7 +190,9 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     def _batch_advantages(self, by_function: Tensor, lengths: Tensor) -> Tensor:
         """For the rollouts of all ranks. One that no function scored is left out of its group."""
-        posteriors = None
+        device, posteriors = by_function.device, None
+        if self._recipe.suits_the_cpu:  # The figures are read back anyway, and nothing is compiled.
+            by_function, lengths = by_function.cpu(), lengths.cpu()
         if self._posterior is not None:
             posteriors = by_function[:, self.reward_func_names.index(self._posterior)]
         rollouts = Rollouts(
@@ -203,4 +205,4 @@ class TailRLTrainer(trl.GRPOTrainer):
         advantages, figures = self._recipe.advantages(rollouts, self.model.training)
         for name, value in figures.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)
-        return advantages
+        return advantages.to(device)
