@@ -34,6 +34,7 @@ gpu-check:
 
 bench: .venv/installed
 	$(BIN)/python -m bench
+	$(BIN)/python -m bench.host
 	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.ranks
 	$(BIN)/python -m bench.lm
@@ -45,7 +46,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*.* csrc/simd/*
+	$(BIN)/clang-format --dry-run --Werror csrc/*.* csrc/simd/* tools/*/*.cpp
 	@# Code that needs AVX must share no symbol with the rest, or the linker may pick its copy.
 	nm -C -g --defined-only -A $$(find build/cmake -name '*.o' -path '*/avx*') > build/avx-symbols
 	! grep -v -e 'tailrl::avx' -e 'DW.ref.__gxx' -e '__clang_call_terminate' build/avx-symbols

@@ -43,9 +43,18 @@ def _ids(size: int, device: str) -> Call:
     return partial(tk.tailrl_advantage, torch.randn(size, device=device), group_ids=ids)
 
 
-def _rlcpr(longest_start: int, size: int, device: str) -> Call:
-    lengths = torch.randint(2000, (size // 16, 16), device=device)
-    lengths += torch.randint(longest_start, (size // 16, 1), device=device)
+def _tails(n: int, size: int, device: str) -> Call:
+    threshold = torch.zeros((), device=device)
+    return _dense(partial(tk.tail_probability, thresholds=threshold), n, size, device)
+
+
+def _one_group(make: Callable[[int, int, str], Call], size: int, device: str) -> Call:
+    return make(size, size, device)
+
+
+def _rlcpr(longest_start: int, n: int, size: int, device: str) -> Call:
+    lengths = torch.randint(2000, (size // n, n), device=device)
+    lengths += torch.randint(longest_start, (size // n, 1), device=device)
     return partial(tk.rlcpr_rewards, torch.rand(lengths.shape, device=device), lengths)
 
 
@@ -56,7 +65,9 @@ def _backward(n: int, size: int, device: str) -> Call:
 
 
 _tailrl = partial(_dense, tk.tailrl_advantage)
-CASES = {f"N = {n}": GpuCase(partial(_tailrl, n), 8) for n in (8, 12, 16, 32, 64, 256, 1024)}
+CASES = {
+    f"N = {n}": GpuCase(partial(_tailrl, n), 8) for n in (8, 12, 16, 32, 64, 256, 1024, 2048, 4096)
+}
 for _n in (16, 64):
     CASES |= {
         f"mask, N = {_n}": GpuCase(partial(_masked, _n), 9),
@@ -72,12 +83,15 @@ CASES |= {
     "shuffled ids, N = 16": GpuCase(_ids, 16),
     "GRPO, N = 16": GpuCase(partial(_dense, tk.grpo_advantage, 16), 8),
     "GRPO, N = 64": GpuCase(partial(_dense, tk.grpo_advantage, 64), 8),
-    "RLCPR, N = 16, lengths to 6k": GpuCase(partial(_rlcpr, 4000), 17),
-    "RLCPR, N = 16, lengths to 32k": GpuCase(partial(_rlcpr, 30_000), 17),
+    "RLCPR, N = 16, lengths to 6k": GpuCase(partial(_rlcpr, 4000, 16), 17),
+    "RLCPR, N = 16, lengths to 32k": GpuCase(partial(_rlcpr, 30_000, 16), 17),
     **{f"backward, N = {n}": GpuCase(partial(_backward, n), 12) for n in (16, 256, 1024, 4096)},
     **{
         f"float64, N = {n}": GpuCase(partial(_tailrl, n, dtype=torch.float64), 16)
         for n in (16, 1024, 4096)
     },
-    "N = 4096": GpuCase(partial(_tailrl, 4096), 8),
+    "N = 16384": GpuCase(partial(_tailrl, 16384), 8),
+    "GRPO, one group": GpuCase(partial(_one_group, partial(_dense, tk.grpo_advantage)), 8),
+    "RLCPR, one group": GpuCase(partial(_one_group, partial(_rlcpr, 4000)), 17),
+    "tails, one group": GpuCase(partial(_one_group, _tails), 4),
 }

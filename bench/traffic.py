@@ -1,8 +1,8 @@
 """Counts what the compiled GPU kernels do, with tools/ptxsim, and ESTIMATES their speed on an H100.
 
-Run it with TAILRL_KERNELS_BACKEND=triton. Figures per reward are the difference between two batch
-sizes, so fixed costs drop out. They cover the Triton kernels only: PyTorch's own ops, such as the
-sort of ids, are counted but not costed.
+Run it with TAILRL_KERNELS_BACKEND=triton. A call is executed at two small sizes. Each launch whose
+work grows from one to the other is scaled to a large batch, and every launch has a fixed cost.
+PyTorch's own ops count too, at the speed of a copy.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import multiprocessing
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,17 +19,25 @@ import torch
 import triton
 
 from tools import ptxsim
-from tools.ptxsim import roofline
+from tools.ptxsim import latency, sass
 
 from .gpu_cases import CASES, GpuCase
 from .report import markdown
+from .torch_ops import TorchOps
 
-SIZE = 2**14
+SIZE, SCALED_SIZE = 2**15, 2**26
 RESULTS = Path(__file__).parent / "results"
 # Lower is better in each, and `--check` allows it 10% more, and this much for the sake of zeros.
 COUNTS = (
-    *("launches", "instructions", "load sectors", "store sectors", "bank conflicts"),
-    *("registers", "time over a copy's"),
+    *(
+        "launches",
+        "PyTorch's launches",
+        "instructions",
+        "load sectors",
+        "store sectors",
+        "bank conflicts",
+    ),
+    *("registers", "round trips", "time over a copy's"),
 )
 _SLACK = 0.005
 
@@ -43,50 +50,66 @@ def committed(version: str) -> dict[str, dict[str, Any]]:
     return json.loads((own if own.exists() else latest).read_text())
 
 
-def _totals(case: GpuCase, size: int, verbose: bool) -> dict[str, float]:
-    with ptxsim.simulate() as launches:
+def _execute(case: GpuCase, size: int) -> tuple[list[ptxsim.Launch], TorchOps]:
+    """On one multiprocessor, the small batch is laid out as a large one is on all of them."""
+    with ptxsim.simulate(multiprocessors=1) as launches:
         call = case.make(size, "cpu")
         launches.clear()
-        call()
+        with TorchOps() as ops:
+            call()
     if not launches:
         raise RuntimeError("no kernel ran: set TAILRL_KERNELS_BACKEND=triton")
-    total: Any = Counter(launches=len(launches))
-    for launch in launches:
-        if launch.hazards:
-            raise RuntimeError("\n".join(launch.hazards))
-        times, mix = roofline.seconds_by_resource(launch), roofline.machine_instructions(launch)
-        binding = max(times, key=times.__getitem__)
-        total.update(asdict(launch.counts) | {"machine": sum(mix.values())})
-        total.update({"seconds": times[binding], f"bound by {binding}": times[binding]})
-        registers = roofline.resources(launch.kernel.asm["cubin"])[0]
-        total["registers"] = max(total["registers"], registers)
-        if verbose:
-            copy = 8 * size / roofline.HBM_BANDWIDTH
-            shown = " ".join(f"{name} {time / copy:.2f}" for name, time in times.items())
-            common = Counter(mix).most_common(12)
-            print(f"  {launch.kernel.name}{launch.grid}, {registers} registers: {shown}")
-            print("   ", *(f"{opcode} {32 * count / size:.1f}" for opcode, count in common))
-    return total
+    if hazards := [hazard for launch in launches for hazard in launch.hazards]:
+        raise RuntimeError("\n".join(hazards))
+    return launches, ops
+
+
+def _footprint(launch: ptxsim.Launch) -> int:
+    return launch.counts.read_footprint + launch.counts.write_footprint
 
 
 def measure(case: GpuCase, verbose: bool = False) -> dict[str, Any]:
     torch.manual_seed(0)
-    small, large = _totals(case, SIZE, False), _totals(case, 2 * SIZE, verbose)
-    each: Any = Counter({key: (large[key] - small[key]) / SIZE for key in large})
-    over_copy = each["seconds"] / (case.bytes_per_reward / roofline.HBM_BANDWIDTH)
-    figures = {
-        "launches": large["launches"],
-        "instructions": round(32 * each["machine"], 1),
-        "load sectors": round(each["load_sectors"], 3),
-        "store sectors": round(each["store_sectors"], 3),
-        "bank conflicts": round(each["bank_conflicts"], 3),
-        "registers": large["registers"],
+    (fewer, fewer_ops), (launches, ops) = _execute(case, SIZE // 2), _execute(case, SIZE)
+    # A launch that touches little, or as much as in the smaller call, has only its fixed cost.
+    fixed = {(launch.kernel.name, _footprint(launch)) for launch in fewer}
+    working = [
+        launch
+        for launch in launches
+        if _footprint(launch) > SIZE // 128
+        and (launch.kernel.name, _footprint(launch)) not in fixed
+    ]
+    estimates = [latency.estimate(launch) for launch in working]
+    copy = SIZE * case.bytes_per_reward / latency.COPY_BANDWIDTH
+    in_torch = 2 * (ops.bytes - fewer_ops.bytes) / latency.COPY_BANDWIDTH
+    if verbose:
+        for launch, estimate in zip(working, estimates, strict=True):
+            mix = Counter(
+                instruction.opcode for instruction in max(sass.traces(launch), key=len)
+            ).most_common(12)
+            print(
+                f"  {launch.kernel.name}: {estimate.seconds / copy:.2f} of a copy's time,", estimate
+            )
+            print("   ", *(f"{name} {32 * n * launch.counts.warps / SIZE:.1f}" for name, n in mix))
+        print(f"  PyTorch: {in_torch / copy:.2f} of a copy's time")
+
+    scale, seconds = SCALED_SIZE / SIZE, in_torch + sum(e.seconds for e in estimates)
+    seconds = seconds * scale + (len(launches) + ops.launches) * latency.LAUNCH_SECONDS
+    over_copy = seconds / (copy * scale + latency.LAUNCH_SECONDS)
+    counts = sum((launch.counts for launch in working), ptxsim.Counts())
+    main, estimate = max(zip(working, estimates, strict=True), key=lambda pair: pair[1].seconds)
+    return {
+        "launches": len(launches),
+        "PyTorch's launches": ops.launches,
+        "instructions": round(32 * sum(e.instructions for e in estimates) / SIZE, 1),
+        "load sectors": round(counts.load_sectors / SIZE, 3),
+        "store sectors": round(counts.store_sectors / SIZE, 3),
+        "bank conflicts": round(counts.bank_conflicts / SIZE, 3),
+        "registers": sass.resources(main.kernel.asm["cubin"]).registers,
+        "warps": estimate.warps,
+        "round trips": estimate.round_trips,
         "time over a copy's": round(over_copy, 3),
-    }
-    return figures | {
-        "bound by": max((key for key in each if "bound by" in key), key=each.get).split()[-1],
         "share of a copy's speed": f"{1 / over_copy:.0%}",
-        "G rewards/s": round(1e-9 / each["seconds"]),
     }
 
 

@@ -2,10 +2,13 @@
 
 Triton is one back end per process: the GPU if there is one, else the interpreter or, with
 TRITON_INTERPRET=0, the compiled code in tools/ptxsim, where a bad access or a race fails the test.
+Tests of flat batches run on it twice: as they are, and "listed", by the kernels of a large batch.
 """
 
 import importlib.util
+import inspect
 import os
+import re
 import sys
 from contextlib import contextmanager, nullcontext
 
@@ -36,6 +39,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     TRITON = "triton_interpreter"
 else:
     TRITON = "triton_cuda" if torch.cuda.is_available() else "triton_ptxsim"
+LISTED = f"{TRITON}_listed"
 
 
 # Each trainer's tests, and the first and last Python that it installs on, as in requirements.txt.
@@ -61,8 +65,17 @@ def pytest_itemcollected(item):
         item.add_marker("compiled")
 
 
+def _repeats_another(item):
+    """Only flat batches and RLCPR have kernels of their own for a small batch."""
+    if LISTED not in item.nodeid or "rlcpr" in item.nodeid:
+        return False
+    text = item.name + inspect.getsource(item.function)
+    return "dense" in item.name or not re.search('offsets|ids_|[^(, ]ids|"ids|layout|rlcpr', text)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not _repeats_another(item)]
     index, count = map(int, config.getoption("--shard").split("/"))
     if count > 1:  # A function's cases share kernels, so they stay together.
         functions = list(dict.fromkeys(item.function for item in items))[index::count]
@@ -98,21 +111,27 @@ def pytest_configure(config):
 @contextmanager
 def _simulated(request):
     from tools import ptxsim
+    from tools.ptxsim import sass
 
     torch.use_deterministic_algorithms(True)  # Fills new tensors, so unwritten results show.
     try:
-        with ptxsim.simulate() as launches:
+        with ptxsim.simulate(multiprocessors=1) as launches:  # So that programs stride.
             yield
     finally:
         torch.use_deterministic_algorithms(False)
     request.node.user_properties += [("kernel", name) for name in {x.kernel.name for x in launches}]
     assert [hazard for launch in launches for hazard in launch.hazards] == []
+    cubins = {launch.kernel.asm["cubin"]: launch.kernel.name for launch in launches}
+    assert [name for cubin, name in cubins.items() if sass.resources(cubin).stack] == [], "spills"
 
 
 def _select(request, monkeypatch):
     name = request.param
     if name.startswith("cpu_"):
         monkeypatch.setattr(extension, "kernels", extension.native.instruction_sets[name[4:]])
+    if name == LISTED:
+        monkeypatch.setattr("tailrl_kernels._backends.triton.small.SMALL_BATCH", -1)
+        name = TRITON
     if name == TRITON and importlib.util.find_spec("triton") is None:
         pytest.fail("Triton is not installed; deselect its tests with -k 'not triton'")
     is_default = name.startswith("cpu_") or name == "triton_cuda"
@@ -127,7 +146,7 @@ def seeded():
     notices._given.clear()
 
 
-@pytest.fixture(params=["reference", *INSTRUCTION_SETS, TRITON])
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS, TRITON, LISTED])
 def device(request, monkeypatch):
     yield from _select(request, monkeypatch)
 
@@ -138,9 +157,15 @@ def fast_device(request, monkeypatch):
     yield from _select(request, monkeypatch)
 
 
-@pytest.fixture(params=["reference", INSTRUCTION_SETS[-1], TRITON])
+@pytest.fixture(params=["reference", INSTRUCTION_SETS[-1], TRITON, LISTED])
 def op_device(request, monkeypatch):
     """One of each kind of back end, for tests of what lies above the kernels."""
+    yield from _select(request, monkeypatch)
+
+
+@pytest.fixture(params=[INSTRUCTION_SETS[-1], *[TRITON] * (TRITON != "triton_interpreter")])
+def compiled_device(request, monkeypatch):
+    """The back ends that go through a compiler."""
     yield from _select(request, monkeypatch)
 
 

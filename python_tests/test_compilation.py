@@ -29,18 +29,39 @@ def call(groups):
     tk.rlcpr_rewards(x.view(-1, 8), ids.view(-1, 8))
     tk.retention_probabilities(x)
 
-with ptxsim.compiling() as kernels:
-    call(1)
-    first = len(kernels)
-    for groups in [*range(101), 128, 129, 256, 258, 1024, 1025, 2**16, 2**16 + 1]:
-        call(groups)
-print([first, len(kernels)])
+counts = []
+with ptxsim.compiling() as launches:
+    for batches in [1], [*range(101), 128, 129, 256, 258, 1024], [1025], [1026, 2**16 + 1]:
+        for groups in batches:
+            call(groups)
+        counts.append(len({kernel.hash for kernel, _ in launches}))
+assert all(min(grid) > 0 for _, grid in launches)
+print(counts)
 """
 
 
-def test_ptxsim_no_batch_size_causes_a_compilation():
-    first, in_the_end = run(GROWING)
-    assert first == in_the_end
+def test_ptxsim_only_outgrowing_a_small_batch_causes_a_compilation():
+    first, small, first_large, large = run(GROWING)
+    assert first == small
+    assert first_large == large
+
+
+SHARED_OUT = """
+x, lengths, shares = torch.rand(2**20), torch.randint(9000, (2**20,)), []
+calls = {"grpo_advantage": [], "tail_probability": [0.5], "rlcpr_rewards": [lengths]}
+for name, arguments in calls.items():
+    with ptxsim.simulate() as launches:
+        got = getattr(tk, name)(x, *arguments)
+    torch.testing.assert_close(got, getattr(tk.reference, name)(x, *arguments))
+    assert not any(launch.hazards for launch in launches)
+    passes = [run for run in launches if run.counts.read_footprint >= 2**20 // 8]
+    shares.append([run.counts.busy_blocks for run in passes])
+print(shares)
+"""
+
+
+def test_ptxsim_one_huge_group_has_a_program_for_every_multiprocessor():
+    assert all(passes and min(passes) >= 132 for passes in run(SHARED_OUT))
 
 
 LAUNCHES = """

@@ -1,5 +1,7 @@
 """What only a real GPU can show. The shared cases run on it through the `device` fixture."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -19,14 +21,15 @@ def chain(posteriors, lengths, keywords):
     )
 
 
-def inputs(layout, device="cuda"):
-    batch = make_batch(layout, [3, 70, 1500, 16], device)
+def inputs(layout, device="cuda", largest=1500):
+    batch = make_batch(layout, [3, 70, largest, 16], device)
     return batch.rand(device), (batch.rand(device) * 999).long(), batch.keywords
 
 
+@pytest.mark.parametrize("largest", [1500, 9000])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_cuda_graph_capture(layout):
-    posteriors, lengths, keywords = inputs(layout)
+def test_cuda_graph_capture(layout, largest):
+    posteriors, lengths, keywords = inputs(layout, largest=largest)
     chain(posteriors, lengths, keywords)  # Compiles.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -48,6 +51,23 @@ def test_cuda_waits_only_to_validate(layout, recwarn):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 1
+
+
+def test_cuda_errors_stay_with_their_thread_and_stream():
+    good = torch.rand(64, 16, device="cuda")
+    bad, expected = good.masked_fill(good > 0.9, torch.nan), tk.tailrl_advantage(good)
+
+    def work(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(100):
+                tk.tailrl_advantage(bad, validate=False)
+                assert_same_bits(tk.tailrl_advantage(good), expected)
+                with pytest.raises(ValueError, match="bad value"):
+                    tk.tailrl_advantage(bad)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
 
 
 def test_cuda_side_stream():

@@ -1,6 +1,7 @@
 """Threads, forks, the environment variables and the self-check."""
 
 import multiprocessing
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,9 @@ from torch.utils.data import DataLoader
 
 import tailrl_kernels as tk
 from tailrl_kernels import __main__ as self_check
+from tailrl_kernels._backends import cpu
+from tailrl_kernels._core.limits import SMALL_BATCH
+from tailrl_kernels._core.types import Harmonic
 
 from .batches import LAYOUTS, assert_same_bits, make_batch
 from .processes import python
@@ -114,6 +118,20 @@ def test_the_self_check_fails_on_a_mismatch(monkeypatch, capsys):
     monkeypatch.setattr(tk, "grpo_advantage", tk.rloo_advantage)
     assert self_check._main() == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_the_self_check_finds_an_estimator_that_only_large_flat_batches_lose(monkeypatch, capsys):
+    rank = cpu.rank
+
+    def forgetful(rewards, layout, options, *rest):
+        if not layout.is_dense and len(rewards) > SMALL_BATCH:
+            options = options._replace(weights=Harmonic(0.0))
+        return rank(rewards, layout, options, *rest)
+
+    monkeypatch.setattr(cpu, "rank", forgetful)
+    assert self_check._main() == 1
+    wrong = re.findall(r"(\w+)\(.*MISMATCH", capsys.readouterr().out)
+    assert set(wrong) == {"tailrl_advantage", "pkpo_advantage", "rank_advantage"}
 
 
 @pytest.mark.parametrize(

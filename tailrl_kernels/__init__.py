@@ -6,7 +6,7 @@ Group functions share these keyword arguments:
 - ``offsets``: flat ``[M]`` values with ``[G + 1]`` integer bounds from 0 to M;
 - ``group_ids``: flat ``[M]`` values with one integer or string per rollout, in any order;
 - ``mask``: bool; False leaves a rollout out, and its result is 0;
-- ``max_group_size``: an optional bound on flat groups, which saves the GPU launches and memory;
+- ``max_group_size``: an optional bound on flat groups, which speeds up large batches on a GPU;
 - ``validate``: raise on bad values (the default), or give their group NaN without waiting for the
   device.
 
@@ -35,7 +35,7 @@ from ._api.tokens import broadcast_to_tokens
 from ._core.types import Diagnostics, RLCPRResult
 from ._ops import released as _released  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # What is stored names these classes by their public paths. torch.export has no public way to ask.
 Diagnostics.__module__ = RLCPRResult.__module__ = RetentionSampler.__module__ = __name__

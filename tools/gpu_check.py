@@ -50,27 +50,41 @@ def _stages(device: str, out: Path) -> list[Stage]:
     shards = max(len(os.sched_getaffinity(0)) - 2, 2)
     size: list[str] = []
     if is_rehearsal:
-        chosen = "triton and (known_case or ties_at_the_top or bad_entropies)"
+        chosen = "triton and not listed and (known_case or ties_at_the_top or bad_entropies)"
         tests, sanitizer, shards = [*PYTEST, "-k", chosen], [], 2
         size = ["--device=cpu", "--log2-size=12", "--most=1"]
     racecheck = [*sanitizer, "--tool=racecheck"] if sanitizer else []
     memcheck = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", *sanitizer, *tests, "-m", "compiled"]
 
     headline = {
-        "self-check": self_check,
         "timings": [*bench, "headline", *size, f"--out={out / 'headline.json'}"],
     }
     # Compiling takes most of the time, so the other timings' kernels are compiled beside the tests.
     testing = _shards("tests", tests, shards) | {
-        "main job": self_check if is_rehearsal else [PYTHON, "-m", "tools.main_job"],
+        "self-check": self_check,
         "warm-up": [*bench, "rest", *(size or ["--log2-size=16"])],
     }
+    if not is_rehearsal:
+        testing["main job"] = [PYTHON, "-m", "tools.main_job"]
     sanitizing = _shards("memcheck", memcheck, min(shards, 8)) | {
         "racecheck": [*racecheck, *self_check]
     }
     stages = [
         Stage("headline", 90, {"build": [PYTHON, "setup.py", "build_ext", "--inplace"]}, False),
         Stage("headline", 120, headline),
+        Stage(
+            "headline",
+            150,
+            {
+                "host's cost": [
+                    PYTHON,
+                    "-m",
+                    "bench.host",
+                    f"--device={device}",
+                    f"--out={out / 'host.json'}",
+                ]
+            },
+        ),
         Stage("tests", 360, testing, False),
         Stage("sanitizers", 470, sanitizing, False),
         Stage(

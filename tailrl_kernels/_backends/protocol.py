@@ -20,15 +20,28 @@ class Backend(Protocol):
     """Shapes, types and options have been checked, but not the contents of tensors.
 
     No function raises for those. It gives a bad group NaN, and returns a flag beside its result.
-    With `grad`, the result is the gradient in the rewards.
+    With `grad`, the result is the gradient in the rewards. Without `validate`, the flag is not read
+    and the device must not be waited for.
     """
 
     def rank(
-        self, rewards: Tensor, /, layout: Layout, options: RankOptions, grad: Tensor | None = None
+        self,
+        rewards: Tensor,
+        /,
+        layout: Layout,
+        options: RankOptions,
+        grad: Tensor | None,
+        validate: bool,
     ) -> tuple[Tensor, Flag]: ...
 
     def moments(
-        self, rewards: Tensor, /, layout: Layout, options: MomentOptions, grad: Tensor | None = None
+        self,
+        rewards: Tensor,
+        /,
+        layout: Layout,
+        options: MomentOptions,
+        grad: Tensor | None,
+        validate: bool,
     ) -> tuple[Tensor, Flag]: ...
 
     def best_of_k(
@@ -47,6 +60,7 @@ class Backend(Protocol):
         base_rewards: Tensor | None,
         layout: Layout,
         options: GateOptions,
+        validate: bool,
     ) -> tuple[RLCPRResult, Flag]: ...
 
     def entropy_cdf(self, entropies: Tensor, /) -> tuple[Tensor, Flag]: ...

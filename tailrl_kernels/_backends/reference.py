@@ -56,7 +56,7 @@ def _run(
 
 
 def rank(
-    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
+    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, Flag]:
     match options.weights:
         case Harmonic(floor):
@@ -82,7 +82,7 @@ def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tup
 
 
 def moments(
-    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None = None
+    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, Flag]:
     functions: dict[int, Callable[..., Tensor]] = {
         Divisor.REINFORCE: reference.reinforce_advantage,
@@ -101,6 +101,7 @@ def rlcpr(
     base_rewards: Tensor | None,
     layout: Layout,
     options: GateOptions,
+    validate: bool,
 ) -> tuple[RLCPRResult, Flag]:
     function = partial(
         reference.rlcpr_rewards, lengths=lengths, base_rewards=base_rewards, **options._asdict()

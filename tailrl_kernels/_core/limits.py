@@ -1,10 +1,11 @@
-"""The limits on values. csrc/ gets the first two from here when it is built."""
+"""The limits on values and sizes. csrc/ gets the first two from here when it is built."""
 
 import torch
 
 LARGEST_FLOAT32 = 1e30
 LARGEST_FLOAT64 = 1e300
 LARGEST_INT64 = 2**63 - 1
+SMALL_BATCH = 8192  # Up to so many rollouts and groups, a flat batch is one launch on a GPU.
 
 _AS_STORED = torch.tensor(LARGEST_FLOAT32, dtype=torch.float32, device="cpu").item()
 

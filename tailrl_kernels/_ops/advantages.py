@@ -54,7 +54,7 @@ def harmonic_rank(
     if center:
         _warn_of_a_column(rewards, layout)
     options = RankOptions(Harmonic(floor), center, scale_by_group_size)
-    result, bad = backend_for(rewards).rank(rewards, layout, options, grad)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, grad, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards))
     return result
@@ -70,7 +70,7 @@ def binomial_rank(
     validate: bool,
 ) -> Tensor:
     options = RankOptions(Binomial(k), center=False, scale_by_group_size=scale_by_group_size)
-    result, bad = backend_for(rewards).rank(rewards, layout, options, grad)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, grad, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=k)
     return result
@@ -91,7 +91,7 @@ def table_rank(
         _warn_of_a_column(rewards, layout)
     table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
     options = RankOptions(table, center, scale_by_group_size)
-    result, bad = backend_for(rewards).rank(rewards, layout, options, grad)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, grad, validate)
     if validate and bad:
         check(layout, Domain("rewards", rewards))
         tables.check_rows(rewards, layout, weights, table_sizes)
@@ -111,7 +111,7 @@ def moments(
 ) -> Tensor:
     _warn_of_a_column(rewards, layout)
     options = MomentOptions(Divisor[divisor], eps, correction)
-    result, bad = backend_for(rewards).moments(rewards, layout, options, grad)
+    result, bad = backend_for(rewards).moments(rewards, layout, options, grad, validate)
     if validate and bad:
         lowest = 0 if options.divisor is Divisor.MAXRL else -math.inf
         explain(layout, Domain("rewards", rewards, lowest))

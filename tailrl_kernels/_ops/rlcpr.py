@@ -38,7 +38,9 @@ def gate(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     thresholds = length_threshold, range_threshold
     options = GateOptions(length_quantile, range_quantile, strength, *thresholds)
-    result, bad = backend_for(posteriors).rlcpr(posteriors, lengths, base_rewards, layout, options)
+    result, bad = backend_for(posteriors).rlcpr(
+        posteriors, lengths, base_rewards, layout, options, validate
+    )
     if validate and bad:
         explain(layout, *rlcpr_domains(posteriors, lengths, base_rewards, *thresholds))
     return result

@@ -49,7 +49,7 @@ def _per_rollout(
 
 
 def rank(
-    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
+    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
     weights: _Weights
     match options.weights:
@@ -64,7 +64,7 @@ def rank(
 
 
 def moments(
-    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None = None
+    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
     return _per_rollout(extension.kernels.moments, rewards, grad, layout, *options)
 

@@ -66,6 +66,7 @@ def rlcpr(
     base_rewards: Tensor | None,
     layout: Layout,
     options: GateOptions,
+    validate: bool,
 ) -> tuple[RLCPRResult, bool]:
     length_quantile, range_quantile, strength, length_threshold, range_threshold = options
     kernels, threads, call = extension.kernels, torch.get_num_threads(), Call()

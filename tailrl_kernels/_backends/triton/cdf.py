@@ -1,16 +1,17 @@
 """The entropy CDF: large_sort.py sorts the prompts as one group, and each finds its last tie."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, result_dtype
+from .batch import WIDEST
+from .devices import Device, on_own_device
 from .large_sort import Sorted, merge_runs, pairwise_passes, sort_runs, sorted_type
-from .launch import BLOCK, flat, kernel, on_own_device, striding_programs
+from .launch import BLOCK, cdiv, flat, kernel, striding_programs
 from .network import to_slots
 from .numbers import is_good
-from .schedule import WIDEST, Schedule
+from .schedule import Schedule
 
 
 @kernel
@@ -37,18 +38,18 @@ def share_below(
 
 
 @on_own_device
-def entropy_cdf(entropies: Tensor) -> tuple[Tensor, Tensor]:
-    size, schedule = len(entropies), Schedule(entropies, Layout())
+def entropy_cdf(device: Device, entropies: Tensor) -> tuple[Tensor, Tensor]:
+    size, schedule = len(entropies), Schedule(device, entropies, Layout())
     shares = entropies.new_empty(size, dtype=result_dtype(entropies))
     passes = pairwise_passes(size)
     keys = entropies.new_empty(2, size, dtype=sorted_type(entropies.dtype))
     scratch = Sorted(keys, torch.empty_like(keys, dtype=torch.int32), None, passes)
     programs = striding_programs(size, WIDEST.value) if size else 0
-    sort_runs.launch(programs, schedule.batch, scratch, flat(entropies))
-    for step in range(max(passes, 1)):
-        merge_runs.launch(programs if passes else 0, schedule.batch, scratch, step)
+    sort_runs.launch(device, programs, schedule.batch, scratch, flat(entropies))
+    for step in range(passes):
+        merge_runs.launch(device, programs, schedule.batch, scratch, step)
     last = keys[passes % 2], scratch.tags[passes % 2]
     share_below.launch(
-        triton.cdiv(size, BLOCK), *last, shares, schedule.status, size, BLOCK, threads=256
+        device, cdiv(size, BLOCK), *last, shares, schedule.status, size, BLOCK, threads=256
     )
     return shares, schedule.status

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._core.quantiles import counts_below
 from ..._core.types import result_dtype
-from .launch import BLOCK, fill, filled, flat, kernel, on_own_device, striding_programs
+from .devices import Device, on_own_device
+from .launch import BLOCK, cdiv, fill, filled, flat, kernel, striding_programs
 from .numbers import to_key
 from .select import count_below, select
 
@@ -44,6 +44,7 @@ def spoil_bins(results: tl.tensor, status: tl.tensor, size: tl.int64) -> None:
 
 
 def _bin(
+    device: Device,
     entropies: Tensor,
     quantiles: Sequence[float],
     filter_rates: Sequence[float] | None,
@@ -59,7 +60,7 @@ def _bin(
     ranks = [count - 1 for count in counts_below(quantiles, size) if count > 0]
     lowest_bin = len(quantiles) - len(ranks)
     wanted = filled(ranks, torch.int64, values)
-    edges, at_most = select(values, wanted)
+    edges, at_most = select(device, values, wanted)
     table = None
     if filter_rates is not None:
         weights = 1 - filled(filter_rates[lowest_bin:], torch.float64, values)
@@ -68,7 +69,8 @@ def _bin(
         table = (weights / total).to(dtype)
         status = (total == 0).int()
     find_bins.launch(
-        triton.cdiv(size, BLOCK),
+        device,
+        cdiv(size, BLOCK),
         values,
         edges,
         table,
@@ -80,17 +82,19 @@ def _bin(
         BLOCK,
         threads=256,
     )
-    spoil_bins.launch(striding_programs(size), result, status, size)
+    spoil_bins.launch(device, striding_programs(size), result, status, size)
     return result, status
 
 
 @on_own_device
-def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, Tensor]:
-    return _bin(entropies, quantiles, None, torch.int64)
+def entropy_bins(
+    device: Device, entropies: Tensor, quantiles: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    return _bin(device, entropies, quantiles, None, torch.int64)
 
 
 @on_own_device
 def retention(
-    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
+    device: Device, entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
 ) -> tuple[Tensor, Tensor]:
-    return _bin(entropies, quantiles, filter_rates, result_dtype(entropies))
+    return _bin(device, entropies, quantiles, filter_rates, result_dtype(entropies))

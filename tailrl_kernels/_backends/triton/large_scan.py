@@ -9,14 +9,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .large_sort import Run, Sorted, count_runs, find_run, find_sorted
+from .batch import WIDEST, Batch, find_positions, raise_flag
+from .large_sort import Sorted, find_sorted
 from .launch import Int64, kernel
+from .listing import Run, count_runs, find_run
 from .network import to_slots
 from .numbers import is_good, minus, row_sum
 from .rank_weights import (
     ADVANTAGES,
     BEST_OF_K,
     BINOMIAL,
+    GRADIENTS,
     RankJob,
     binomial_steps,
     binomial_weight,
@@ -28,7 +31,6 @@ from .rank_weights import (
     to_fixed,
     within,
 )
-from .schedule import WIDEST, Batch, find_positions, report
 from .tiles import load_by_thread, store_by_thread, value_at
 
 # The rows of the summaries. Best-of-k has a row for each k instead.
@@ -61,7 +63,7 @@ def _load(values: tl.tensor, place: tl.tensor, live: tl.tensor) -> tl.tensor:
 def _weights(job: RankJob, first: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
     weights = rank_weights(job, _places(first), n, k, 1)
     if job.WEIGHTS == BINOMIAL:
-        weights *= binomial_weight(first - 1, n, k.to(tl.int64))
+        weights *= binomial_weight(first - 1, n, k.to(tl.int64), WIDEST)
     return weights
 
 
@@ -92,6 +94,7 @@ def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -
                 tl.store(summary + MOMENT * scan.room, tl.sum(terms * (place + 1).to(tl.float64)))
                 tl.store(summary + LOWEST_TERM * scan.room, tl.sum(lowest_term))
             else:
+                tl.static_assert(job.PASS == GRADIENTS)
                 at = find_positions(batch, run.start, _load(tags, place, place < n), place < n, 1)
                 partial = tl.cumsum(_load(job.grad, at, place < n).to(tl.float64), 1)
                 total = tl.sum(value_at(partial, WIDEST - 1))
@@ -155,7 +158,7 @@ def finish_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -> N
         keys, tags, n = find_sorted(batch, scratch, run)
         highest = tl.load(keys, n > 0, 0)
         bad = is_bad_size(job, n) | ~is_good(highest)
-        report(batch, bad)
+        raise_flag(batch.status, bad)
         if job.PASS == BEST_OF_K:
             lowest, end = tl.load(keys + n - 1, n > 0, 0), run.first_run + tl.cdiv(run.size, WIDEST)
             column = number - run.first_run  # The group's runs share out the k.

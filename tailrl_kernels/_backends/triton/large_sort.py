@@ -5,16 +5,17 @@ Keys and tags go back and forth between two scratch rows. The number of merging 
 the host, and each group merges as many runs at a time as it must to finish within them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from .batch import WIDEST, Batch
 from .launch import Int64, kernel
+from .listing import Run, count_runs, find_run
 from .network import is_above, sort_tile
 from .numbers import bit_length
-from .schedule import LARGE, WIDEST, Batch, class_list, count_listed
 
 
 def sorted_type(dtype: torch.dtype) -> torch.dtype:
@@ -36,43 +37,6 @@ class Sorted(NamedTuple):
     tags: tl.tensor
     kept: tl.tensor  # With a mask, each group's N, at the number of its first run.
     passes: Int64
-
-
-class Run(NamedTuple):
-    """A run, and its group."""
-
-    group: Any
-    start: Any
-    size: Any
-    first_run: Any  # The number of the group's first run.
-    first: Any  # This run's first place in the group.
-
-
-@triton.jit
-def count_runs(batch: Batch) -> tl.tensor:
-    if batch.offsets is None:
-        return batch.groups.to(tl.int64) * tl.cdiv(batch.width.to(tl.int64), WIDEST)
-    else:
-        return count_listed(batch, LARGE) >> 32
-
-
-@triton.jit
-def find_run(batch: Batch, number: tl.tensor) -> Run:
-    if batch.offsets is None:
-        size = batch.width.to(tl.int64)
-        group = number // tl.cdiv(size, WIDEST)
-        start, first_run = group * size, group * tl.cdiv(size, WIDEST)
-    else:
-        listed, room = class_list(batch, LARGE)
-        entry, left = tl.zeros((), tl.int64), count_listed(batch, LARGE) & 0xFFFFFFFF
-        while left > 1:
-            half = left // 2
-            entry += tl.where(tl.load(listed + room + entry + half) <= number, half, 0)
-            left -= half
-        group, first_run = tl.load(listed + entry), tl.load(listed + room + entry)
-        start = tl.load(batch.offsets + group)
-        size = tl.load(batch.offsets + group + 1) - start
-    return Run(group, start, size, first_run, (number - first_run) * WIDEST)
 
 
 @triton.jit
@@ -114,8 +78,8 @@ def _count_above(
     above, left = tl.zeros_like(tag), size.to(tl.uint32) + 1
     while left > 1:
         half = (left // 2).to(tl.int32)
-        other = tl.load(keys + above + (half - 1))
-        other_tag = tl.load(tags + above + (half - 1), other == key, 0)
+        # Only a tie needs the tag, but a load that waited to know would be a second trip to memory.
+        other, other_tag = tl.load(keys + above + (half - 1)), tl.load(tags + above + (half - 1))
         above += tl.where(is_above(other, other_tag, key, tag, True), half, 0)
         left -= left // 2
     return above

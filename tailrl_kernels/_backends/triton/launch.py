@@ -1,23 +1,19 @@
-"""What all launchers share: kernel definition, and the choice of device and of code path."""
+"""How kernels are defined and launched."""
 
 import linecache
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import wraps
-from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime import driver
+
+from .devices import Device
 
 BLOCK = 2048  # Elements per program, or per step, in kernels that ignore groups.
 MOST_STRIDING_PROGRAMS = 1024
-
-path = os.environ.get("TAILRL_KERNELS_GPU") or None
-if path not in (None, "portable"):
-    raise ValueError(f"TAILRL_KERNELS_GPU must be portable or unset, got {path!r}")
 
 # The scalars of a record, since NamedTuple refuses tl.int64. Its pointers are tl.tensor.
 Int64 = Annotated[Any, "int64"]
@@ -30,118 +26,104 @@ _ANNOTATIONS = {
     Float64: "float64",
 }
 
-_Options = ParamSpec("_Options")
-_Result = TypeVar("_Result")
-_targets: dict[tuple[Any, int], Any] = {}
+# Triton's own way to a compiled kernel takes as long as all the rest of a small call. So this one
+# asks it once for each variant, and from then on calls that variant's launcher as Triton does. A
+# profiler's hooks need Triton's way. Nothing of a stream or a tensor is kept.
+_LAUNCH = """
+def launch(device, programs, {parameters}, *, columns=1, threads=128, registers=255):
+    if not programs:
+        return
+    {unpacking}
+    key = device, threads, registers, {variant}
+    plan, hooks = plans.get(key), (knobs.launch_enter_hook, knobs.launch_exit_hook)
+    if plan is None or getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]):
+        return through_triton(key, (programs, columns), {fields})
+    stream = driver.active.get_current_stream(device.index)
+    plan[0](programs, columns, 1, stream, plan[1], plan[2], None, None, None, {fields})
+"""
 
 
-def _target() -> Any:
-    """The current device's GPUTarget, or None in the interpreter."""
-    if triton.knobs.runtime.interpret:
-        return None
-    driver = triton.runtime.driver.active
-    key = type(driver), driver.get_current_device()
-    if key not in _targets:
-        _targets[key] = driver.get_current_target()
-    return _targets[key]
+class _Field(NamedTuple):
+    """A parameter of the entry point."""
+
+    name: str
+    kind: str
+    is_in_record: bool
+
+    def variant(self) -> str:
+        """What chooses the compiled code. A tl.constexpr is slow to hash, and its value is not."""
+        if self.kind == "tensor":
+            return f"{self.name} is None or {self.name}.dtype"
+        return f"{self.name}.value" if self.is_in_record else self.name
 
 
-def uses_ptx() -> bool:
-    """Whether the kernels that are built on ptx.py may run. Its min.NaN came with sm_80."""
-    target = _target()
-    return path is None and target is not None and target.backend == "cuda" and target.arch >= 80
-
-
-def _entry_source(function: Callable[..., None]) -> str:
-    """A function that takes the fields of `function`'s records one by one, and calls it."""
-    parameters: list[str] = []
-    arguments: list[str] = []
-    for name, kind in function.__annotations__.items():
+def _source(name: str, kinds: dict[str, Any]) -> str:
+    """The entry point, which takes the fields of records one by one, and its `launch`."""
+    fields: list[_Field] = []
+    arguments, unpacking = [], []
+    for parameter, kind in kinds.items():
         if hasattr(kind, "_fields"):
-            hints = get_type_hints(kind, include_extras=True)
-            fields = {f"{name}_{field}": hint for field, hint in hints.items()}
-            arguments.append(f"{kind.__name__}({', '.join(fields)})")
+            hints = get_type_hints(kind, include_extras=True).items()
+            own = [_Field(f"{parameter}_{key}", _ANNOTATIONS[hint], True) for key, hint in hints]
+            names = ", ".join(field.name for field in own)
+            fields += own
+            arguments.append(f"{kind.__name__}({names})")
+            unpacking.append(f"{names}, = {parameter}")
         else:
-            fields = {} if name == "return" else {name: kind}
-            arguments += fields
-        parameters += (f"{field}: tl.{_ANNOTATIONS[kind]}" for field, kind in fields.items())
-    header = f"def {function.__name__}({', '.join(parameters)}):"
-    return f"{header}\n    body({', '.join(arguments)})\n"
+            fields.append(_Field(parameter, _ANNOTATIONS[kind], False))
+            arguments.append(parameter)
+    typed = ", ".join(f"{field.name}: tl.{field.kind}" for field in fields)
+    return f"def {name}({typed}):\n    body({', '.join(arguments)})\n" + _LAUNCH.format(
+        parameters=", ".join(kinds),
+        unpacking="; ".join(unpacking),
+        variant=", ".join(f.variant() for f in fields if f.kind in ("tensor", "constexpr")),
+        fields=", ".join(field.name for field in fields),
+    )
 
 
 class kernel:
     """triton.jit, for functions that are launched. A parameter may be a NamedTuple, a record.
 
+    ``launch(device, programs, *arguments)`` runs it on the current stream of the current device,
+    unless there are no programs. It also takes `columns`, the grid's second extent, `threads`, and
+    `registers`, a thread's limit on NVIDIA GPUs, without which ptxas picks one and may spill.
+
     Only types and constexpr arguments choose the compiled code. The value of a size and the
-    alignment of a pointer never do, so no batch can stall a training run with a compilation. Triton
-    cannot be told that about a tuple's fields, so a generated entry point takes them one by one.
+    alignment of a pointer never do. Triton cannot be told that about a tuple's fields, so a
+    generated entry point takes them one by one.
+
+    **Never pass a record inside another tuple.** Triton 3.6 then turns its constants into None.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        source, name = _entry_source(function), function.__name__
-        file = f"<entry of {function.__module__}.{name}>"
+        name, kinds = function.__name__, dict(function.__annotations__)
+        del kinds["return"]
+        source, file = _source(name, kinds), f"<entry of {function.__module__}.{name}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-        records = {
-            k.__name__: k for k in function.__annotations__.values() if hasattr(k, "_fields")
-        }
-        scope = {"__name__": function.__module__, "tl": tl, "body": triton.jit(function), **records}
+        self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        scope = {kind.__name__: kind for kind in kinds.values() if hasattr(kind, "_fields")}
+        scope |= {"__name__": function.__module__, "tl": tl, "body": triton.jit(function)}
+        scope |= {"driver": driver, "knobs": triton.knobs.runtime, "plans": self._plans}
+        scope["through_triton"] = self._through_triton
         exec(compile(source, file, "exec"), scope)
-        variables = [
-            p for p, kind in scope[name].__annotations__.items() if kind is not tl.constexpr
-        ]
-        self._jit = triton.jit(scope[name], do_not_specialize=variables)
+        entry = scope[name]
+        variables = [p for p, kind in entry.__annotations__.items() if kind is not tl.constexpr]
+        self._jit = triton.jit(entry, do_not_specialize=variables)
+        self.launch: Callable[..., None] = scope["launch"]
 
-    def launch(
-        self,
-        programs: int | tuple[int, int],
-        *arguments: Any,
-        threads: int = 128,
-        registers: int = 255,
-        **named: Any,
-    ) -> None:
-        """With no programs the kernel is only compiled, ready for a batch that needs it.
-
-        `registers` is a thread's limit on NVIDIA GPUs. Given none, ptxas picks one and may spill.
-        """
-        target = _target()
-        if target is not None:
-            named["num_warps"] = max(threads // target.warp_size, 1)
-            # Multiplies and adds are never fused unasked, so that all releases round alike.
-            # Integers wrap round on purpose, which TRITON_DEBUG=1 would otherwise assert on.
-            named.update(enable_fp_fusion=False, sanitize_overflow=False)
-            if target.backend == "cuda":
-                named["maxnreg"] = registers
-        fields = [
-            x for given in arguments for x in (given if hasattr(given, "_fields") else [given])
-        ]
-        self._jit[programs if isinstance(programs, tuple) else (programs,)](*fields, **named)
-
-
-def _require_a_way_to_run(device: torch.device) -> None:
-    """Triton takes CPU tensors only in its interpreter, or with a driver that runs them."""
-    if triton.knobs.runtime.interpret:
-        return
-    with suppress(RuntimeError):  # There is no driver at all.
-        if triton.runtime.driver.active.get_active_torch_device().type == device.type:
+    def _through_triton(self, key: tuple[Any, ...], grid: tuple[int, int], *fields: Any) -> None:
+        device: Device = key[0]
+        if device.target is None:
+            self._jit[grid](*fields)
             return
-    raise RuntimeError(
-        f"TAILRL_KERNELS_BACKEND=triton needs TRITON_INTERPRET=1 for {device.type} tensors"
-    )
-
-
-def on_own_device(
-    launcher: Callable[Concatenate[Tensor, _Options], _Result],
-) -> Callable[Concatenate[Tensor, _Options], _Result]:
-    """Triton launches on the current device, so make that the device of the first argument."""
-
-    @wraps(launcher)
-    def run(values: Tensor, /, *arguments: _Options.args, **named: _Options.kwargs) -> _Result:
-        if not values.is_cuda:
-            _require_a_way_to_run(values.device)
-        with torch.cuda.device(values.get_device()):  # -1, for a CPU tensor, changes nothing.
-            return launcher(values, *arguments, **named)
-
-    return run
+        # Multiplies and adds are never fused unasked, so that all releases round alike.
+        # Integers wrap round on purpose, which TRITON_DEBUG=1 would otherwise assert on.
+        options = {"enable_fp_fusion": False, "sanitize_overflow": False}
+        warps, limit = max(key[1] // device.target.warp_size, 1), {"maxnreg": key[2]}
+        code = self._jit[grid](
+            *fields, num_warps=warps, **options, **limit if device.is_nvidia else {}
+        )
+        self._plans[key] = code.run, code.function, code.packed_metadata, code
 
 
 def flat(values: Any) -> Any:
@@ -160,8 +142,13 @@ def filled(numbers: Sequence[float], dtype: torch.dtype, like: Tensor) -> Tensor
     return result
 
 
+def cdiv(size: int, each: int) -> int:
+    """triton.cdiv takes a microsecond on the host."""
+    return -(-size // each)
+
+
 def striding_programs(size: int, each: int = BLOCK) -> int:
-    return max(1, min(triton.cdiv(size, each), MOST_STRIDING_PROGRAMS))
+    return max(1, min(cdiv(size, each), MOST_STRIDING_PROGRAMS))
 
 
 @triton.jit

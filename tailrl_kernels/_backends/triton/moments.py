@@ -7,25 +7,19 @@ large offset.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Divisor, Layout, MomentOptions, result_dtype
-from .launch import Float64, Int64, fill, flat, kernel, on_own_device
+from . import pieces
+from .batch import PIECES, TILES, Batch, Span, count_kept, find_groups, raise_flag
+from .devices import Device, on_own_device
+from .launch import Float64, Int64, fill, flat, kernel
 from .numbers import beyond, is_good, minus, row_sum, widen
-from .schedule import (
-    WIDEST,
-    Batch,
-    Rows,
-    Schedule,
-    count_kept,
-    find_groups,
-    for_each_tile,
-    has_bad_layout,
-    report,
-)
-from .walk import Slots, find_slots, read, walk_length, write
+from .schedule import Schedule, for_each_tile
+from .walk import Slots, find_slots, read, survey_length, walk_length, write
 
 RLOO = tl.constexpr(Divisor.RLOO.value)
 GRPO = tl.constexpr(Divisor.GRPO.value)
@@ -41,6 +35,18 @@ class MomentJob(NamedTuple):
     correction: Float64
 
 
+class Moments(NamedTuple):
+    """Of each group of a tile. A bad reward counts as the lowest."""
+
+    count: Any
+    lowest: Any
+    unit: Any  # For float64, in which squares could overflow, the range. Otherwise 1.
+    shift: Any  # From the lowest to the mean.
+    squares: Any  # Of the deviations, in units.
+    mean_grad: Any
+    pull: Any  # The sum of each deviation, in units, times its centred incoming gradient.
+
+
 @triton.jit
 def _read(
     batch: Batch,
@@ -48,82 +54,123 @@ def _read(
     start: tl.tensor,
     size: tl.tensor,
     first: tl.tensor,
-    BOUND: tl.constexpr,
+    WIDTH: tl.constexpr,
     held: tl.tuple = None,
-) -> Any:
-    """Slots, their rewards and their incoming gradient; what is `held`, if that is the group."""
-    if held is not None and BOUND <= WIDEST:
+) -> tuple[tl.tensor, ...]:
+    """Slots' fields, their rewards and their incoming gradient; what is `held`, if anything."""
+    if held is not None:
         return held
     else:
-        slots = find_slots(batch, start, size, first, BOUND)
-        incoming = 0 if job.grad is None else read(job.grad, slots).to(tl.float64)
-        return slots, widen(read(job.rewards, slots)), incoming
+        slots = find_slots(batch, start, size, first, WIDTH)
+        x = widen(read(batch, job.rewards, slots))
+        incoming = x if job.grad is None else read(batch, job.grad, slots).to(tl.float64)
+        return slots.at, slots.inside, slots.kept, x, incoming
 
 
 @triton.jit
-def _deviations(x: tl.tensor, slots: Slots, lowest: tl.tensor, shift: tl.tensor) -> tl.tensor:
+def _deviations(x: tl.tensor, kept: tl.tensor, lowest: tl.tensor, shift: tl.tensor) -> tl.tensor:
     """From lowest + shift. What is left out counts as the lowest."""
-    return minus(tl.where(slots.kept, x, lowest), lowest) - shift
+    return minus(tl.where(kept, x, lowest), lowest) - shift
 
 
 @triton.jit
-def _visit(
-    batch: Batch, job: MomentJob, rows: Rows, BOUND: tl.constexpr, GROUPS: tl.constexpr
-) -> None:
-    _, start, size, _ = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    end, origin = walk_length(size, BOUND), tl.zeros((), tl.int64)
-    held = _read(batch, job, start, size, origin, BOUND)
-    far, zero = beyond(held[1].dtype), tl.zeros((GROUPS, 1), tl.float64)
-    IS_WIDE: tl.constexpr = far.dtype == tl.float64
-
-    # A bad reward counts as the lowest. float64 needs a unit, in which squares cannot overflow.
-    count, lowest, highest = (
-        tl.zeros_like(size),
-        tl.full(size.shape, far, far.dtype),
-        zero - beyond(tl.float64),
-    )
-    first = origin
+def _measure(
+    batch: Batch,
+    job: MomentJob,
+    start: tl.tensor,
+    size: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    held: tl.tuple,
+) -> Moments:
+    far = beyond(widen(tl.full((), 0, job.rewards.dtype.element_ty)).dtype)
+    zero = tl.full(size.shape, 0, tl.float64)
+    count, lowest = tl.zeros_like(size), tl.full(size.shape, far, far.dtype)
+    highest, first = zero - beyond(tl.float64), 0
     while first < end:
-        slots, x, _incoming = _read(batch, job, start, size, first, BOUND, held)
-        keys = tl.where(slots.kept, tl.where(is_good(x), x, -far), far)
+        _at, _inside, kept, x, incoming = _read(batch, job, start, size, first, WIDTH, held)
+        keys = tl.where(kept, tl.where(is_good(x), x, -far), far)
         lowest = tl.minimum(lowest, tl.min(keys, 1, keep_dims=True))
-        if IS_WIDE:
-            highest = tl.maximum(highest, tl.max(tl.where(slots.kept, x, -far), 1, keep_dims=True))
-        count += count_kept(batch, slots.kept, size - first)
-        first += WIDEST
-    bad = (count > 0) & (~is_good(lowest) | ((job.estimator == MAXRL) & (lowest < 0)))
-    report(batch, bad)
-    n = count.to(tl.float64)
-    unit = tl.maximum(highest - lowest, 2.0**-1000) if IS_WIDE else zero + 1
-    freedom = n - tl.full((), job.correction, tl.float64)
-    rollouts, degrees = tl.maximum(n, 1), tl.where(freedom > 0, freedom, 1)
-    per_both = 1 / (rollouts * degrees)  # Divisions are much of a small group's work.
-    per_unit, per_rollout, per_degree = 1 / unit, per_both * degrees, per_both * rollouts
+        if far.dtype == tl.float64:
+            highest = tl.maximum(highest, tl.max(tl.where(kept, x, -far), 1, keep_dims=True))
+        count += count_kept(batch, kept, size - first)
+        first += WIDTH
+    unit = tl.maximum(highest - lowest, 2.0**-1000) if far.dtype == tl.float64 else zero + 1
 
-    shift, mean_grad, first = zero, zero, origin
+    shift, mean_grad, first = zero, zero, 0
     while first < end:
-        slots, x, incoming = _read(batch, job, start, size, first, BOUND, held)
-        shift += row_sum(_deviations(x, slots, lowest, zero))
+        _at, _inside, kept, x, incoming = _read(batch, job, start, size, first, WIDTH, held)
+        shift += row_sum(_deviations(x, kept, lowest, zero))
         if job.grad is not None:
             mean_grad += row_sum(incoming)
-        first += WIDEST
+        first += WIDTH
+    per_rollout = _shares(job, count)[0]
     shift, mean_grad = shift * per_rollout, mean_grad * per_rollout
 
-    squares, pull, first = zero, zero, origin
-    while first < (
-        tl.where(job.estimator == GRPO, end, 0) if BOUND > WIDEST and job.grad is None else end
-    ):
-        slots, x, incoming = _read(batch, job, start, size, first, BOUND, held)
-        z = tl.where(slots.kept, _deviations(x, slots, lowest, shift) * per_unit, 0)
+    squares, pull, first = zero, zero, 0
+    if batch.UNIT != TILES and job.grad is None:
+        end = tl.where(job.estimator == GRPO, end, 0)
+    while first < end:
+        _at, _inside, kept, x, incoming = _read(batch, job, start, size, first, WIDTH, held)
+        z = tl.where(kept, _deviations(x, kept, lowest, shift) * (1 / unit), 0)
         squares += row_sum(z * z)
         if job.grad is not None:
             pull += row_sum(z * (incoming - mean_grad))
-        first += WIDEST
+        first += WIDTH
+    return Moments(count, lowest, unit, shift, squares, mean_grad, pull)
 
+
+@triton.jit
+def _shares(job: MomentJob, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """1 / N, 1 / freedom and the degrees of freedom. Divisions are much of a small group's work."""
+    n = count.to(tl.float64)
+    freedom = n - tl.full((), job.correction, tl.float64)
+    rollouts, degrees = tl.maximum(n, 1), tl.where(freedom > 0, freedom, 1)
+    per_both = 1 / (rollouts * degrees)
+    return per_both * degrees, per_both * rollouts, freedom
+
+
+@triton.jit
+def _merge(batch: Batch, span: Span, none: Moments) -> Moments:
+    """A piece adds its own squares, and those of its mean's deviation (Chan et al., 1979)."""
+    counts = pieces.gather(batch, span, 0, none.count)
+    lows = pieces.gather(batch, span, 1, none.lowest)
+    count, lowest = row_sum(counts), tl.min(lows, 1, keep_dims=True)
+    sizes, rises = counts.to(tl.float64), tl.where(counts > 0, minus(lows, lowest), 0)
+    weights = sizes * (1 / tl.maximum(count, 1).to(tl.float64))
+    means = rises + pieces.gather(batch, span, 3, none.shift)
+    shift, unit, scales = row_sum(weights * means), none.unit, none.unit
+    if lowest.dtype == tl.float64:
+        units = pieces.gather(batch, span, 2, none.unit)
+        unit = tl.max(rises + units, 1, keep_dims=True)
+        scales = units * (1 / unit)
+    z = (means - shift) * (1 / unit)
+    squares = pieces.gather(batch, span, 4, none.squares) * scales * scales + sizes * z * z
+    mean_grads = pieces.gather(batch, span, 5, none.mean_grad)
+    mean_grad = row_sum(weights * mean_grads)
+    pulls = pieces.gather(batch, span, 6, none.pull) * scales + sizes * z * (mean_grads - mean_grad)
+    return Moments(count, lowest, unit, shift, row_sum(squares), mean_grad, row_sum(pulls))
+
+
+@triton.jit
+def _finish(
+    batch: Batch,
+    job: MomentJob,
+    moments: Moments,
+    start: tl.tensor,
+    size: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    held: tl.tuple,
+) -> None:
+    count, lowest, unit, shift, squares, mean_grad, pull = moments
+    bad = (count > 0) & (~is_good(lowest) | ((job.estimator == MAXRL) & (lowest < 0)))
+    raise_flag(batch.status, bad)
+    per_rollout, per_degree, freedom = _shares(job, count)
     spread = tl.sqrt(squares * per_degree)  # The std, in units.
     divisor = tl.where(freedom > 0, unit * spread + tl.full((), job.eps, tl.float64), 0)
     divisor = tl.where(job.estimator == GRPO, divisor, 1)
-    divisor = tl.where(job.estimator == RLOO, (n - 1) * per_rollout, divisor)
+    divisor = tl.where(job.estimator == RLOO, (count.to(tl.float64) - 1) * per_rollout, divisor)
     divisor = tl.where(job.estimator == MAXRL, lowest.to(tl.float64) + shift, divisor)
     divisor = tl.where((divisor > 0) & (count > 1), divisor, float("inf"))
     gain = tl.where(bad, float("nan"), unit / divisor)
@@ -132,33 +179,54 @@ def _visit(
     flat_pull = tl.where(job.estimator == MAXRL, pull * gain * per_rollout, 0)
     has_slope = (job.estimator == GRPO) & (spread > 0) & (freedom > 0)
     slope = tl.where(has_slope, pull * gain / tl.where(has_slope, spread * freedom, 1), 0)
-    first = origin
+    first = 0
     while first < end:
-        slots, x, incoming = _read(batch, job, start, size, first, BOUND, held)
-        z = _deviations(x, slots, lowest, shift) * per_unit
+        at, inside, kept, x, incoming = _read(batch, job, start, size, first, WIDTH, held)
+        z = _deviations(x, kept, lowest, shift) * (1 / unit)
         if job.grad is None:
             result = z * gain
         else:
             result = (incoming - mean_grad - flat_pull - z * slope) / divisor
             result = tl.where(bad, float("nan"), result)
-        write(job.results, slots, result.to(job.results.dtype.element_ty) + 0.0)
-        first += WIDEST
+        write(job.results, Slots(at, inside, kept), result.to(job.results.dtype.element_ty) + 0.0)
+        first += WIDTH
+
+
+@triton.jit
+def _visit(
+    batch: Batch, job: MomentJob, _: None, rows: tl.tuple, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    _group, start, size, _live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+    held = _read(batch, job, start, size, 0, WIDTH) if batch.UNIT == TILES else None
+    moments = _measure(batch, job, start, size, survey_length(batch, rows), WIDTH, held)
+    if batch.UNIT == PIECES and batch.is_last == 0:
+        for row in tl.static_range(len(moments)):
+            pieces.share(batch, rows, row, moments[row])
+    else:
+        if batch.UNIT == PIECES and rows.pieces > 1:
+            moments = _merge(batch, rows, moments)
+        _finish(batch, job, moments, start, size, walk_length(batch, rows), WIDTH, held)
 
 
 @kernel
 def normalize(batch: Batch, job: MomentJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    if has_bad_layout(batch):
+    if for_each_tile(_visit, batch, job, None, CLASSES, GROUPS):
         fill(job.results, batch.rollouts, float("nan"))
-    for_each_tile(_visit, batch, job, CLASSES, GROUPS)
 
 
 @on_own_device
 def moments(
-    rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    schedule = Schedule(rewards, layout)
-    results = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
+    device: Device,
+    rewards: Tensor,
+    layout: Layout,
+    options: MomentOptions,
+    grad: Tensor | None,
+    validate: bool,
+) -> tuple[Tensor, bool]:
+    schedule, rewards = Schedule(device, rewards, layout, validate), flat(rewards)
+    results = torch.empty_like(rewards, dtype=result_dtype(rewards))
     divisor, eps, correction = options
-    job = MomentJob(flat(rewards), flat(grad), results, divisor.value, eps, correction)
-    schedule.launch(normalize, job)
-    return results, schedule.status
+    job = MomentJob(rewards, flat(grad), results, int(divisor), eps, correction)
+    schedule.walk(normalize, job, len(Moments._fields))
+    schedule.spoil(results)
+    return results, schedule.verdict()

@@ -7,8 +7,8 @@ the left out lose every tie, and padding, which has the last slots, comes after 
 import triton
 import triton.language as tl
 
+from .batch import Batch, count_kept, find_rollouts, tile_depth
 from .numbers import INT64_MAX, beyond, is_good, log2, widen
-from .schedule import Batch, count_kept, find_rollouts, tile_depth
 from .tiles import dealt_slots, load_by_thread, partner
 
 
@@ -67,6 +67,17 @@ def _sort(
 
 
 @triton.jit
+def to_keys(values: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """Keys are widened rewards. Bad ones become the highest and the left out the lowest."""
+    values = widen(values)
+    if values.dtype == tl.int64:  # No int64 is spare, so the tags must part the left out.
+        return tl.where(kept, values, -INT64_MAX - 1)
+    else:
+        far = beyond(values.dtype)
+        return tl.where(kept, tl.where(is_good(values), values, far), -far)
+
+
+@triton.jit
 def sort_tile(
     batch: Batch,
     rewards: tl.tensor,
@@ -76,19 +87,11 @@ def sort_tile(
     STABLE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sorted keys and tags of WIDTH slots of each group, and how many of them are kept.
-
-    Keys are widened rewards. Bad ones become the highest and the left out the lowest.
-    """
+    """The sorted keys and tags of WIDTH slots of each group, and how many of them are kept."""
     DEPTH: tl.constexpr = tile_depth(WIDTH)
     slot = first_slot + dealt_slots(WIDTH, DEPTH)
     at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
-    values = widen(load_by_thread(rewards, at, inside, DEPTH))
-    if values.dtype == tl.int64:  # No int64 is spare, so the tags must part the left out.
-        keys = tl.where(kept, values, -INT64_MAX - 1)
-    else:
-        far = beyond(values.dtype)
-        keys = tl.where(kept, tl.where(is_good(values), values, far), -far)
+    keys = to_keys(load_by_thread(rewards, at, inside, DEPTH), kept)
     tags = tl.where(kept, slot, -1 - slot)
-    keys, tags = _sort(keys, tags, STABLE or values.dtype == tl.int64, DEPTH)
+    keys, tags = _sort(keys, tags, STABLE or keys.dtype == tl.int64, DEPTH)
     return keys, tags, count_kept(batch, kept, size - first_slot)

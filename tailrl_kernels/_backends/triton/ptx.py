@@ -31,14 +31,32 @@ def allocate_shared(WORDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pin(address: tl.tensor) -> tl.tensor:
-    """The address, but LLVM cannot hoist its offsets out of a loop, each into a register."""
-    return _run("mov.b32 $0, $1;", "=r,r", (address,))
+def pin(value: tl.tensor) -> tl.tensor:
+    """The value, but LLVM cannot compute what follows from it earlier, and hold that in registers."""
+    return _run("mov.b32 $0, $1;", "=r,r", (value,))
+
+
+@triton.jit
+def thread_of(place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """place % THREADS, pinned."""
+    return (place % THREADS ^ pin(tl.full((), 0, tl.int32))) & THREADS - 1
 
 
 @triton.jit
 def load_shared(address: tl.tensor, DTYPE: tl.constexpr = tl.float32) -> tl.tensor:
     return _run("ld.shared.b32 $0, [$1];", "=r,r", (address,)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def load_shared_long(address: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "ld.shared.b64 $0, [$1];", "=l,r", (address,), tl.int64, False, 1
+    )
+
+
+@triton.jit
+def store_shared_long(address: tl.tensor, value: tl.tensor) -> None:
+    _run("st.shared.b64 [$1], $2;", "=r,r,l", (address, value))
 
 
 @triton.constexpr_function
@@ -106,13 +124,6 @@ def reciprocal(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", (x,), x.dtype, True, 1)
 
 
-@triton.jit
-def from_below(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """The float32 of the lane DISTANCE below. The first lanes of a warp get their own."""
-    inputs = (x, tl.full((), DISTANCE, tl.int32))
-    return _run("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "=f,f,r", inputs)
-
-
 @triton.constexpr_function
 def _sorting_network(size: int) -> list[tuple[int, int]]:
     """Batcher's odd-even merge sort: 63 comparators for 16 values, and 191 for 32."""
@@ -158,22 +169,53 @@ def _apply(
     return tl.inline_asm_elementwise(text, kinds, inputs, [v.dtype for v in x], False, 1)
 
 
+@triton.constexpr_function
+def _exchange_text(size: int) -> str:
+    """As `_stage`, through the addresses after the sign: the lane's own, and its partner's."""
+    sign, own, other = (f"${2 * size + i}" for i in range(3))
+    give = f"mul.rn.f32 ${{0}}, ${{1}}, {sign}; st.shared.f32 [{own}+{{2}}], ${{0}};"
+    take = f"ld.shared.f32 t, [{other}+{{2}}]; neg.f32 t, t; min.NaN.f32 ${{0}}, ${{0}}, t;"
+    gives, takes = ([f.format(i, size + i, 4 * i) for i in range(size)] for f in (give, take))
+    return "\n".join(["{ .reg .f32 t;", *gives, "bar.sync 0;", *takes, "bar.sync 0;", "}"])
+
+
 @triton.jit
-def sort_registers(x: tl.tuple, lane: tl.tensor, PHASES: tl.constexpr) -> tl.tuple:
+def _exchange_between_warps(
+    x: tl.tuple, negate: tl.tensor, own: tl.tensor, other: tl.tensor
+) -> tl.tuple:
+    inputs = x + (tl.where(negate != 0, -1.0, 1.0), own, other)
+    kinds: tl.constexpr = _operands("=&f", len(x), "f", len(x) + 1) + ",r,r"
+    return tl.inline_asm_elementwise(
+        _exchange_text(len(x)), kinds, inputs, _floats(len(x)), False, 1
+    )
+
+
+@triton.jit
+def sort_registers(
+    x: tl.tuple, thread: tl.tensor, table: tl.tensor, PHASES: tl.constexpr
+) -> tl.tuple:
     """Sorts the float32 of 2^PHASES neighbouring lanes, so that lane 0 has the lowest, ascending.
 
     Each lane sorts its own, and then bitonic merges double the runs. A lane that needs falling
     order, or the greater of a pair, holds its values negated. So every lane runs the same code, and
     a stage across lanes is a multiply, a shuffle and a minimum: lanes that hold 5 and -3 take
     min(5, 3) and min(-3, -5), which leaves them 3 and the negated 5.
+
+    Lanes of different warps meet in the table, where each overwrites its own cells.
     """
+    lane = thread % 2**PHASES
     negated = lane & 1
     x = _apply(x, negated, "sort")
     for phase in tl.static_range(1, PHASES + 1):
         falling = lane >> phase & 1
         for bit in tl.static_range(phase - 1, -1, -1):
             wanted = falling ^ (lane >> bit & 1)
-            x, negated = _apply(x, negated ^ wanted, "exchange", 1 << bit), wanted
+            if bit < 5:
+                x = _apply(x, negated ^ wanted, "exchange", 1 << bit)
+            else:
+                own, other = cell(table, thread * len(x)), cell(table, (thread ^ 1 << bit) * len(x))
+                x = _exchange_between_warps(x, negated ^ wanted, own, other)
+            negated = wanted
         x, negated = _apply(x, negated ^ falling, "merge"), falling
     return x
 

@@ -1,17 +1,17 @@
-"""Launches the rank kernels."""
+"""Chooses and launches the rank kernels."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
-import triton
 from torch import Tensor
 
-from ..._core.types import Binomial, Harmonic, Layout, RankOptions, WeightTable, result_dtype
-from . import rank_search
+from ..._core.types import Binomial, Harmonic, Layout, RankOptions, result_dtype
+from . import rank_search, rank_small
+from .batch import LARGEST_GROUP, WIDEST
+from .devices import Device, on_own_device
 from .large_scan import SUMMARY_ROWS, Scanned, finish_runs, summarize_runs
 from .large_sort import Sorted, merge_runs, pairwise_passes, sort_runs, sorted_type
-from .launch import MOST_STRIDING_PROGRAMS, filled, flat, on_own_device, uses_ptx
+from .launch import MOST_STRIDING_PROGRAMS, cdiv, filled, flat
 from .rank_tile import rank_by_tags
 from .rank_weights import (
     ADVANTAGES,
@@ -24,54 +24,35 @@ from .rank_weights import (
     RankJob,
     tabulate_binomial,
 )
-from .schedule import BOUNDS, LARGEST_GROUP, WIDEST, Schedule
+from .schedule import PLAIN_CLASSES, Schedule
 
-_TILE_BOUNDS = BOUNDS.value[:-1]
+_WIDEST = WIDEST.value
 # With the listing, the tiles, a sort and two scans, this makes 8 launches for groups of any size.
 _PASSES_WITHOUT_A_BOUND = 3
-_NO_JOB = RankJob(None, None, None, 0, None, None, 0, None, 0, 0, 0.0, 0, 0, None, None)
+_WIDE_TYPES = frozenset({torch.float64, torch.int64, torch.int32})  # float32 does not hold these.
 
 
-def _with_table(job: RankJob, values: Tensor, starts: Tensor | None) -> RankJob:
-    size = len(values if starts is None else starts)
-    return job._replace(table=values, starts=starts, table_size=size, WEIGHTS=TABLE)
-
-
-def _binomial_table(schedule: Schedule, k: int) -> tuple[Tensor, Tensor | None]:
+def _with_binomial_table(schedule: Schedule, job: RankJob, has_one_size: bool) -> RankJob:
     """Rows for all the sizes of group that may be in a tile: at most 4 MiB."""
-    ledger, size = schedule.batch.ledger, min(schedule.largest, WIDEST.value)
-    has_one_size = schedule.is_dense and schedule.batch.mask is None
-    values = ledger.new_empty(size if has_one_size else size * (size + 1) // 2, dtype=torch.float64)
-    starts = None if has_one_size else ledger.new_empty(size + 1)
-    tabulate_binomial.launch(1 if has_one_size else size + 1, values, starts, size, k)
-    return values, starts
-
-
-def _run_tiles(schedule: Schedule, job: RankJob) -> bool:
-    """Returns whether a table of weights took a launch of its own."""
-    if sorted_type(job.rewards.dtype).itemsize > 4 or job.grad is not None or not uses_ptx():
-        schedule.launch(rank_by_tags, job, bounds=_TILE_BOUNDS)
-        return False
-    tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL
-    schedule.launch(
-        rank_search.rank_by_search,
-        _with_table(job, *_binomial_table(schedule, job.k)) if tabulates else job,
-        bounds=rank_search.DENSE_BOUNDS if schedule.is_dense else _TILE_BOUNDS,
-        tile=partial(rank_search.groups_per_tile, schedule.is_dense),
-        threads=rank_search.program_threads(schedule.is_dense),
-        registers=rank_search.most_registers(schedule.is_dense),
+    size = schedule.bound if has_one_size else min(schedule.largest, _WIDEST)
+    room, rows = (size, 1) if has_one_size else (size * (size + 1) // 2, size + 1)
+    table = job.rewards.new_empty(room, dtype=torch.float64)
+    starts = None if has_one_size else table.new_empty(rows, dtype=torch.int64)
+    width = _WIDEST if size <= _WIDEST else rank_search.DENSE.widest
+    tabulate_binomial.launch(schedule.device, rows, table, starts, size, job.k, width)
+    return job._replace(
+        table=table, starts=starts, table_size=size if has_one_size else rows, WEIGHTS=TABLE
     )
-    return tabulates
 
 
 def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
-    batch, rewards, widest = schedule.batch, job.rewards, WIDEST.value
+    device, batch, rewards = schedule.device, schedule.batch, job.rewards
     if schedule.is_dense:
-        runs = batch.groups * triton.cdiv(batch.width, widest)
+        runs = batch.groups * cdiv(batch.width, _WIDEST)
     else:  # A large group's runs are more than half full.
-        runs = 2 * batch.rollouts // widest if schedule.largest > widest else 0
+        runs = 2 * batch.rollouts // _WIDEST
     # Merging in pairs is the least work, where the size is known to keep its passes few.
-    passes = max(pairwise_passes(schedule.largest), 1)
+    passes = pairwise_passes(schedule.largest)
     if schedule.bound == LARGEST_GROUP:
         passes = min(passes, most_passes)
 
@@ -81,59 +62,102 @@ def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
     sums = keys.new_empty(0 if job.PASS is BEST_OF_K else batch.rollouts, dtype=torch.float64)
     scan = Scanned(sums, sums.new_empty(max(SUMMARY_ROWS, job.k_count) * runs), runs)
 
-    programs = min(runs, triton.cdiv(batch.rollouts, widest), MOST_STRIDING_PROGRAMS)
+    programs = min(runs, cdiv(batch.rollouts, _WIDEST), MOST_STRIDING_PROGRAMS)
     unmasked = batch._replace(mask=None)
-    sort_runs.launch(programs, batch, scratch, rewards)
+    sort_runs.launch(device, programs, batch, scratch, rewards)
     for step in range(passes):
         merge_runs.launch(
-            programs, unmasked._replace(order=None), scratch._replace(kept=None), step
+            device, programs, unmasked._replace(order=None), scratch._replace(kept=None), step
         )
     for scanning in (summarize_runs, finish_runs):
-        scanning.launch(programs, unmasked, job._replace(rewards=None), scratch, scan)
+        scanning.launch(device, programs, unmasked, job._replace(rewards=None), scratch, scan)
 
 
-def _run(schedule: Schedule, job: RankJob) -> tuple[Tensor, Tensor]:
-    job, passes = job._replace(result_size=job.results.numel()), _PASSES_WITHOUT_A_BOUND
-    if not (schedule.is_dense and schedule.may_be_large):
-        passes -= _run_tiles(schedule, job)
-    if schedule.may_be_large:
-        _run_large(schedule, job, passes)
-    return job.results, schedule.status
+def _run(schedule: Schedule, job: RankJob) -> None:
+    if schedule.is_small:
+        schedule.launch(rank_small.rank_in_memory, job)
+        schedule.spoil(job.results)
+        return
+    is_harmonic, bound = job.WEIGHTS is HARMONIC or job.WEIGHTS is FLOORED, schedule.bound
+    tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL
+    has_one_size = schedule.is_dense and schedule.batch.mask is None
+    by_search = (
+        schedule.device.uses_ptx
+        and job.rewards.dtype not in _WIDE_TYPES
+        and (is_harmonic or job.PASS is not GRADIENTS)
+        # Rows for all the sizes of a wider group would make too large a table.
+        and not (tabulates and schedule.is_dense and bound > _WIDEST and not has_one_size)
+    )
+    classes, tabulates = PLAIN_CLASSES, tabulates and by_search
+    if not by_search:
+        schedule.launch(rank_by_tags, job)
+    else:
+        classes = rank_search.DENSE if schedule.is_dense else rank_search.FLAT
+        if bound <= classes.widest or not schedule.is_dense:
+            tile_job = _with_binomial_table(schedule, job, has_one_size) if tabulates else job
+            threads, registers = rank_search.resources(schedule.batch, tile_job)
+            schedule.launch(rank_search.rank_by_search, tile_job, classes, threads, registers)
+    if schedule.has_large(classes):
+        _run_large(schedule, job, _PASSES_WITHOUT_A_BOUND - tabulates)
 
 
 @on_own_device
 def rank(
-    rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    job = _NO_JOB._replace(
-        rewards=flat(rewards),
-        grad=flat(grad),
-        results=rewards.new_empty(rewards.shape, dtype=result_dtype(rewards)),
-        center=int(options.center),
-        scale=int(options.scale_by_group_size),
-        PASS=ADVANTAGES if grad is None else GRADIENTS,
+    device: Device,
+    rewards: Tensor,
+    layout: Layout,
+    options: RankOptions,
+    grad: Tensor | None,
+    validate: bool,
+) -> tuple[Tensor, bool]:
+    schedule = Schedule(device, rewards, layout, validate, scratch=rank_small.SCRATCH)
+    rewards, (weights, center, scale) = flat(rewards), options
+    results = torch.empty_like(rewards, dtype=result_dtype(rewards))
+    table, starts, rows, k, floor = None, None, 0, 0, 0.0
+    if isinstance(weights, Harmonic):
+        floor, kind = weights.floor, FLOORED if weights.floor > 0 else HARMONIC
+    elif isinstance(weights, Binomial):
+        k, kind = weights.k, BINOMIAL
+    else:
+        (table, starts), rows, kind = weights, len(weights.starts), TABLE
+    size, step = schedule.batch.rollouts, ADVANTAGES if grad is None else GRADIENTS
+    job = RankJob(
+        rewards,
+        flat(grad),
+        results,
+        size,
+        table,
+        starts,
+        rows,
+        None,
+        0,
+        k,
+        floor,
+        int(center),
+        int(scale),
+        step,
+        kind,
     )
-    match options.weights:
-        case Harmonic(floor):
-            job = job._replace(floor=floor, WEIGHTS=FLOORED if floor > 0 else HARMONIC)
-        case Binomial(k):
-            job = job._replace(k=k, WEIGHTS=BINOMIAL)
-        case WeightTable(values, starts):
-            job = _with_table(job, values, starts)
-    return _run(Schedule(rewards, layout), job)
+    _run(schedule, job)
+    return results, schedule.verdict()
 
 
 @on_own_device
-def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, Tensor]:
-    schedule = Schedule(rewards, layout, per_group=True)
+def best_of_k(
+    device: Device, rewards: Tensor, layout: Layout, ks: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    schedule = Schedule(device, rewards, layout, per_group=True, scratch=rank_small.SCRATCH)
     shape = *layout.result_shape(rewards, schedule.batch.groups), len(ks)
-    job = _NO_JOB._replace(
-        rewards=flat(rewards),
-        results=rewards.new_empty(shape, dtype=result_dtype(rewards)),
+    results = rewards.new_empty(shape, dtype=result_dtype(rewards))
+    job = RankJob(
+        flat(rewards),
+        results=results,
+        result_size=results.numel(),
         ks=filled(ks, torch.int64, rewards),
         k_count=len(ks),
         k=max(ks),
         PASS=BEST_OF_K,
         WEIGHTS=BINOMIAL,
     )
-    return _run(schedule, job)
+    _run(schedule, job)
+    return results, schedule.status

@@ -7,6 +7,7 @@ write each result to the slot that travelled with its reward.
 import triton
 import triton.language as tl
 
+from .batch import Batch, Rows, find_groups, find_positions, raise_flag, tile_depth
 from .launch import fill, kernel
 from .network import sort_tile, to_slots
 from .numbers import is_good, minus, row_sum
@@ -21,22 +22,13 @@ from .rank_weights import (
     suffix_sums,
     within,
 )
-from .schedule import (
-    Batch,
-    Rows,
-    find_groups,
-    find_positions,
-    for_each_tile,
-    has_bad_layout,
-    report,
-    tile_depth,
-)
+from .schedule import for_each_tile
 from .tiles import cumulative, load_by_thread, neighbours, store_by_thread, value_at
 
 
 @triton.jit
 def _visit(
-    batch: Batch, job: RankJob, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+    batch: Batch, job: RankJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
     DEPTH: tl.constexpr = tile_depth(WIDTH)
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
@@ -44,7 +36,7 @@ def _visit(
     values, tags, n = sort_tile(batch, job.rewards, start, size, 0, job.PASS == GRADIENTS, WIDTH)
     highest, lowest = value_at(values, 0), value_at(values, n - 1)
     bad = live & (is_bad_size(job, n) | ((n > 0) & ~is_good(highest)))
-    report(batch, bad)
+    raise_flag(batch.status, bad)
 
     if job.PASS == BEST_OF_K:
         column = tl.zeros((), tl.int64)
@@ -65,6 +57,7 @@ def _visit(
             first = first_term(job, lowest_term, row_sum(terms * (place + 1).to(tl.float64)), n)
             result = first + suffix_sums(terms, row_sum(tl.abs(terms)), DEPTH)
         else:
+            tl.static_assert(job.PASS == GRADIENTS)
             # With S the sum of the incoming gradient down to a place, the gradient there is c * S
             # less the same for the place above.
             incoming = tl.where(kept, load_by_thread(job.grad, at, inside, DEPTH).to(tl.float64), 0)
@@ -78,6 +71,5 @@ def _visit(
 
 @kernel
 def rank_by_tags(batch: Batch, job: RankJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    if has_bad_layout(batch):
+    if for_each_tile(_visit, batch, job, None, CLASSES, GROUPS):
         fill(job.results, job.result_size, float("nan"))
-    for_each_tile(_visit, batch, job, CLASSES, GROUPS)

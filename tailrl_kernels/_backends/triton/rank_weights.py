@@ -10,7 +10,6 @@ import triton.language as tl
 
 from .launch import Float64, Int64, kernel
 from .numbers import row_sum
-from .schedule import WIDEST
 from .tiles import cumulative, load_by_thread
 
 # What a kernel computes, and where its weights come from.
@@ -27,20 +26,20 @@ class RankJob(NamedTuple):
     """What the rank kernels are asked for. Tensors that do not apply are None."""
 
     rewards: tl.tensor
-    grad: tl.tensor
-    results: tl.tensor
-    result_size: Int64
-    table: tl.tensor  # With `starts`, a WeightTable. Without, the one row.
-    starts: tl.tensor
-    table_size: Int64  # The length of `starts`, or else of the one row.
-    ks: tl.tensor
-    k_count: Int64
-    k: Int64  # The smallest group that is not bad, and the k of binomial weights.
-    floor: Float64
-    center: Int64
-    scale: Int64
-    PASS: tl.constexpr
-    WEIGHTS: tl.constexpr
+    grad: tl.tensor = None
+    results: tl.tensor = None
+    result_size: Int64 = 0
+    table: tl.tensor = None  # With `starts`, a WeightTable. Without, the one row.
+    starts: tl.tensor = None
+    table_size: Int64 = 0  # The length of `starts`, or else of the one row.
+    ks: tl.tensor = None
+    k_count: Int64 = 0
+    k: Int64 = 0  # The smallest group that is not bad, and the k of binomial weights.
+    floor: Float64 = 0.0
+    center: Int64 = 0
+    scale: Int64 = 0
+    PASS: tl.constexpr = None
+    WEIGHTS: tl.constexpr = None
 
 
 @triton.jit
@@ -82,7 +81,7 @@ def binomial_steps(place: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def binomial_weight(place: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
+def binomial_weight(place: tl.tensor, n: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The product of the steps down to one place, so that a tile need not wait for those above.
 
     With a and b the less and the greater of `place` and k - 1, it is k / N times the product of
@@ -91,12 +90,12 @@ def binomial_weight(place: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
     size = tl.maximum(n, 1).to(tl.int64)
     a, b = tl.minimum(place, k - 1), tl.minimum(tl.maximum(place, k - 1), size)
     vanishes = (a + b >= size) | (a * b > 746 * size)
-    product, done = tl.full((WIDEST,), 1, tl.float64), tl.zeros((), tl.int64)
+    product, done = tl.full((WIDTH,), 1, tl.float64), tl.zeros((), tl.int64)
     while done < tl.where(vanishes, 0, a):
-        left = size - done - 1 - tl.arange(0, WIDEST)
+        left = size - done - 1 - tl.arange(0, WIDTH)
         ratio = (left - b).to(tl.float64) / tl.maximum(left, 1).to(tl.float64)
         product *= tl.where(left >= size - a, ratio, 1)
-        done += WIDEST
+        done += WIDTH
     weight = tl.min(tl.cumprod(product, 0)) * (k.to(tl.float64) / size.to(tl.float64))
     return tl.where(place < 0, 1, tl.where(vanishes, 0, weight))
 
@@ -117,6 +116,8 @@ def rank_weights(
     else:
         if job.WEIGHTS == FLOORED:
             counted &= place + 1 >= fewest_survivors(n, job.floor)
+        else:
+            tl.static_assert(job.WEIGHTS == HARMONIC)
         return tl.where(counted, 1 / tl.maximum(place + 1, 1).to(tl.float64), 0)
 
 
@@ -158,12 +159,14 @@ def within(mean: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def tabulate_binomial(table: tl.tensor, starts: tl.tensor, size: tl.int64, k: tl.int64) -> None:
+def tabulate_binomial(
+    table: tl.tensor, starts: tl.tensor, size: tl.int64, k: tl.int64, WIDTH: tl.constexpr
+) -> None:
     """A row per program: for n = 0, 1, 2 and so on or, without `starts`, for n = size."""
     n = size.to(tl.int32)
     if starts is not None:
         n = tl.program_id(0)
         tl.store(starts + n, n * (n - 1) // 2)
         table += n * (n - 1) // 2
-    place = tl.arange(0, WIDEST)
+    place = tl.arange(0, WIDTH)
     tl.store(table + place, tl.cumprod(binomial_steps(place, n, k), 0), place < n)

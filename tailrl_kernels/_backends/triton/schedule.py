@@ -1,14 +1,16 @@
-"""Hands groups to programs.
+"""Hands groups to programs. A kernel gives `for_each_tile` a function, which visits each unit.
 
-Groups fall into classes by size, and a tile holds GROUPS groups of one class. A dense batch has one
-class, and a tile per program. A flat batch is first listed by class, on the device; then one launch
-takes every class in turn, its programs striding over the tiles. So nothing is padded to the largest
-group, nothing waits, and the number of launches does not depend on the batch.
+| batch               | unit                                                                     |
+| ------------------- | ------------------------------------------------------------------------ |
+| dense               | a tile of groups, one for each program                                   |
+| flat and small      | a group, which the program finds for itself (small.py)                   |
+| flat and large      | a tile of groups of one class of size (listing.py); programs stride      |
+| groups above WIDEST | in launches of their own, a piece of a group (pieces.py), or rank's runs |
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -17,244 +19,255 @@ from torch import Tensor
 
 from ..._core.flat import count_groups, offsets_of, sort_ids
 from ..._core.types import Layout
-from .launch import Int64, flat, kernel
-from .tiles import load_by_thread
+from . import listing, pieces, small
+from .batch import GROUP, LARGEST_GROUP, PIECES, TILES, WIDEST, Batch, Rows, Span, groups_per_tile
+from .devices import Device
+from .launch import cdiv, flat, kernel
+from .listing import BAD_LAYOUT, LISTED, class_list, count_runs, find_run
+from .numbers import log2
 
-WIDEST = tl.constexpr(1024)  # The most slots of one group in a tile. Larger groups are "large".
-LARGEST_GROUP = 2**31 - 1  # Slots within a group are int32.
-BOUNDS = tl.constexpr((16, 64, 256, WIDEST.value, LARGEST_GROUP))  # Each class's largest size.
-LARGE = tl.constexpr(len(BOUNDS.value) - 1)
-THREADS = tl.constexpr(128)  # Per program, in the kernels that are built on tiles.py.
-_LIST_BLOCK = 1024
-
-# The ledger is a call's int64 counters, which start at 0. These are its entries.
-STATUS = tl.constexpr(0)  # Whether anything was bad.
-BAD_LAYOUT = tl.constexpr(1)
-LISTED = tl.constexpr(2)  # Per class, its groups; above bit 32 of the last, their runs of WIDEST.
-LEDGER_SIZE = LISTED.value + len(BOUNDS.value)
+TILE_BOUNDS = listing.BOUNDS.value[:-1]
+_WIDEST = WIDEST.value
+_ONE_GROUP = (small.STEP.value,), (1,)
 
 
-class Batch(NamedTuple):
-    """The first argument of every kernel that works on groups. Absent tensors are None."""
+class Classes:
+    """The tiles of a kernel: for each class of size, its width and how many groups a tile has."""
 
-    offsets: tl.tensor
-    order: tl.tensor  # The position of each slot, where ids scatter the groups.
-    mask: tl.tensor
-    lists: tl.tensor
-    ledger: tl.tensor
-    groups: Int64
-    rollouts: Int64
-    width: Int64  # The size of a dense group.
-
-
-class Rows(NamedTuple):
-    """A tile's groups: the entries of a list, or the dense groups, from `first` and below `end`."""
-
-    listed: Any
-    first: Any
-    end: Any
+    def __init__(self, widths: tuple[int, ...], groups: Callable[[int], int]) -> None:
+        tiles = [(width, groups(width)) for width in widths]
+        self.widest = widths[-1]
+        # Both are indexed by the bit length of the largest slot.
+        last = [sum(width < 1 << bits for width in widths[:-1]) for bits in range(32)]
+        self.dense = [tuple(zip(tiles[i], strict=True)) for i in last]
+        self.flat = [tuple(zip(*tiles[: i + 1], strict=True)) for i in last]
 
 
-@triton.jit
-def class_list(batch: Batch, INDEX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where a class's list begins, and its room. After the last are its groups' first runs."""
-    listed, room = batch.lists, batch.groups.to(tl.int64)
-    for index in tl.static_range(INDEX):
-        listed += room
-        room = batch.rollouts.to(tl.int64) // BOUNDS[index if index < LARGE else LARGE - 1]
-    return listed, room
-
-
-@kernel
-def list_groups(batch: Batch, smallest: tl.int64, largest: tl.int64, BLOCK: tl.constexpr) -> None:
-    """Checks the offsets and appends each group to its class's list. Programs come in any order."""
-    offsets, ledger, groups, rollouts = batch.offsets, batch.ledger, batch.groups, batch.rollouts
-    first = tl.program_id(0).to(tl.int64) * BLOCK
-    if batch.order is not None:  # Ids have room for a group per rollout; spare ones come last.
-        if tl.load(offsets + first) == rollouts:
-            return
-    group = first + tl.arange(0, BLOCK)
-    live = group < groups
-    start, end = tl.load(offsets + group, live, 0), tl.load(offsets + group + 1, live, 0)
-    bad = tl.max(((end < start) | (end - start > largest)).to(tl.int32)) > 0
-    if bad | (tl.load(offsets) != 0) | (tl.load(offsets + groups) != rollouts):
-        tl.store(ledger + STATUS, 1)
-        tl.store(ledger + BAD_LAYOUT, 1)
-    else:
-        size = tl.where(live, end - start, -1).to(tl.int32)
-        for index in tl.static_range(LARGE + 1):
-            least = smallest if index == 0 else BOUNDS[index - 1] + 1
-            member = (size >= least) & (size <= BOUNDS[index])
-            if index == LARGE:  # One atomic takes both, so first runs ascend along the list.
-                adds = tl.where(member, tl.cdiv(size.to(tl.int64), WIDEST) * 2**32 + 1, 0)
-            else:
-                adds = member.to(tl.int32)
-            total = tl.sum(adds).to(tl.int64)
-            if total != 0:
-                before = tl.atomic_add(ledger + LISTED + index, total, sem="relaxed")
-                before += tl.cumsum(adds, 0) - adds
-                listed, room = class_list(batch, index)
-                entry = before & 0xFFFFFFFF if index == LARGE else before
-                tl.store(listed + entry, group, member & (entry < room))
-                if index == LARGE:
-                    tl.store(listed + room + entry, before >> 32, member & (entry < room))
+PLAIN_CLASSES = Classes(TILE_BOUNDS, groups_per_tile)
 
 
 @triton.jit
 def has_bad_layout(batch: Batch) -> tl.tensor:
-    return False if batch.offsets is None else tl.load(batch.ledger + BAD_LAYOUT) != 0
+    """The same in every program. It cannot know of a small batch's ids: see `Schedule.spoil`."""
+    if batch.offsets is None:
+        return False
+    elif batch.UNIT == GROUP:
+        return small.has_bad_offsets(batch)
+    else:
+        return tl.load(batch.ledger + BAD_LAYOUT) != 0
 
 
 @triton.jit
-def count_listed(batch: Batch, INDEX: tl.constexpr) -> tl.tensor:
-    """A class's counter. Bad offsets leave no groups, so nothing is read or written by them."""
-    return tl.where(has_bad_layout(batch), 0, tl.load(batch.ledger + LISTED + INDEX))
+def _visit_listed(
+    visit: tl.constexpr,
+    batch: Batch,
+    job: tl.tuple,
+    held: tl.tensor,
+    CLASSES: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> tl.tensor:
+    """Tiles are numbered through the classes. The counters are read anew, to spare registers."""
+    tile, has_more, is_broken = tl.program_id(0).to(tl.int64), True, False
+    while has_more:
+        chosen, first, end, passed = 0, tile, tile, tile * 0
+        is_broken = has_bad_layout(batch)  # Here, it shares the counters' trip to memory.
+        for index in tl.static_range(len(CLASSES)):
+            count, is_reached = tl.load(batch.ledger + LISTED + index), tile >= passed
+            chosen, end = tl.where(is_reached, 1 << index, chosen), tl.where(is_reached, count, end)
+            first = tl.where(is_reached, (tile - passed) * GROUPS[index], first)
+            passed += count + GROUPS[index] - 1 >> log2(GROUPS[index])
+        passed = tl.where(is_broken, 0, passed)
+        chosen = tl.where(tile < passed, chosen, 0)
+        tile += tl.num_programs(0)
+        has_more = tile < passed
+        for index in tl.static_range(len(CLASSES)):
+            if chosen & 1 << index != 0:  # Equalities would become an indirect branch.
+                rows = Rows(class_list(batch, index)[0], first, end)
+                visit(batch, job, held, rows, CLASSES[index], GROUPS[index])
+    return is_broken
 
 
 @triton.jit
 def for_each_tile(
-    visit: tl.constexpr, batch: Batch, job: tl.tuple, CLASSES: tl.constexpr, GROUPS: tl.constexpr
-) -> None:
-    """Calls ``visit(batch, job, rows, BOUND, GROUPS)`` for each of this program's tiles."""
-    program = tl.program_id(0).to(tl.int64)
-    if batch.offsets is None:
-        visit(batch, job, Rows(None, program * GROUPS[0], batch.groups), CLASSES[0], GROUPS[0])
-    else:
-        for index in tl.static_range(len(CLASSES)):
-            listed, end = class_list(batch, index)[0], count_listed(batch, index)
-            if index == LARGE:
-                end &= 0xFFFFFFFF
-            first = program * GROUPS[index]
-            while first < end:
-                visit(batch, job, Rows(listed, first, end), CLASSES[index], GROUPS[index])
-                first += tl.num_programs(0).to(tl.int64) * GROUPS[index]
-
-
-@triton.jit
-def find_groups(
-    batch: Batch, rows: Rows, row: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """For rows of a tile: the group's number, first slot and size, and whether there is one."""
-    live = row < tl.minimum(rows.end - rows.first, WIDEST).to(tl.int32)
-    if batch.offsets is None:
-        width = batch.width.to(tl.int32)
-        group, size = rows.first + row, tl.where(live, width, 0)
-        start = rows.first * width + row * width  # Only small groups share a tile.
-    else:
-        has_all = rows.end == batch.groups  # As most batches' one class does. It needs no list.
-        group = tl.load(rows.listed + rows.first + row, tl.where(has_all, False, live), 0)
-        group = tl.where(has_all, rows.first + row, group)
-        start = tl.load(batch.offsets + group, live, 0)
-        size = (tl.load(batch.offsets + group + 1, live, 0) - start).to(tl.int32)
-    return group, start, size, live
-
-
-@triton.jit
-def find_positions(
-    batch: Batch, start: tl.tensor, slot: tl.tensor, inside: tl.tensor, DEPTH: tl.constexpr
+    visit: tl.constexpr,
+    batch: Batch,
+    job: tl.tuple,
+    held: tl.tensor,
+    CLASSES: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    if batch.order is None:
-        return start + slot
+    """Calls ``visit(batch, job, held, rows, WIDTH, GROUPS)`` for each of this program's units.
+
+    `job` is a record, and `held` a scalar that the kernel has made, or None. Returns
+    `has_bad_layout`; then there were no units.
+    """
+    is_broken = False if batch.UNIT == TILES else has_bad_layout(batch)
+    if batch.UNIT == PIECES:
+        number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+        while number < runs:
+            piece = pieces.find(find_run(batch, number))
+            if (piece.piece < piece.pieces) & ((piece.pieces > 1) | (batch.is_last != 0)):
+                visit(batch, job, held, piece, WIDEST, 1)
+            number += tl.num_programs(0)
+    elif batch.ids is not None:
+        wanted, start, is_first, has_more = tl.full((), 0, tl.int64), 0, True, True
+        while has_more:
+            size, before, wanted, has_more = small.scan_ids(batch, wanted, start, is_first)
+            tl.debug_barrier()
+            if size > 0:
+                tl.store(batch.status, 1, size > batch.width)
+                tl.store(batch.ledger + BAD_LAYOUT, 1, size > batch.width)
+                visit(batch, job, held, Span(start, start, size, 0, 1, 0), small.STEP, 1)
+            start, is_first = tl.where(is_first, before, start + size), False
+    elif batch.UNIT == GROUP:
+        tl.store(batch.status, 1, is_broken)
+        tl.store(batch.ledger + BAD_LAYOUT, 1, is_broken)
+        group = tl.program_id(0)
+        while group < tl.where(is_broken, 0, batch.groups):
+            visit(batch, job, held, small.group_at(batch, group), small.STEP, 1)
+            group += tl.num_programs(0)
+    elif batch.offsets is not None:
+        is_broken = _visit_listed(visit, batch, job, held, CLASSES, GROUPS)
     else:
-        return load_by_thread(batch.order, start + slot, inside, DEPTH)
+        rows = Rows(None, tl.program_id(0).to(tl.int64) * GROUPS[0], batch.groups)
+        visit(batch, job, held, rows, CLASSES[0], GROUPS[0])
+    return is_broken
 
 
-@triton.jit
-def find_rollouts(
-    batch: Batch, start: tl.tensor, size: tl.tensor, slot: tl.tensor, DEPTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For slots within groups: their positions, whether they exist, and whether they are kept."""
-    inside = slot < size
-    at = find_positions(batch, start, slot, inside, DEPTH)
-    kept = inside
-    if batch.mask is not None:
-        kept = load_by_thread(batch.mask, at, inside, DEPTH) != 0
-    return at, inside, kept
-
-
-@triton.jit
-def count_kept(batch: Batch, kept: tl.tensor, slots_left: tl.tensor) -> tl.tensor:
-    if batch.mask is None:
-        # No load ties `kept` to a layout, so Triton 3.6 would have every thread sum all of it.
-        return tl.minimum(tl.maximum(slots_left, 0), kept.shape[1]).to(tl.int32)
-    else:
-        return tl.sum(kept.to(tl.int32), 1, keep_dims=True)
-
-
-@triton.jit
-def report(batch: Batch, bad: tl.tensor, ENTRY: tl.constexpr = STATUS) -> None:
-    tl.store(batch.ledger + ENTRY + tl.zeros(bad.shape, tl.int32), 1, bad != 0)
-
-
-@triton.constexpr_function
-def tile_width(bound: int) -> int:
-    return min(bound, WIDEST.value)
-
-
-@triton.constexpr_function
-def tile_depth(bound: int) -> int:
-    """Places per thread, for tiles.py. Four threads to a group make half a sector of float32."""
-    return min(bound // 4, WIDEST.value // THREADS.value)
-
-
-def groups_per_tile(bound: int) -> int:
-    return THREADS.value * tile_depth(bound) // tile_width(bound)
+def _arrange(values: Tensor, layout: Layout, per_group: bool) -> tuple[Any, Any, Any, int, int]:
+    """A Batch's ids, offsets, order, groups and width. Ids have room for a group per rollout."""
+    offsets, ids, _, hint = layout
+    if offsets is None and ids is None:
+        *rows, width = values.shape
+        if width > LARGEST_GROUP:
+            raise ValueError(f"a group on the GPU may have at most {LARGEST_GROUP} rollouts")
+        return None, None, None, math.prod(rows), width
+    rollouts, width = values.numel(), LARGEST_GROUP if hint is None else min(hint, LARGEST_GROUP)
+    if offsets is not None:
+        return None, flat(offsets), None, offsets.shape[0] - 1, width
+    if small.fits(rollouts, rollouts) and not per_group:
+        return flat(ids), None, None, rollouts, width
+    assert ids is not None
+    order, numbers = sort_ids(ids)
+    groups = count_groups(numbers) if per_group else rollouts
+    return None, offsets_of(numbers, groups), order, groups, width
 
 
 class Schedule:
-    """A batch's groups on the device, and the ledger of the call."""
+    """A call's groups on the device, and its flag for bad values.
+
+    Clearing a flag would be a launch. So a call that is going to read its flag borrows a clear one
+    from the device, and gives it back once it has waited for the kernels and found it clear. No two
+    calls then share a flag, on any thread or stream. A call that does not wait, as in a CUDA graph,
+    owns a flag that nothing reads.
+    """
 
     def __init__(
-        self, values: Tensor, layout: Layout, *, per_group: bool = False, extra_counters: int = 0
+        self,
+        device: Device,
+        values: Tensor,
+        layout: Layout,
+        validate: bool | None = None,
+        *,
+        per_group: bool = False,
+        counters: int = 0,
+        scratch: int = 0,
     ) -> None:
-        """With `per_group`, the count of groups is exact and empty groups are visited too."""
-        rollouts, offsets, order, lists = values.numel(), flat(layout.offsets), None, None
-        ledger = values.new_zeros(LEDGER_SIZE + extra_counters, dtype=torch.int64)
-        if layout.group_ids is not None:
-            order, numbers = sort_ids(layout.group_ids)
-            offsets = offsets_of(numbers, count_groups(numbers) if per_group else rollouts)
-        if offsets is None:
-            groups, self.bound = math.prod(values.shape[:-1]), values.shape[-1]
-            if self.bound > LARGEST_GROUP:
-                raise ValueError(f"a group on the GPU may have at most {LARGEST_GROUP} rollouts")
-        else:
-            hint = LARGEST_GROUP if layout.max_group_size is None else layout.max_group_size
-            groups, self.bound = len(offsets) - 1, min(hint, LARGEST_GROUP)
-            rooms = [rollouts // bound for bound in BOUNDS.value[:-1]]
-            lists = ledger.new_empty(groups + sum(rooms) + rooms[-1])
+        """
+        Args:
+            validate: Whether `verdict` is wanted. With None, `status` may be read on the device.
+            per_group: The count of groups is exact, and empty groups are visited too.
+            counters: How many to add to the ledger.
+            scratch: In a small flat batch, the int64 to set aside per rollout, after the order.
+        """
+        ids, offsets, order, groups, bound = _arrange(values, layout, per_group)
+        rollouts, is_dense = values.numel(), offsets is None and ids is None
+        is_small = not is_dense and small.fits(rollouts, groups)
+        self.device, self.is_dense, self.is_small = device, is_dense, is_small
+        # `bound` chooses the kernels, so it does not depend on the size of a flat batch.
+        self.bound, self.largest = bound, min(bound, rollouts)
+        self._validate, self._is_borrowed = validate, False
+        self._may_spoil = ids is not None and bound < rollouts and not validate
 
-        # `bound` chooses the kernels, so it must not depend on the size of a flat batch.
-        self.largest = min(self.bound, rollouts)
-        self.is_dense, self.status = offsets is None, ledger[STATUS.value]
-        mask = flat(layout.mask)
-        self.batch = Batch(offsets, order, mask, lists, ledger, groups, rollouts, self.bound)
-        if offsets is not None:
-            programs = max(1, triton.cdiv(groups, _LIST_BLOCK))
+        lists = room = None
+        if not is_dense and not is_small:
+            lists = values.new_empty(listing.list_room(groups, rollouts), dtype=torch.int64)
+        elif is_small and (scratch or ids is not None):
+            room = values.new_empty((1 + scratch) * rollouts, dtype=torch.int64)
+            order = order if ids is None else room
+        if lists is not None or counters or validate is None or self._may_spoil:
+            ledger = values.new_zeros(listing.LEDGER_SIZE + counters, dtype=torch.int64)
+            status = ledger[listing.STATUS]
+        else:  # Of a ledger, only BAD_LAYOUT would be written, and only with the status.
+            status = self._borrow(values) if validate else values.new_empty((), dtype=torch.int64)
+            ledger = status
+        tensors = ids, offsets, order, flat(layout.mask), lists, ledger, status, room
+        self.batch = Batch(*tensors, groups, rollouts, bound, 1, GROUP if is_small else TILES)
+        self.status = status
+        if lists is not None:
+            programs = cdiv(groups, listing.GROUPS_PER_PROGRAM.value) or 1
             unmasked = self.batch._replace(mask=None)
-            list_groups.launch(programs, unmasked, int(not per_group), self.largest, _LIST_BLOCK)
+            listing.list_groups.launch(device, programs, unmasked, int(not per_group))
 
-    @property
-    def may_be_large(self) -> bool:
-        return self.bound > WIDEST.value
+    def _borrow(self, values: Tensor) -> Tensor:
+        self._is_borrowed = True
+        try:
+            return self.device.clear_flags.pop()
+        except IndexError:
+            return values.new_zeros((), dtype=torch.int64)
+
+    def verdict(self) -> bool:
+        """After the last launch: whether anything was bad, if that was asked for."""
+        if not self._validate:
+            return False
+        if self.status.item():
+            return True
+        if self._is_borrowed:
+            self.device.clear_flags.append(self.status)
+        return False
+
+    def spoil(self, *results: Tensor) -> None:
+        """In a small batch by ids, only one program sees a group that is above `max_group_size`."""
+        if self._may_spoil:
+            is_broken = self.batch.ledger[BAD_LAYOUT.value] != 0
+            for result in results:
+                result.masked_fill_(is_broken, result.is_floating_point() and math.nan)
+
+    def has_large(self, classes: Classes = PLAIN_CLASSES) -> bool:
+        """Whether there may be groups that `launch` leaves out."""
+        return not self.is_small and self.largest > classes.widest
 
     def launch(
         self,
         function: kernel,
-        *arguments: Any,
-        bounds: tuple[int, ...] = BOUNDS.value,
-        tile: Callable[[int], int] = groups_per_tile,
-        **named: Any,
+        job: tuple[Any, ...],
+        classes: Classes = PLAIN_CLASSES,
+        threads: int = 128,
+        registers: int = 255,
     ) -> None:
-        """Launches a kernel that calls `for_each_tile`, for those of the classes that can occur.
-
-        `tile` gives the groups per tile for a class. Flat batches have a prefix of BOUNDS.
-        """
-        last = next((i for i, bound in enumerate(bounds) if bound >= self.bound), len(bounds) - 1)
-        classes = bounds[last if self.is_dense else 0 : last + 1]
-        groups = tuple(map(tile, classes))
-        programs = triton.cdiv(self.batch.groups, groups[0])
-        if not self.is_dense:  # A tile or two each, if the groups fill their classes.
-            programs = triton.cdiv(self.batch.rollouts, WIDEST.value)
+        """Launches ``function(batch, job, CLASSES, GROUPS)``, for the classes that can occur."""
+        batch, bits = self.batch, max(self.bound - 1, 0).bit_length()
+        if self.is_dense:
+            if self.bound > classes.widest and batch.groups:
+                return
+            tiles = classes.dense[bits]
+            programs = cdiv(batch.groups, tiles[1][0]) or 1
+        elif self.is_small:  # Ids do not tell how many groups there are.
+            groups = batch.groups if batch.ids is None else cdiv(batch.rollouts, 8)
+            tiles, programs = _ONE_GROUP, min(groups, 8 * self.device.multiprocessors) or 1
+        else:  # A tile or two each, if the groups fill their classes.
+            tiles = classes.flat[bits]
+            programs = max(cdiv(batch.rollouts, _WIDEST), cdiv(batch.groups, _WIDEST), 1)
         function.launch(
-            max(programs, 1), self.batch, *arguments, CLASSES=classes, GROUPS=groups, **named
+            self.device, programs, batch, job, *tiles, threads=threads, registers=registers
         )
+
+    def walk(self, function: kernel, job: tuple[Any, ...], shared: int = 0) -> None:
+        """`launch`, and then the large groups. Pieces of one may `pieces.share` some numbers."""
+        self.launch(function, job)
+        if self.has_large():
+            room = self.status.new_empty(shared * pieces.room(self.batch.rollouts))
+            programs = pieces.programs(self.batch.rollouts)
+            for is_last in (0, 1) if shared and pieces.may_split(self.largest) else (1,):
+                batch = self.batch._replace(scratch=room, is_last=is_last, UNIT=PIECES)
+                function.launch(self.device, programs, batch, job, (_WIDEST,), (1,))

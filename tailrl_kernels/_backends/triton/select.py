@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .devices import Device
 from .launch import BLOCK, kernel, striding_programs
 from .numbers import key_size, to_key
 
@@ -88,7 +89,7 @@ def pick_bytes(
     tl.store(passed + rank, below + tl.sum(tl.where(bytes < byte + (shift == 0), sizes, 0)))
 
 
-def select(values: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def select(device: Device, values: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The keys of ascending ranks, from 0, and how many keys are at most each."""
     size, ranks = values.numel(), len(wanted)
     key_bytes = key_size(values.dtype)
@@ -99,7 +100,8 @@ def select(values: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     for step in range(key_bytes if ranks else 0):
         shift = 8 * (key_bytes - 1 - step)
         count_bytes.launch(
-            (striding_programs(size), ranks if few else 1),
+            device,
+            striding_programs(size),
             values,
             prefixes[step],
             counts[step],
@@ -108,8 +110,17 @@ def select(values: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
             shift,
             few,
             BLOCK,
+            columns=ranks if few else 1,
         )
         pick_bytes.launch(
-            ranks, prefixes[step], prefixes[step + 1], counts[step], wanted, passed, ranks, shift
+            device,
+            ranks,
+            prefixes[step],
+            prefixes[step + 1],
+            counts[step],
+            wanted,
+            passed,
+            ranks,
+            shift,
         )
     return prefixes[-1], passed

@@ -1,52 +1,59 @@
 """The totals behind the diagnostics: one read of the advantages, and three numbers per group."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, Summary
-from .launch import flat, kernel, on_own_device
+from .batch import Batch, Rows, count_kept, find_groups
+from .devices import Device, on_own_device
+from .launch import flat, kernel
 from .numbers import row_sum, widen
-from .schedule import WIDEST, Batch, Rows, Schedule, count_kept, find_groups, for_each_tile
-from .walk import find_slots, read, walk_length
+from .pieces import combine
+from .schedule import Schedule, for_each_tile
+from .walk import find_slots, finishes, read, survey_length
+
+
+class SummaryJob(NamedTuple):
+    advantages: tl.tensor
+    norms: tl.tensor  # Three rows: each group's N, and its sums of magnitudes and of squares.
 
 
 @triton.jit
 def _visit(
-    batch: Batch, job: tl.tuple, rows: Rows, BOUND: tl.constexpr, GROUPS: tl.constexpr
+    batch: Batch, job: SummaryJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    advantages, norms = job
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
     n, magnitude = tl.zeros_like(size), tl.zeros((GROUPS, 1), tl.float64)
-    square, first, end = magnitude, tl.zeros((), tl.int64), walk_length(size, BOUND)
+    square, first, end = magnitude, 0, survey_length(batch, rows)
     while first < end:
-        slots = find_slots(batch, start, size, first, BOUND)
-        values = widen(read(advantages, slots)).to(tl.float64)
+        slots = find_slots(batch, start, size, first, WIDTH)
+        values = widen(read(batch, job.advantages, slots)).to(tl.float64)
         magnitude, square = magnitude + row_sum(tl.abs(values)), square + row_sum(values * values)
         n += count_kept(batch, slots.kept, size - first)
-        first += WIDEST
-    tl.store(norms + group, n.to(tl.float64), live)
-    tl.store(norms + batch.groups + group, magnitude, live)
-    tl.store(norms + batch.groups + batch.groups + group, square, live)
+        first += WIDTH
+    norms = n.to(tl.float64), magnitude, square
+    for row in tl.static_range(3):
+        total = combine(batch, rows, row, norms[row], "sum")
+        at = row * batch.groups.to(tl.int64) + group
+        tl.store(job.norms + at, total, live & finishes(batch, rows))
 
 
 @kernel
 def measure_groups(
-    batch: Batch,
-    advantages: tl.tensor,
-    norms: tl.tensor,
-    CLASSES: tl.constexpr,
-    GROUPS: tl.constexpr,
+    batch: Batch, job: SummaryJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    for_each_tile(_visit, batch, (advantages, norms), CLASSES, GROUPS)
+    for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
 
 
 @on_own_device
-def summarize(advantages: Tensor, layout: Layout) -> Summary:
-    schedule = Schedule(advantages, layout)
+def summarize(device: Device, advantages: Tensor, layout: Layout) -> Summary:
+    schedule = Schedule(device, advantages, layout)
     norms = advantages.new_zeros(3, schedule.batch.groups, dtype=torch.float64)
-    schedule.launch(measure_groups, flat(advantages), norms)
+    schedule.walk(measure_groups, SummaryJob(flat(advantages), norms), len(norms))
     sizes, magnitudes, squares = norms
     total = squares.sum().masked_fill(schedule.status != 0, torch.nan)
     effective = (magnitudes.square() / squares).nansum()

@@ -1,5 +1,7 @@
 """The share of each group above each threshold. A tile is read once for all the thresholds."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,20 +9,21 @@ from torch import Tensor
 
 from ..._core.bad_values import Domain
 from ..._core.types import Layout, result_dtype
-from .launch import flat, kernel, on_own_device
+from .batch import TILES, Batch, Rows, count_kept, find_groups, raise_flag
+from .devices import Device, on_own_device
+from .launch import Int64, flat, kernel
+from .listing import BAD_LAYOUT
 from .numbers import any_in_row, is_good, row_sum, widen
-from .schedule import (
-    BAD_LAYOUT,
-    WIDEST,
-    Batch,
-    Rows,
-    Schedule,
-    count_kept,
-    find_groups,
-    for_each_tile,
-    report,
-)
-from .walk import find_slots, read, walk_length
+from .pieces import combine
+from .schedule import Schedule, for_each_tile
+from .walk import find_slots, finishes, read, survey_length
+
+
+class TailJob(NamedTuple):
+    rewards: tl.tensor
+    thresholds: tl.tensor
+    shares: tl.tensor
+    columns: Int64
 
 
 @triton.jit
@@ -43,56 +46,52 @@ def _is_above(values: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _visit(
-    batch: Batch, job: tl.tuple, rows: Rows, BOUND: tl.constexpr, GROUPS: tl.constexpr
+    batch: Batch, job: TailJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    rewards, thresholds, shares, count = job
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    slots = find_slots(batch, start, size, tl.zeros((), tl.int64), BOUND)
-    values, end = widen(read(rewards, slots)), walk_length(size, BOUND)
-    n, bad = count_kept(batch, slots.kept, size), any_in_row(~is_good(values))
-    if BOUND > WIDEST:  # The rest of a large group.
-        first = tl.full((), WIDEST, tl.int64)
-        while first < end:
-            more = find_slots(batch, start, size, first, BOUND)
-            n += count_kept(batch, more.kept, size - first)
-            bad |= any_in_row(~is_good(widen(read(rewards, more))))
-            first += WIDEST
-    report(batch, bad)
-    divisor = tl.where(bad, float("nan"), tl.maximum(n, 1).to(tl.float64))
+    first, end = 0, survey_length(batch, rows)
+    n, bad = tl.zeros_like(size), tl.zeros_like(size)
+    if batch.UNIT == TILES:
+        slots = find_slots(batch, start, size, first, WIDTH)
+        values = widen(read(batch, job.rewards, slots))
+    while first < end:
+        if batch.UNIT != TILES:
+            slots = find_slots(batch, start, size, first, WIDTH)
+            values = widen(read(batch, job.rewards, slots))
+        n += count_kept(batch, slots.kept, size - first)
+        bad |= any_in_row(~is_good(values)).to(tl.int32)
+        first += WIDTH
+    n, bad = combine(batch, rows, 0, n, "sum"), combine(batch, rows, 1, bad, "max")
+    raise_flag(batch.status, bad)
+    divisor = tl.where(bad != 0, float("nan"), tl.maximum(n, 1).to(tl.float64))
     column = tl.zeros((), tl.int64)
-    while column < count:
-        level = widen(tl.load(thresholds + column))
-        above = row_sum((_is_above(values, level) & slots.kept).to(tl.int32))
-        if BOUND > WIDEST:
-            first = tl.full((), WIDEST, tl.int64)
-            while first < end:
-                more = find_slots(batch, start, size, first, BOUND)
-                flags = _is_above(widen(read(rewards, more)), level) & more.kept
-                above += row_sum(flags.to(tl.int32))
-                first += WIDEST
-        tl.store(shares + group * count + column, above.to(tl.float64) / divisor, live)
+    while column < job.columns:
+        level, above, first = widen(tl.load(job.thresholds + column)), tl.zeros_like(size), 0
+        while first < end:
+            if batch.UNIT != TILES:
+                slots = find_slots(batch, start, size, first, WIDTH)
+                values = widen(read(batch, job.rewards, slots))
+            above += row_sum((_is_above(values, level) & slots.kept).to(tl.int32))
+            first += WIDTH
+        share = combine(batch, rows, 2 + column, above, "sum").to(tl.float64) / divisor
+        at = group.to(tl.int64) * job.columns + column
+        tl.store(job.shares + at, share, live & finishes(batch, rows))
         column += 1
 
 
 @kernel
-def count_tails(
-    batch: Batch,
-    rewards: tl.tensor,
-    thresholds: tl.tensor,
-    shares: tl.tensor,
-    count: tl.int64,
-    CLASSES: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> None:
-    for_each_tile(_visit, batch, (rewards, thresholds, shares, count), CLASSES, GROUPS)
+def count_tails(batch: Batch, job: TailJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
 
 
 @on_own_device
-def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, Tensor]:
-    schedule, count = Schedule(rewards, layout, per_group=True), len(thresholds)
+def tail_probability(
+    device: Device, rewards: Tensor, layout: Layout, thresholds: Tensor
+) -> tuple[Tensor, Tensor]:
+    schedule, count = Schedule(device, rewards, layout, per_group=True), len(thresholds)
     shape = *layout.result_shape(rewards, schedule.batch.groups), count
     shares = rewards.new_empty(shape, dtype=result_dtype(rewards))
-    schedule.launch(count_tails, flat(rewards), flat(thresholds), shares, count)
+    schedule.walk(count_tails, TailJob(flat(rewards), flat(thresholds), shares, count), 2 + count)
     bad_columns = Domain("thresholds", thresholds).violations()
     shares.masked_fill_(bad_columns | (schedule.batch.ledger[BAD_LAYOUT.value] != 0), torch.nan)
     return shares, schedule.status | bad_columns.any()

@@ -9,6 +9,7 @@ The result is a float64 to report and two keys to compare with. No key of the ba
 order statistics around a quantile, so comparing with one of them decides the gate exactly.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -47,6 +48,7 @@ class Quantile(NamedTuple):
     excess: Float64
 
 
+@lru_cache(maxsize=256)
 def split_quantile(q: float) -> Quantile:
     # No fraction with a smaller denominator lies strictly between q and its best approximation.
     near = as_typed(q).limit_denominator(2**60)
@@ -78,6 +80,33 @@ def _place(q: Quantile, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tens
     whole, remainder = whole - just_short.to(tl.int64), tl.where(just_short, divisor, remainder)
     share = remainder.to(tl.float64) / divisor.to(tl.float64) + drift
     return whole, (remainder > 0) | (drift > 0), share
+
+
+@triton.jit
+def _between(
+    low: tl.tensor, high: tl.tensor, share: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The quantile, from the keys on either side of it."""
+    value = from_key(low, DTYPE)
+    value = value.to(tl.float64) + share * minus(from_key(high, DTYPE), value)
+    return tl.where(count > 0, value, float("nan"))
+
+
+@triton.jit
+def select_in_registers(
+    keys: tl.tensor, q: Quantile, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """LOW, HIGH and VALUE for a tile that has all the keys, by bisection. It ignores NO_KEY."""
+    count, top = tl.sum((keys >= 0).to(tl.int32)), tl.max(keys)
+    rank, is_between, share = _place(q, tl.maximum(count, 1).to(tl.int64))
+    keys, low = tl.where(keys >= 0, keys, INT64_MAX), tl.full((), 0, tl.int64)
+    while low < top:
+        middle = low + (top - low) // 2
+        is_reached = tl.sum((keys <= middle).to(tl.int32)) > rank
+        low, top = tl.where(is_reached, low, middle + 1), tl.where(is_reached, middle, top)
+    is_tied = tl.sum((keys <= low).to(tl.int32)) > rank + is_between.to(tl.int64)
+    high = tl.where(is_tied, low, tl.min(tl.where(keys > low, keys, INT64_MAX)))
+    return low, high, _between(low, high, share, count, DTYPE)
 
 
 @triton.jit
@@ -190,10 +219,7 @@ def _select(
                 upper = _find_rank(last + _COUNTS, 1 << bits, rank + is_between.to(tl.int64))[0]
                 next_key = tl.load(counters + _NEXT_KEY) ^ INT64_MAX
                 high = tl.where(upper < 1 << bits, prefix + (upper - digit), next_key)
-                DTYPE: tl.constexpr = values.dtype.element_ty
-                low_value = from_key(prefix, DTYPE)
-                value = low_value.to(tl.float64) + share * minus(from_key(high, DTYPE), low_value)
-                value = tl.where(count > 0, value, float("nan"))
+                value = _between(prefix, high, share, count, values.dtype.element_ty)
                 tl.store(counters + LOW, prefix)
                 tl.store(counters + HIGH, high)
                 tl.store(counters + VALUE, value.to(tl.int64, bitcast=True))

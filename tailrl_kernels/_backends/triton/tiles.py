@@ -11,6 +11,8 @@ No result depends on the layout, only the speed.
 import triton
 import triton.language as tl
 
+THREADS = tl.constexpr(128)  # Per program, in the kernels that are built on this file.
+
 
 @triton.jit
 def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
@@ -46,15 +48,21 @@ def dealt_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
 def load_by_thread(
     base: tl.tensor, at: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    values = tl.load(base + _by_thread(at, DEPTH), _by_thread(live, DEPTH), 0)
-    return _by_place(values, at.shape, DEPTH)
+    if at.numel == THREADS:  # Each thread has one, and there is less to compile.
+        return tl.load(base + at, live, 0)
+    else:
+        values = tl.load(base + _by_thread(at, DEPTH), _by_thread(live, DEPTH), 0)
+        return _by_place(values, at.shape, DEPTH)
 
 
 @triton.jit
 def store_by_thread(
     base: tl.tensor, at: tl.tensor, values: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> None:
-    tl.store(base + _by_thread(at, DEPTH), _by_thread(values, DEPTH), _by_thread(live, DEPTH))
+    if at.numel == THREADS:
+        tl.store(base + at, values, live)
+    else:
+        tl.store(base + _by_thread(at, DEPTH), _by_thread(values, DEPTH), _by_thread(live, DEPTH))
 
 
 @triton.jit

@@ -1,23 +1,27 @@
 """Spreads one advantage per rollout over its tokens. A program takes whole rows."""
 
-import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, result_dtype
-from .launch import flat, kernel, on_own_device
+from .batch import Batch, Rows, find_groups, raise_flag
+from .devices import Device, on_own_device
+from .launch import cdiv, flat, kernel
 from .numbers import is_good, widen
-from .schedule import Batch, Rows, Schedule, find_groups, for_each_tile, report, tile_width
+from .schedule import PLAIN_CLASSES, Schedule
 
 
-@triton.jit
-def _visit(
-    batch: Batch, job: tl.tuple, rows: Rows, BOUND: tl.constexpr, GROUPS: tl.constexpr
+@kernel
+def spread_rows(
+    batch: Batch,
+    advantages: tl.tensor,
+    weights: tl.tensor,
+    results: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
-    advantages, weights, results = job
+    rows = Rows(None, tl.program_id(0).to(tl.int64) * GROUPS, batch.groups)
     row, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    WIDTH: tl.constexpr = tile_width(BOUND)
     FLOAT: tl.constexpr = results.dtype.element_ty
     lanes = tl.arange(0, WIDTH)[None, :]
     advantage = widen(tl.load(advantages + row, live, 0)).to(FLOAT)
@@ -38,27 +42,16 @@ def _visit(
             first += WIDTH
         in_row = tl.max(worst, 1, keep_dims=True)
         bad |= in_row == 2
-        report(batch, bad & (in_row > 0))
+        raise_flag(batch.status, bad & (in_row > 0))
         walks = tl.where(tl.max(in_row) == 2, walks - 1, 0)
 
 
-@kernel
-def spread_rows(
-    batch: Batch,
-    advantages: tl.tensor,
-    weights: tl.tensor,
-    results: tl.tensor,
-    CLASSES: tl.constexpr,
-    GROUPS: tl.constexpr,
-) -> None:
-    for_each_tile(_visit, batch, (advantages, weights, results), CLASSES, GROUPS)
-
-
 @on_own_device
-def broadcast(advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, Tensor]:
-    schedule = Schedule(response_mask, Layout())
-    result = torch.empty(
-        response_mask.shape, dtype=result_dtype(advantages), device=advantages.device
-    )
-    schedule.launch(spread_rows, flat(advantages), flat(response_mask), result)
+def broadcast(device: Device, advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, Tensor]:
+    schedule = Schedule(device, response_mask, Layout())
+    result = advantages.new_empty(response_mask.shape, dtype=result_dtype(advantages))
+    (width,), (rows,) = PLAIN_CLASSES.dense[max(schedule.bound - 1, 0).bit_length()]
+    inputs = flat(advantages), flat(response_mask)
+    programs = cdiv(len(advantages), rows)
+    spread_rows.launch(device, programs, schedule.batch, *inputs, result, width, rows)
     return result, schedule.status

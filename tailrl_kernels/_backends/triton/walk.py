@@ -1,7 +1,7 @@
 """For kernels that make several passes over each group, in any order within it.
 
-A group that fits a tile is read once and kept in registers. A large one has a program to itself,
-which reads it again for each pass, WIDEST slots at a time.
+A tile of groups is read once and kept in registers. Any other unit is read again for each pass, a
+tile's width at a time.
 """
 
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .schedule import WIDEST, Batch, find_rollouts, tile_depth, tile_width
-from .tiles import dealt_slots, load_by_thread, store_by_thread
+from .batch import PIECES, TILES, Batch, Span, find_positions, find_rollouts
+from .pieces import is_gathering
+from .tiles import THREADS, dealt_slots, load_by_thread, store_by_thread
 
 
 class Slots(NamedTuple):
@@ -22,30 +23,62 @@ class Slots(NamedTuple):
 
 
 @triton.jit
-def walk_length(size: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
+def walk_length(batch: Batch, rows: Span) -> tl.tensor:
     """How far a pass goes. For a tile it is one step, and the compiler drops the loop."""
-    return tl.max(size).to(tl.int64) if BOUND > WIDEST else tl.full((), 1, tl.int64)
+    return tl.full((), 1, tl.int32) if batch.UNIT == TILES else rows.size
+
+
+@triton.jit
+def survey_length(batch: Batch, rows: Span) -> tl.tensor:
+    """The same for a pass that finds totals. A piece makes it in its first launch alone."""
+    if batch.UNIT == PIECES:
+        return tl.where(is_gathering(batch, rows), 0, rows.size)
+    else:
+        return walk_length(batch, rows)
+
+
+@triton.jit
+def finishes(batch: Batch, rows: Span) -> tl.tensor:
+    """Whether this visit writes a result per group."""
+    return (batch.is_last != 0) & (rows.piece == 0) if batch.UNIT == PIECES else True
 
 
 @triton.jit
 def find_slots(
-    batch: Batch, start: tl.tensor, size: tl.tensor, first: tl.tensor, BOUND: tl.constexpr
+    batch: Batch, start: tl.tensor, size: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
 ) -> Slots:
-    slot = dealt_slots(tile_width(BOUND), tile_depth(BOUND))
-    if BOUND > WIDEST:
-        slot += first.to(tl.int32)
-    at, inside, kept = find_rollouts(batch, start, size, slot, tile_depth(BOUND))
+    DEPTH: tl.constexpr = start.shape[0] * WIDTH // THREADS
+    slot = dealt_slots(WIDTH, DEPTH)
+    if batch.UNIT == TILES:
+        at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
+    else:  # Spare lanes repeat the last slot, so no load needs a predicate. Short of those, ptxas
+        # would wait for each load before it issues the next.
+        inside, last = first + slot < size, tl.minimum(first + slot, size - 1)
+        at = find_positions(batch, start, last, _all(last), DEPTH)
+        kept = inside
+        if batch.mask is not None:
+            kept &= load_by_thread(batch.mask, at, _all(at), DEPTH) != 0
     return Slots(at, inside, kept)
 
 
 @triton.jit
-def read(values: tl.tensor, slots: Slots, live: tl.tensor = True) -> tl.tensor:
+def _all(like: tl.tensor) -> tl.tensor:
+    return tl.full(like.shape, True, tl.int1)
+
+
+@triton.jit
+def read(batch: Batch, values: tl.tensor, slots: Slots, live: tl.tensor = True) -> tl.tensor:
     """0 for all that is left out."""
-    return load_by_thread(values, slots.at, slots.kept & live, tile_depth(slots.at.shape[1]))
+    DEPTH: tl.constexpr = slots.at.numel // THREADS
+    if batch.UNIT == TILES:
+        return load_by_thread(values, slots.at, slots.kept & live, DEPTH)
+    else:
+        loaded = load_by_thread(values, slots.at, _all(slots.at) & live, DEPTH)
+        return tl.where(slots.kept, loaded, tl.full((), 0, loaded.dtype))
 
 
 @triton.jit
 def write(results: tl.tensor, slots: Slots, values: tl.tensor) -> None:
     """0 for masked rollouts."""
     values = tl.where(slots.kept, values.to(results.dtype.element_ty), 0)
-    store_by_thread(results, slots.at, values, slots.inside, tile_depth(slots.at.shape[1]))
+    store_by_thread(results, slots.at, values, slots.inside, slots.at.numel // THREADS)

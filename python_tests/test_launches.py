@@ -1,0 +1,10 @@
+"""Streams, devices, graphs, threads and errors, through Triton's real launcher."""
+
+from .processes import python
+
+
+def test_what_reaches_the_driver_from_compiled_triton():
+    from tools import stand_in
+
+    with stand_in.variables() as variables:
+        assert python("-m", "python_tests.launches", **variables).stdout.count("ok ") == 11
