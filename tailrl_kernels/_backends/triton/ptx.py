@@ -32,7 +32,7 @@ def allocate_shared(WORDS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pin(value: tl.tensor) -> tl.tensor:
-    """The value, but LLVM cannot compute what follows from it earlier, and hold that in registers."""
+    """The value, but LLVM cannot compute what follows from it early and hold that in registers."""
     return _run("mov.b32 $0, $1;", "=r,r", (value,))
 
 

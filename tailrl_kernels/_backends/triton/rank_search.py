@@ -39,6 +39,7 @@ from .schedule import TILE_BOUNDS, Classes, for_each_tile
 # With ids, each place's position follows, or -1.
 _SIZE_BIT, _DIRECTORY = tl.constexpr(48), tl.constexpr(8 * 64)
 _CELL_BITS = tl.constexpr(15)  # Of a cell's offset in its table.
+_NEEDS_MORE_REGISTERS = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
 
 @triton.constexpr_function
@@ -58,14 +59,17 @@ FLAT = Classes(TILE_BOUNDS, lambda width: 64 * 16 // width)
 
 
 def resources(batch: Batch, job: RankJob) -> tuple[int, int]:
-    """Threads, and registers for each. An SM has 24 warps at 80, 16 at 128 and 12 at 168.
+    """Threads, and registers for each: the fewest with which no variant spills.
 
-    These are the fewest with which no variant spills.
+    An SM has 24 warps at 80 registers, 20 at 96, 16 at 128 and 12 at 168.
     """
     is_lean = job.WEIGHTS is HARMONIC and job.PASS is ADVANTAGES and batch.order is None
-    if batch.offsets is not None or batch.width <= 256:
+    if batch.offsets is not None:
         return 64, 80 if is_lean else 128
-    return 64 if batch.width <= 2048 else 128, 128 if is_lean else 168
+    if batch.width <= 256:
+        is_leanest = batch.mask is None and (batch.width > 64 or not _NEEDS_MORE_REGISTERS)
+        return 64, (80 if is_leanest else 96) if is_lean else 128
+    return 64 if batch.width <= 2048 else 128, 128 if is_lean and batch.width > 512 else 168
 
 
 @triton.jit
