@@ -71,5 +71,5 @@ def _visit(
 
 @kernel
 def rank_by_tags(batch: Batch, job: RankJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    if for_each_tile(_visit, batch, job, None, CLASSES, GROUPS):
+    if for_each_tile(_visit, batch, job, None, CLASSES, GROUPS, IS_CROWDED=True):
         fill(job.results, job.result_size, float("nan"))

@@ -92,8 +92,11 @@ def rlcpr(
     gate = Gate(*inputs, given_length, given_range, strength, rewards, gated, delta, alpha)
     if is_small:
         programs = cdiv(batch.rollouts, _SMALL_BLOCK) or 1
+        # A multiprocessor has 65,536 registers, and float64 keys need more than 64 a thread.
+        has_doubles = torch.float64 in (rewards.dtype, lengths.dtype)
+        threads = _SMALL_BLOCK // 2 if has_doubles else _SMALL_BLOCK
         penalize_small.launch(
-            device, programs, batch, gate, *quantiles, threads=_SMALL_BLOCK, registers=64
+            device, programs, batch, gate, *quantiles, threads=threads, registers=65536 // threads
         )
         schedule.spoil(rewards, gated, delta, alpha)
     else:

@@ -88,6 +88,25 @@ def _visit_listed(
 
 
 @triton.jit
+def _visit_class_by_class(
+    visit: tl.constexpr,
+    batch: Batch,
+    job: tl.tuple,
+    held: tl.tensor,
+    CLASSES: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """A trip to memory for each class, but ptxas holds one class's loop invariants at a time."""
+    for index in tl.static_range(len(CLASSES)):
+        end = tl.where(has_bad_layout(batch), 0, tl.load(batch.ledger + LISTED + index))
+        first = tl.program_id(0).to(tl.int64) * GROUPS[index]
+        while first < end:
+            rows = Rows(class_list(batch, index)[0], first, end)
+            visit(batch, job, held, rows, CLASSES[index], GROUPS[index])
+            first += tl.num_programs(0).to(tl.int64) * GROUPS[index]
+
+
+@triton.jit
 def for_each_tile(
     visit: tl.constexpr,
     batch: Batch,
@@ -95,11 +114,12 @@ def for_each_tile(
     held: tl.tensor,
     CLASSES: tl.constexpr,
     GROUPS: tl.constexpr,
+    IS_CROWDED: tl.constexpr = False,
 ) -> tl.tensor:
     """Calls ``visit(batch, job, held, rows, WIDTH, GROUPS)`` for each of this program's units.
 
     `job` is a record, and `held` a scalar that the kernel has made, or None. Returns
-    `has_bad_layout`; then there were no units.
+    `has_bad_layout`; then there were no units. IS_CROWDED is for a kernel short of registers.
     """
     is_broken = False if batch.UNIT == TILES else has_bad_layout(batch)
     if batch.UNIT == PIECES:
@@ -127,7 +147,11 @@ def for_each_tile(
             visit(batch, job, held, small.group_at(batch, group), small.STEP, 1)
             group += tl.num_programs(0)
     elif batch.offsets is not None:
-        is_broken = _visit_listed(visit, batch, job, held, CLASSES, GROUPS)
+        if IS_CROWDED:
+            _visit_class_by_class(visit, batch, job, held, CLASSES, GROUPS)
+            is_broken = has_bad_layout(batch)
+        else:
+            is_broken = _visit_listed(visit, batch, job, held, CLASSES, GROUPS)
     else:
         rows = Rows(None, tl.program_id(0).to(tl.int64) * GROUPS[0], batch.groups)
         visit(batch, job, held, rows, CLASSES[0], GROUPS[0])
