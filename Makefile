@@ -21,7 +21,7 @@ BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
 .PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
 	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job \
-	test-every-kernel test-torch-range manylinux-wheel rehearse-experiments
+	test-every-kernel test-new-transformers test-torch-range manylinux-wheel rehearse-experiments
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
@@ -55,6 +55,13 @@ lint: .venv/installed
 test-old-triton: .venv/installed $(OLD_TRITON)
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) -k 'triton and not test_ops' \
 		--ignore python_tests/integrations
+
+# verl holds `test` to an older transformers than TRL's users get.
+test-new-transformers: .venv/installed
+	rm -rf build/transformers
+	$(BIN)/uv pip install -q --python $(BIN)/python --target build/transformers transformers
+	PYTHONPATH=$(CURDIR)/build/transformers $(PYTEST) $(ALL_CORES) -k 'not real and not near_miss' \
+		python_tests/integrations/test_lm*.py python_tests/integrations/test_trl_rlcpr.py
 
 test-every-kernel: .venv/installed $(OLD_TRITON)
 	$(SIMULATE) -m compiled

@@ -20,7 +20,9 @@ TOKENS, VOCABULARY = 4096, 152_064
 
 
 def main() -> None:
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
+    words = Tokenizer(
+        models.WordLevel({str(i) if i != 9 else "}": i for i in range(VOCABULARY)}, "0")
+    )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -30,6 +32,9 @@ def main() -> None:
     calls: dict[str, Any] = {
         "answer_posteriors": lambda: lm.answer_posteriors(
             model, tokenizer, ids.tolist(), ["1 2"], ["3 4 5"]
+        ),
+        "with score=joint": lambda: lm.answer_posteriors(
+            model, tokenizer, ids.tolist(), ["1 2"], ["3 4 5"], score="joint"
         ),
         "direct_entropies": lambda: lm.direct_entropies(
             model, tokenizer, ids.tolist(), progress=False

@@ -1,74 +1,26 @@
-"""RLCPR's two measurements on a Hugging Face causal language model. Needs the ``llm`` extra."""
+"""RLCPR's measurements on a Hugging Face causal language model. Needs the ``llm`` extra."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from itertools import groupby
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from ._api.rlcpr import probability_reward
 from ._core import arguments as check
-from ._core.notices import warn_once
-from ._core.text import Marker, Scored, Text, prompt_ids, with_reference
+from ._core.text import Marker, final_answer
+from ._lm import entropies, posteriors
+from ._lm.models import CausalModel
+from ._lm.thinking import thinking
+from ._lm.tokens import Text, Writer
 
-__all__ = ["Marker", "answer_posteriors", "direct_entropies"]
+__all__ = ["Marker", "answer_posteriors", "direct_entropies", "format_reward"]
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 _BOXED = Marker()
-
-
-@contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-def _device(model: Any) -> torch.device:
-    return next(model.parameters()).device
-
-
-def _left_padded(rows: Sequence[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
-    width = max(map(len, rows))
-    ids = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows], device=device)
-    positions = torch.arange(-width, 0, device=device) + ids.new_tensor([*map(len, rows)])[:, None]
-    mask = (positions >= 0).long()
-    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions * mask}
-
-
-def _last_log_probs(model: Any, positions: int, **inputs: Any) -> tuple[Tensor, Any]:
-    output = model(**inputs, logits_to_keep=positions)
-    if output.logits.shape[1] != positions:
-        warn_once(f"{type(model).__name__} ignores logits_to_keep, so it holds all logits at once")
-    return output.logits[:, -positions:].float().log_softmax(-1), output.get("past_key_values")
-
-
-def _score(model: Any, texts: Sequence[Scored], batch_size: int) -> Tensor:
-    """A batch's answers have one number of tokens, so that every logit that is made is scored."""
-    scores: dict[Scored, float] = {}
-    device = _device(model)
-    ordered = sorted(set(texts), key=lambda text: (text.answer_tokens, len(text.ids), text.ids))
-    for count, alike in groupby(ordered, lambda text: text.answer_tokens):
-        rows = list(alike)
-        for first in range(0, len(rows), batch_size):
-            batch = rows[first : first + batch_size]
-            inputs = _left_padded([text.ids[:-1] for text in batch], device)
-            log_probs, _ = _last_log_probs(model, count, **inputs, use_cache=False)
-            answers = torch.tensor([text.ids[-count:] for text in batch], device=log_probs.device)
-            chosen = log_probs.gather(-1, answers[..., None])[..., 0]
-            chosen = chosen.clamp(min=-1e4)  # A token that is ruled out has -inf.
-            posteriors = probability_reward(chosen, torch.ones_like(chosen, dtype=torch.bool))
-            scores.update(zip(batch, posteriors.tolist(), strict=True))
-    return torch.tensor([scores[text] for text in texts], dtype=torch.float32, device=device)
 
 
 def _column(name: str, values: Any, size: int | None = None) -> list[Any]:
@@ -86,78 +38,64 @@ def answer_posteriors(
     tokenizer: Any,
     prompts: Sequence[Prompt],
     completions: Sequence[Text],
-    answers: Sequence[str],
+    answers: Sequence[Any],
     *,
     marker: Marker = _BOXED,
+    score: str = "mean",
     baseline: bool = False,
     batch_size: int = 8,
+    max_length: int | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """For each rollout, the mean probability of the reference answer's tokens after its reasoning.
+    """How probable the model finds the reference answer after each rollout's reasoning.
 
-    The reference takes the place of the rollout's last marked answer, or is appended with the
-    marker if it has none. The result is float32, on the model's device.
+    The reference takes the place of the rollout's final answer, or is appended with the marker if
+    it has none. An open thinking block is closed first.
 
     Args:
-        prompts: Per rollout: text, chat messages or token ids.
-        completions: Per rollout: text or token ids.
-        answers: Per rollout: the reference, as text or an integer.
+        model: A Hugging Face causal language model. It may have a PEFT adapter.
+        tokenizer: Its fast tokenizer, or its processor.
+        prompts: ``[B]``, one per rollout: text, chat messages or token ids.
+        completions: ``[B]``: text or token ids.
+        answers: ``[B]``: text, a number, or a list of acceptable answers, of which the most
+            probable counts.
+        marker: How answers are marked.
+        score: ``"mean"`` is RLPR's mean of the tokens' probabilities, which cannot tell 25 from
+            250. ``"closed"`` first multiplies the last by the probability that the answer ends
+            there. ``"joint"`` is the product of those, and is recommended for short answers.
         baseline: Subtract the same score without reasoning, and clamp to [0, 1], as RLPR does.
         batch_size: The most rollouts in one forward pass.
+        max_length: The most tokens in a scored text; by default, the model's context length.
+            Longer reasoning loses its middle, and a warning says how often.
+        chat_template_kwargs: Options of the tokenizer's ``apply_chat_template``.
+
+    Returns:
+        ``[B]`` scores in [0, 1], in float32 on the model's device.
     """
     prompts = _column("prompts", prompts)
     completions = _column("completions", completions, len(prompts))
     answers = _column("answers", answers, len(prompts))
-    batch_size, marker = check.integer("batch_size", batch_size, 1), Marker.of(marker)
-    contexts = [prompt_ids(tokenizer, prompt, chat_template_kwargs) for prompt in prompts]
-    reasonings = [completions, [""] * len(prompts)][: 1 + check.flag("baseline", baseline)]
-    texts = [
-        with_reference(tokenizer, *rollout, marker)
-        for reasoning in reasonings
-        for rollout in zip(contexts, reasoning, answers, strict=True)
-    ]
-    with _evaluating(model):
-        scores = _score(model, texts, batch_size)
-    return (scores[: len(prompts)] - scores[len(prompts) :]).clamp(min=0) if baseline else scores
-
-
-class _Direct(NamedTuple):
-    """How a direct answer ends."""
-
-    end_tokens: set[int]
-    closing: str
-    limit: int
-
-
-def _mean_entropies(model: Any, tokenizer: Any, rows: list[list[int]], end: _Direct) -> list[float]:
-    """Greedy decoding of its own, so that no setting of `generate` changes the result."""
-    inputs, cache = _left_padded(rows, _device(model)), None
-    answers: list[list[int]] = [[] for _ in rows]
-    entropies: list[list[float]] = [[] for _ in rows]
-    open_rows = set(range(len(rows)))
-    for step in range(end.limit):
-        log_probs, cache = _last_log_probs(
-            model, 1, **inputs, past_key_values=cache, use_cache=True
+    network = CausalModel(model)
+    writer = Writer(tokenizer, Marker.of(marker), network.generation_config)
+    limit = network.context_length
+    if max_length is not None:
+        limit = check.integer("max_length", max_length, 2)
+    contexts = [writer.prompt(prompt, chat_template_kwargs) for prompt in prompts]
+    scores, trimmed = posteriors.posteriors(
+        writer,
+        partial(posteriors.measure_with, network, check.integer("batch_size", batch_size, 1)),
+        list(zip(contexts, completions, answers, strict=True)),
+        score=posteriors.checked_score("score", score),
+        baseline=check.flag("baseline", baseline),
+        limit=limit,
+    )
+    if trimmed:
+        warnings.warn(
+            f"the reasoning of {trimmed} of {len(prompts)} rollouts was trimmed to fit "
+            f"{limit} tokens",
+            stacklevel=2,
         )
-        tokens = log_probs.argmax(-1).to(inputs["input_ids"].device)
-        values = torch.special.entr(log_probs.exp()).sum(-1)[:, 0].tolist()
-        for row, token in enumerate(tokens[:, 0].tolist()):
-            if row in open_rows:
-                answers[row].append(token)
-                ends = token in end.end_tokens or end.closing in tokenizer.decode(answers[row])
-                if step == 0 or not ends:
-                    entropies[row].append(values[row])
-                if ends:
-                    open_rows.remove(row)
-        if not open_rows:
-            break
-        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
-        inputs = {
-            "input_ids": tokens,
-            "attention_mask": mask,
-            "position_ids": inputs["position_ids"][:, -1:] + 1,
-        }
-    return [sum(values) / len(values) for values in entropies]
+    return scores.to(network.device)
 
 
 def direct_entropies(
@@ -175,17 +113,29 @@ def direct_entropies(
 ) -> Tensor:
     """For each prompt, the mean token entropy of the answer that the model gives without reasoning.
 
-    The reply is begun for the model, up to the marker's opening, and continued greedily until the
-    marker closes. The result is float32, on the model's device.
+    The reply is begun for the model, past any thinking block and up to the marker's opening, and
+    continued greedily until the marker closes.
 
     Args:
+        model: A Hugging Face causal language model. It may have a PEFT adapter.
+        tokenizer: Its fast tokenizer, or its processor.
+        prompts: ``[P]``: text, chat messages or token ids.
+        marker: How answers are marked.
+        max_new_tokens: The most tokens of an answer.
+        batch_size: The most prompts in one forward pass.
+        chat_template_kwargs: Options of the tokenizer's ``apply_chat_template``.
+        progress: Show a progress bar.
         distributed: If torch.distributed is initialised, the ranks share the prompts out. Every
             rank must then call, with the same prompts, and each gets all the entropies.
+        process_group: The ranks that share them; by default, all.
+
+    Returns:
+        ``[P]`` entropies in nats, in float32 on the model's device.
     """
-    prompts, marker = _column("prompts", prompts), Marker.of(marker)
+    prompts, network = _column("prompts", prompts), CausalModel(model)
+    writer = Writer(tokenizer, Marker.of(marker), network.generation_config)
     batch_size = check.integer("batch_size", batch_size, 1)
-    limit = check.integer("max_new_tokens", max_new_tokens, 1)
-    end = _Direct(set(tokenizer.all_special_ids), marker.closing or "\n", limit)
+    most = check.integer("max_new_tokens", max_new_tokens, 1)
     is_shared = (
         check.flag("distributed", distributed) and dist.is_available() and dist.is_initialized()
     )
@@ -195,19 +145,53 @@ def direct_entropies(
     if rank < 0:
         raise ValueError("this rank is not in process_group")
 
-    # A trailing space belongs to the answer's first token.
-    opening = tokenizer.encode((marker.lead_in + marker.opening).strip(), add_special_tokens=False)
     # Every rank reads every prompt, so that a bad one raises on all.
-    rows = [prompt_ids(tokenizer, prompt, chat_template_kwargs) + opening for prompt in prompts]
+    rows = [writer.direct(writer.prompt(prompt, chat_template_kwargs)) for prompt in prompts]
+    for i, row in enumerate(rows):
+        if len(row) > (network.context_length or len(row)):
+            raise ValueError(
+                f"prompt {i} has {len(row)} tokens with the marker, but the model's context "
+                f"holds {network.context_length}"
+            )
     own = sorted(range(len(rows)), key=lambda i: len(rows[i]))[rank::ranks]
-    result = torch.zeros(len(rows), dtype=torch.float32, device=_device(model))
+    found: dict[int, float] = {}
     is_shown = check.flag("progress", progress) and rank == 0
-    with _evaluating(model), tqdm(desc="Entropies", total=len(own), disable=not is_shown) as bar:
-        for first in range(0, len(own), batch_size):
-            batch = own[first : first + batch_size]
-            entropies = _mean_entropies(model, tokenizer, [rows[i] for i in batch], end)
-            result[batch] = result.new_tensor(entropies)
+    with network.evaluating(), tqdm(desc="Entropies", total=len(own), disable=not is_shown) as bar:
+        for batch in entropies.in_batches(network, writer, rows, own, batch_size, most):
+            found |= batch
             bar.update(len(batch))
-    if is_shared:
-        dist.all_reduce(result, group=process_group)
-    return result
+    if is_shared:  # As objects, since the model may be on a device that the group cannot use.
+        parts: list[Any] = [None] * ranks
+        dist.all_gather_object(parts, found, group=process_group)
+        found = {i: entropy for part in parts for i, entropy in part.items()}
+    values = [found[i] for i in range(len(rows))]
+    return torch.tensor(values, dtype=torch.float32, device=network.device)
+
+
+def format_reward(
+    completions: Sequence[str | Sequence[Mapping[str, Any]]], *, marker: Marker = _BOXED, **_: Any
+) -> list[float]:
+    """Rewards giving a final answer in the marker, outside any thinking block, right or wrong.
+
+    It can be one of TRL's ``reward_funcs`` as it is. ``RLCPRTrainer`` gives it its own marker.
+
+    Args:
+        completions: ``[B]``: text, or chat messages of which the last is read.
+        marker: How answers are marked.
+
+    Returns:
+        ``[B]`` rewards: 1.0 for a reply with such an answer, and else 0.0.
+
+    Example:
+        >>> format_reward([r"so \\boxed{7}", r"I must end in \\boxed{}. It is 7"])
+        [1.0, 0.0]
+    """
+    marker, rewards = Marker.of(marker), []
+    for reply in _column("completions", completions):
+        is_chat = isinstance(reply, list | tuple) and reply and isinstance(reply[-1], Mapping)
+        text = (reply[-1].get("content") or "") if is_chat else reply
+        if not isinstance(text, str):
+            raise TypeError(f"each of completions must be text or chat messages, got {reply!r:.80}")
+        marked = final_answer(text[thinking("", text).end :], marker)
+        rewards.append(float(marked is not None and marked.is_answered))
+    return rewards

@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from examples import near_misses
 from examples.reasonings import scores
 from tailrl_kernels import lm
 
@@ -97,6 +98,10 @@ def test_two_ranks_share_the_entropies_out():
         ({"answers": ANSWERS[:2]}, ValueError, "answers must have 5 entries"),
         ({"answers": [" "] * 5}, ValueError, "answers has a blank entry"),
         ({"answers": [None] * 5}, TypeError, "each of answers must be text"),
+        ({"answers": [float("nan")] * 5}, ValueError, "answers has a blank entry"),
+        ({"answers": [True] * 5}, TypeError, "each of answers must be text"),
+        ({"score": "sum"}, ValueError, "score must be one of mean, closed, joint"),
+        ({"completions": [[2, -100]] * 5}, ValueError, "completions has the token id -100"),
         ({"prompts": "1+2?"}, TypeError, "prompts must be a sequence"),
         ({"completions": [[0.5]] * 5}, TypeError, "each of completions must be text or token ids"),
     ],
@@ -106,11 +111,22 @@ def test_bad_arguments(arguments, error, message):
         posteriors(tiny.model(), **arguments)
 
 
-def test_a_real_model_scores_right_reasoning_highest():
+@pytest.fixture(scope="module")
+def real():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    right, wrong, irrelevant = scores(model, AutoTokenizer.from_pretrained(name))
+    return model, AutoTokenizer.from_pretrained(name)
+
+
+def test_a_real_model_scores_right_reasoning_highest(real):
+    right, wrong, irrelevant = scores(*real)
     assert right >= max(0.4, 3 * wrong, 3 * irrelevant)
+
+
+@pytest.mark.parametrize("score", ["closed", "joint"])
+def test_right_reasoning_beats_a_near_miss(real, score):
+    right, miss = near_misses.scores(*real, score).T
+    assert ((right >= 1.1 * miss) & (right > 0)).float().mean() >= 0.9
 
 
 if __name__ == "__main__":

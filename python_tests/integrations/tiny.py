@@ -35,6 +35,10 @@ def ids(text):
     return [PIECES.index(character) for character in text]
 
 
+def text(tokens):
+    return "".join(PIECES[i] for i in tokens)
+
+
 @torch.no_grad()
 def probability(network, before, answer):
     """The mean over the answer's characters, from one plain forward pass."""
@@ -45,7 +49,7 @@ def probability(network, before, answer):
 
 
 def posterior(network, prompt, completion, answer):
-    before = (
-        completion[: completion.rindex("[")] if "[" in completion else completion.rstrip() + "="
-    )
-    return probability(network, f"{prompt}{before}[", answer)
+    """None for a completion with a marker, which is for the tests of text to judge."""
+    if "[" in completion:
+        return None
+    return probability(network, f"{prompt}{completion.rstrip()}=[", answer)

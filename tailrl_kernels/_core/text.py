@@ -1,14 +1,23 @@
-"""Puts a reference answer into a rollout's text, and finds its tokens."""
+"""How an answer is marked in a reply, and where. Pickles name this module."""
 
-from collections.abc import Mapping, Sequence
-from numbers import Integral
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-Text = str | Sequence[int]
+_BRACKETS = {"}": "{", "]": "[", ")": "("}
+_PLACEHOLDER = re.compile(
+    r"[\s.…?_]*|\\[lc]?dots|[<{]?((your|final|the)[ _])*answer([ _]here)?[>}]?", re.IGNORECASE
+)
+# What may follow a final answer, such as a unit or a sign-off. More than this is reasoning.
+_REMARK = re.compile(r"\D{0,80}")
+_LONGEST_UNCLOSED = 80
 
 
 class Marker(NamedTuple):
-    """How an answer is marked. `lead_in` comes first where the marker has to be appended."""
+    """How an answer is marked. `lead_in` comes first where the marker has to be appended.
+
+    With an empty `closing`, the answer ends with its line.
+    """
 
     opening: str = "\\boxed{"
     closing: str = "}"
@@ -28,64 +37,43 @@ class Marker(NamedTuple):
         return marker
 
 
-class Scored(NamedTuple):
-    """Tokens that end with an answer."""
+class Marked(NamedTuple):
+    """The place of a reply's final answer."""
 
-    ids: tuple[int, ...]
-    answer_tokens: int
-
-
-def _token_ids(name: str, given: Any) -> list[int]:
-    ids = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(ids, list | tuple) or not all(isinstance(i, Integral) for i in ids):
-        raise TypeError(f"each of {name} must be text or token ids, got {given!r:.80}")
-    return list(ids)
+    start: int  # Of the marker's opening.
+    is_answered: bool  # The marker is closed, and holds more than a placeholder.
 
 
-def prompt_ids(
-    tokenizer: Any, prompt: Any, template_options: Mapping[str, Any] | None
-) -> list[int]:
-    if isinstance(prompt, str):
-        return tokenizer.encode(prompt)
-    if hasattr(prompt, "__len__") and len(prompt) and isinstance(prompt[0], Mapping):
-        options = {"add_generation_prompt": True, **(template_options or {}), "tokenize": False}
-        text = tokenizer.apply_chat_template(list(prompt), **options)
-        return tokenizer.encode(text, add_special_tokens=False)
-    return _token_ids("prompts", prompt)
+def answer_length(text: str, marker: Marker) -> int | None:
+    """Of the answer that `text` starts with, or None if it is not closed. Brackets nest."""
+    if not marker.closing:
+        line = re.match(r"\s*\S.*(?=\n)", text)
+        return line and line.end()
+    right = marker.closing[0]
+    left, depth, is_escaped = _BRACKETS.get(right), 0, False
+    for position, character in enumerate(text):
+        if not is_escaped:
+            if depth == 0 and text.startswith(marker.closing, position):
+                return position
+            if left is not None:
+                depth = max(depth + (character == left) - (character == right), 0)
+        is_escaped = right == "}" and character == "\\" and not is_escaped
+    return None
 
 
-def _reasoning(tokenizer: Any, completion: Any) -> str:
-    """Without the tokens that end and pad it."""
-    if not isinstance(completion, str):
-        ids = _token_ids("completions", completion)
-        completion = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    endings = tuple(filter(None, (tokenizer.eos_token, tokenizer.pad_token)))
-    text = completion.rstrip()
-    while text.endswith(endings):
-        text = text.removesuffix(next(end for end in endings if text.endswith(end))).rstrip()
-    return text
-
-
-def with_reference(
-    tokenizer: Any, context: Sequence[int], completion: Text, answer: Any, marker: Marker
-) -> Scored:
-    """The reply is tokenized whole, so that the answer has the tokens of running text."""
-    if isinstance(answer, bool) or not isinstance(answer, str | Integral):
-        raise TypeError(f"each of answers must be text or an integer, got {answer!r:.80}")
-    if not (answer := str(answer).strip()):
-        raise ValueError(
-            "answers has a blank entry, which would give every rollout the same reward"
-        )
-    if not tokenizer.is_fast:
-        raise TypeError("tokenizer must be a fast one, since the answer is found by its offsets")
-    reasoning = _reasoning(tokenizer, completion)
-    before, found, _ = reasoning.rpartition(marker.opening.rstrip())
-    if not found:
-        before = reasoning + marker.lead_in if reasoning else marker.lead_in.lstrip()
-    start = len(before + marker.opening)
-    text, end = before + marker.opening + answer + marker.closing, start + len(answer)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    own = [i for i, (a, b) in enumerate(encoded["offset_mapping"]) if a < end and b > start]
-    if not own:
-        raise ValueError(f"the tokenizer has no token for the answer {answer!r}")
-    return Scored((*context, *encoded["input_ids"][: own[-1] + 1]), own[-1] + 1 - own[0])
+def final_answer(reply: str, marker: Marker) -> Marked | None:
+    """The last marker, unless the reply reasons on after it."""
+    opening = marker.opening.rstrip()
+    starts = [found.start() for found in re.finditer(re.escape(opening), reply)]
+    if opening.strip() == marker.closing.strip():
+        starts = starts[::2]
+    if not starts:
+        return None
+    rest = reply[starts[-1] + len(opening) :]
+    length = answer_length(rest if marker.closing else rest + "\n", marker)
+    if length is None:  # The rollout was cut off, or the marker was only mentioned.
+        return Marked(starts[-1], False) if len(rest) <= _LONGEST_UNCLOSED else None
+    answer, after = rest[:length].strip(), rest[length + len(marker.closing) :]
+    if _PLACEHOLDER.fullmatch(answer):
+        return None if re.search(r"\w", after) else Marked(starts[-1], False)
+    return Marked(starts[-1], True) if _REMARK.fullmatch(after) else None

@@ -1,0 +1,1 @@
+"""What tailrl_kernels.lm and the trainers share to measure a language model."""

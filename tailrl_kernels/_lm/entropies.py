@@ -1,0 +1,70 @@
+"""The entropy of a direct answer. It decodes by itself, so no setting of `generate` affects it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+
+import torch
+
+from .._core.text import answer_length
+from .models import CausalModel
+from .tokens import Writer
+
+
+class _Answer:
+    """One that is being decoded."""
+
+    def __init__(self, writer: Writer, context: list[int]) -> None:
+        self._writer, self._context = writer, context
+        self.tokens: list[int] = []
+        self._entropies: list[float] = []
+        self._starts, self.is_over = [0], False
+
+    def add(self, token: int, entropy: float) -> None:
+        self.tokens.append(token)
+        if self.is_over:
+            return
+        self._entropies.append(entropy)
+        text = self._writer.decode_after(self._context, self.tokens)
+        length = answer_length(text, self._writer.marker)
+        if token in self._writer.end_tokens:
+            length = self._starts[-1]
+        if (
+            length is not None
+        ):  # Tokens of the closing alone do not count, unless there is no other.
+            del self._entropies[max(sum(start < length for start in self._starts), 1) :]
+            self.is_over = True
+        self._starts.append(len(text))
+
+    def mean_entropy(self) -> float:
+        return sum(self._entropies) / len(self._entropies)
+
+
+def _decode(model: CausalModel, writer: Writer, rows: list[list[int]], most: int) -> list[float]:
+    length = len(rows[0])
+    if model.context_length is not None:
+        most = min(most, model.context_length - length + 1)
+    answers, cache = [_Answer(writer, row) for row in rows], model.new_cache(length, length + most)
+    for _ in range(most):
+        texts = [row + answer.tokens for row, answer in zip(rows, answers, strict=True)]
+        log_probs = model.log_probs(texts, [1] * len(rows), cache)
+        entropies = torch.special.entr(log_probs.exp()).sum(-1).tolist()
+        for answer, *step in zip(answers, log_probs.argmax(-1).tolist(), entropies, strict=True):
+            answer.add(*step)
+        if all(answer.is_over for answer in answers):
+            break
+    return [answer.mean_entropy() for answer in answers]
+
+
+def in_batches(
+    model: CausalModel,
+    writer: Writer,
+    rows: Sequence[list[int]],
+    indices: Sequence[int],
+    batch_size: int,
+    max_new_tokens: int,
+) -> Iterator[dict[int, float]]:
+    """Entropies by index. A batch's rows have one length, so that none is padded."""
+    for _, alike in groupby(indices, lambda i: len(rows[i])):
+        while batch := list(islice(alike, batch_size)):
+            entropies = _decode(model, writer, [rows[i] for i in batch], max_new_tokens)
+            yield dict(zip(batch, entropies, strict=True))
