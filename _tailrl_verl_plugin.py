@@ -19,7 +19,15 @@ from typing import Any
 
 # The estimators of tailrl_kernels.ESTIMATORS that verl lacks. A test holds the two together.
 _NEW_TO_VERL = ("tailrl", "pkpo", "maxrl", "reinforce")
-_RLCPR_SETTINGS = ("rlcpr", "rlcpr_posterior", "rlcpr_sampler", "rlcpr_reward_weight")
+_RLCPR_SETTINGS = (
+    "rlcpr",
+    "rlcpr_posterior",
+    "rlcpr_sampler",
+    "rlcpr_reward_weight",
+    "rlcpr_score",
+    "rlcpr_drop_bad_answers",
+)
+CLOSING_TOKENS = "rlcpr_closing_tokens"  # A batch that has these asks where its answers end.
 _registered: set[str] = set()
 _moved_hooks: list[str] = []
 _is_computing: ContextVar[bool] = ContextVar("is_computing", default=False)
@@ -110,9 +118,7 @@ def _extend_trainer(trainer_base: ModuleType) -> None:
         _replace(trainer_base.PPOTrainer, method, wrap)
 
     def load_data(hooks: Any, trainer: Any, name: str | None, as_before: Any) -> None:
-        hooks.check_settings(trainer, name)
-        as_before()
-        hooks.use_retention_sampler(trainer)
+        hooks.start(trainer, name, as_before)
 
     def compute_advantage(
         hooks: Any, trainer: Any, _: Any, as_before: Any, batch: Any, metrics: Any
@@ -123,13 +129,49 @@ def _extend_trainer(trainer_base: ModuleType) -> None:
     hook("_compute_advantage", compute_advantage)
 
 
+def _extend_engine(module: ModuleType) -> None:
+    def wrap(original: Any) -> Any:
+        def outputs(
+            self: Any, output: Any, output_args: Any, micro_batch: Any, *a: Any, **k: Any
+        ) -> Any:
+            def call(output: Any, output_args: Any) -> Any:
+                return original(self, output, output_args, micro_batch, *a, **k)
+
+            if CLOSING_TOKENS not in micro_batch.keys():  # noqa: SIM118
+                return call(output, output_args)
+            engine = importlib.import_module("tailrl_kernels.integrations._verl.engine")
+            return engine.with_ends(call, output, output_args, micro_batch)
+
+        return outputs
+
+    _replace(module.FSDPEngineWithLMHead, "prepare_model_outputs", wrap)
+
+
+def _extend_legacy_trainer(ray_trainer: ModuleType) -> None:
+    def wrap(original: Any) -> Any:
+        def init_workers(self: Any) -> Any:
+            algorithm = self.config.algorithm
+            name, is_ours, is_needed = _claim(algorithm.adv_estimator, algorithm)
+            if is_needed:
+                _adapter(name, "_verl.batch").check_settings(
+                    self.config, name if is_ours else None, False
+                )
+            return original(self)
+
+        return init_workers
+
+    _replace(ray_trainer, "compute_advantage", _computing)
+    _replace(ray_trainer.RayPPOTrainer, "init_workers", wrap)
+
+
 _EXTENSIONS: dict[str, Callable[[ModuleType], None]] = {
     "verl.trainer.ppo.core_algos": _register_estimators,
-    "verl.trainer.ppo.ray_trainer": partial(_replace, name="compute_advantage", wrap=_computing),
+    "verl.trainer.ppo.ray_trainer": _extend_legacy_trainer,
     "verl.trainer.ppo.v1.utils": partial(
         _replace, name="compute_advantage_for_multi_trajectories", wrap=_computing
     ),
     "verl.trainer.ppo.v1.trainer_base": _extend_trainer,
+    "verl.workers.engine.fsdp.transformer_impl": _extend_engine,
 }
 
 

@@ -109,3 +109,29 @@ def test_settings_that_train_on_nothing():
         step(rows, "tailrl", "trainer.algorithm.zero_variance_filter=true")
     with pytest.raises(ValueError, match="use_kl_in_reward must be off"):
         step(rows, "tailrl", "trainer.algorithm.use_kl_in_reward=true")
+
+
+def test_the_gate_never_runs_without_rollout_boundaries(monkeypatch):
+    register(rlcpr={"length_threshold": 1, "range_threshold": 1})
+    arguments = torch.tensor([[0.0, 0.5, 0.0], [0.0, 0.0, 0.625]]), torch.ones(2, 3), ["a", "a"]
+    with pytest.raises(RuntimeError, match="rlcpr reads each rollout's own tokens"):
+        Registry.get("tailrl")(*arguments)
+
+    def compute_advantages_and_returns(self, batch):
+        return Registry.get("tailrl")(*arguments)
+
+    with pytest.raises(RuntimeError, match="rlcpr reads each rollout's own tokens"):
+        compute_advantages_and_returns(None, None)
+    monkeypatch.setattr(
+        RayPPOTrainer, "compute_advantages_and_returns", compute_advantages_and_returns
+    )
+    with pytest.raises(RuntimeError, match="rlcpr reads each rollout's own tokens"):
+        register("again", "tailrl", rlcpr=True)
+
+
+def test_registering_again_as_a_ray_worker_does():
+    register("ours", root)
+    Registry._functions["ours"] = cloudpickle.loads(cloudpickle.dumps(Registry.get("ours")))
+    register("ours", root)
+    with pytest.raises(ValueError, match="already registered with other settings"):
+        register("ours", root, rlcpr=True)

@@ -268,6 +268,13 @@ def test_bad_settings(tmp_path, config, options, message):
         Watched(tmp_path, config, **options)
 
 
+@pytest.mark.parametrize("name", ["_save_checkpoint", "_get_train_sampler"])
+def test_a_version_whose_overridden_methods_have_changed(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(trl.GRPOTrainer, name, lambda self, other: None)
+    with pytest.raises(RuntimeError, match=f"has no {name}"):
+        Watched(tmp_path)
+
+
 def test_a_version_whose_hooks_have_moved(tmp_path, monkeypatch):
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_and_score_completions", lambda self, inputs: {})
     with pytest.raises(RuntimeError, match="no longer derives 'advantages'"):

@@ -1,6 +1,9 @@
 """RLCPRTrainer, from a tiny model and a dataset."""
 
+import hashlib
+import json
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -73,6 +76,7 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
             for got, want in zip(call.args[0][:, 0].tolist(), wanted, strict=True)
             if want
         ]
+        assert pairs
         assert [got for got, _ in pairs] == pytest.approx([want for _, want in pairs], rel=1e-3)
     first = trainer.state.log_history[0]
     total = first["rewards/posterior/mean"] + 0.5 * first["rewards/bonus/mean"]
@@ -141,9 +145,120 @@ def test_entropies_are_cached_for_the_same_weights_and_prompts(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: setattr(t.model.config, "rms_norm_eps", 0.5),
+        lambda t: t.model.model.embed_tokens.weight.data[-1].add_(1),
+        lambda t: t._writer.end_tokens.add(5),
+        lambda t: t.chat_template_kwargs.update(tail="="),
+    ],
+    ids=["config", "one embedding", "end tokens", "template"],
+)
+def test_entropies_are_measured_again_after_any_change(tmp_path, change):
+    chats = SUMS.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
+    with mock.patch.object(lm, "direct_entropies", wraps=lm.direct_entropies) as measured:
+        for edit in (lambda _: None, lambda _: None, change):
+            trainer = trainer_for(tmp_path, train_dataset=chats)
+            trainer.processing_class.chat_template += "{{ tail }}"
+            edit(trainer)
+            trainer.get_train_dataloader()
+    assert measured.call_count == 2
+
+
+@pytest.mark.filterwarnings("error:.*was trained with", "error:.*has no entropies")
+def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws(tmp_path):
+    drawn, config = [], {"save_strategy": "steps", "save_steps": 2}
+
+    def note(prompts, **_):
+        drawn.append(prompts)
+        return [0.0] * len(prompts)
+
+    entropies = torch.arange(12.0)
+    trainer_for(tmp_path, config, note, entropies=entropies).train()
+    checkpoint, expected = tmp_path / "checkpoint-2", drawn[2:]
+    prompts = hashlib.sha256(json.dumps([list(SUMS["prompt"])]).encode()).hexdigest()
+    stored = {"version": 1, "entropies": entropies, "prompts": prompts}
+    torch.save(stored, checkpoint / "rlcpr_entropies.pt")
+    (checkpoint / "tailrl_kernels.json").write_text(
+        """{"version": 1, "estimator": "tailrl",
+        "estimator_options": {"scale_by_group_size": "True"},
+        "rlcpr": {}, "rlcpr_posterior": "posterior", "baseline": "False", "retention": "True",
+        "marker": "Marker(opening='[', closing=']', lead_in='=')"}"""
+    )
+    drawn.clear()
+    trainer_for(tmp_path, config, note).train(str(checkpoint))
+    assert drawn == expected
+
+
+def test_entropies_are_measured_on_the_device_and_in_the_runs_precision(tmp_path):
+    trainer, seen = trainer_for(tmp_path, {"bf16": True}), []
+    trainer.is_deepspeed_enabled = True
+    trainer.model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits.dtype))
+    with mock.patch.object(trainer.model, "to", side_effect=seen.append):
+        trainer.get_train_dataloader()
+    assert seen[0] == trainer.accelerator.device
+    assert set(seen[1:]) == {torch.bfloat16}
+
+
+def test_the_score_the_format_reward_and_trimming(tmp_path):
+    batches = []
+
+    def note(prompts, completion_ids, answer, completions, **_):
+        options = {"marker": tiny.MARKER, "score": "joint"}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rows = prompts, completion_ids, answer
+            scores = lm.answer_posteriors(trainer.model, tiny.tokenizer(), *rows, **options)
+        trimmed = int(str(caught[0].message).split()[3]) if caught else 0
+        formats = lm.format_reward(completions, marker=tiny.MARKER)
+        batches.append((scores.mean().item(), sum(formats) / 8, trimmed / 8))
+        return [0.0] * 8
+
+    lists = SUMS.map(lambda row: {"answer": [float(row["answer"]), 100.0]})
+    trainer = trainer_for(
+        tmp_path, {}, [lm.format_reward, note], score="joint", train_dataset=lists
+    )
+    trainer.model.config.max_position_embeddings = 16
+    trainer.model.lm_head.weight.data[tiny.ids("[]")] *= 2
+    trainer.train()
+    names = "rewards/posterior/mean", "rewards/format_reward/mean", "rlcpr/trimmed_share"
+    logged = [[step[name] for name in names] for step in trainer.state.log_history[:5]]
+    torch.testing.assert_close(torch.tensor(logged), torch.tensor(batches), rtol=1e-3, atol=0)
+    assert torch.tensor(logged).any(0).all()
+
+
+BLANKS = SUMS.map(lambda row, i: {"answer": {3: None, 9: " "}.get(i, row["answer"])}, True)
+
+
+def test_bad_references_are_named_or_dropped_before_anything_runs(tmp_path):
+    message = r"in 2 of 12 rows: 3 \(None\), 9 \(' '\)"
+    with pytest.raises(ValueError, match=f"train_dataset.*{message}.*drop_bad_answers=True"):
+        trainer_for(tmp_path, train_dataset=BLANKS)
+    with pytest.raises(ValueError, match=rf"eval_dataset\['b'\].*{message}"):
+        trainer_for(tmp_path, eval_dataset={"a": SUMS, "b": BLANKS})
+    with pytest.warns(UserWarning, match=f"{message}.*dropped"):
+        trainer = trainer_for(
+            tmp_path, train_dataset=BLANKS, drop_bad_answers=True, entropies=torch.arange(12)
+        )
+    kept = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11]
+    assert list(trainer.train_dataset) == list(SUMS.select(kept))
+    assert trainer._entropies.tolist() == kept
+    assert trainer.train().global_step == 5
+
+
+def test_a_stream_is_filtered_as_it_goes(tmp_path):
+    options = {"train_dataset": BLANKS.to_iterable_dataset(), "retention": False}
+    with pytest.warns(UserWarning, match="is a stream"):
+        trainer_for(tmp_path, **options)
+    assert trainer_for(tmp_path, drop_bad_answers=True, **options).train().global_step == 5
+
+
+@pytest.mark.parametrize(
     ("config", "options", "message"),
     [
         ({}, {"answer_column": "solution"}, "answer_column must be one of"),
+        ({}, {"score": "sum"}, "score must be one of"),
+        ({}, {"train_dataset": SUMS.add_column("image", ["a.png"] * 12)}, "scores text alone"),
         ({}, {"retention": {"rates": []}}, "retention has no option 'rates'"),
         ({}, {"entropies": torch.ones(3)}, "entropies must have 12 entries"),
         ({}, {"train_dataset": SUMS.to_iterable_dataset()}, "retention needs a train_dataset with"),

@@ -214,3 +214,9 @@ def test_a_release_without_the_hooks_names_the_supported_range(monkeypatch):
     monkeypatch.setattr(plugin, "_moved_hooks", ["PPOTrainer._compute_advantage"])
     with pytest.raises(RuntimeError, match=r"lacks PPOTrainer.* verl>=0\.9,<0\.10"):
         check(ragged_rows(FORMULAS["tailrl"]), "tailrl")
+
+
+def test_an_untested_release_warns_on_the_plug_ins_path(monkeypatch):
+    monkeypatch.setattr("tailrl_kernels.integrations._versions.installed", lambda _: "0.10.0")
+    with pytest.warns(UserWarning, match="does not support verl 0.10.0"):
+        check(ragged_rows(FORMULAS["tailrl"]), "tailrl")

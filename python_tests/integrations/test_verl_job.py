@@ -1,6 +1,5 @@
-"""Real steps of verl's default trainer under a local Ray, set up by settings alone."""
+"""Whole jobs of verl's default trainer under a local Ray, with two FSDP2 workers."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ from tailrl_kernels import lm
 
 from ..processes import ROOT
 from . import tiny
-from .verl_job import QUESTIONS, recorded
+from .verl_settings import ANSWERS, overrides
 
 # Ray asks cloud metadata services about the machine, so it gets a network with loopback alone.
 LOOPBACK_UP = (
@@ -32,56 +31,133 @@ ISOLATED = [
 ]
 
 
-def run_job(folder, *overrides):
+JOB = "python_tests.integrations.verl_job"
+GATE = {"length_quantile": 0.1, "range_quantile": 1.0}
+RLCPR = [
+    "algorithm.adv_estimator=grpo",
+    "+algorithm.rlcpr={length_quantile:0.1,range_quantile:1.0}",
+    "+algorithm.rlcpr_posterior=policy",
+    "+algorithm.rlcpr_sampler=true",
+    "+algorithm.rlcpr_drop_bad_answers=true",
+    "+algorithm.rlcpr_reward_weight=0.25",
+]
+
+
+def run_job(folder, name, *settings):
+    """The steps that it took, by number."""
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "-c", ""]).returncode:
         pytest.skip("Ray is run only in a network namespace, and this system allows none")
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\nmax_workers: 0\n")
+    (folder / name).mkdir()
     environment = os.environ | {
         "HOME": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "PYTHONPATH": str(ROOT),
         "HF_HUB_OFFLINE": "1",
+        "VERL_USE_EXTERNAL_MODULES": f"{JOB}.glue",
+        "TORCHDYNAMO_DISABLE": "1",
+        "STEPS": str(folder / name),
     }
-    command = [*ISOLATED, "-m", "python_tests.integrations.verl_job", str(folder), *overrides]
+    command = [*ISOLATED, "-m", JOB, *overrides(folder), *settings]
     done = subprocess.run(
-        command, cwd=ROOT, env=environment, text=True, capture_output=True, timeout=900
+        command, cwd=folder, env=environment, text=True, capture_output=True, timeout=900
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
-    return json.loads((folder / "steps.json").read_text())
+    return {int(path.stem): torch.load(path) for path in sorted((folder / name).iterdir())}
 
 
-def test_grpo_with_the_whole_of_rlcpr(tmp_path):
-    steps = run_job(
-        tmp_path,
-        "algorithm.adv_estimator=grpo",
-        "+algorithm.rlcpr={length_quantile:0.1,range_quantile:1.0}",
-        "+algorithm.rlcpr_posterior=policy",
-        "+algorithm.rlcpr_sampler=true",
-        "+algorithm.rlcpr_marker={opening:'[',closing:']',lead_in:'='}",
+def column(step, name):
+    """Of the real rows, group by group."""
+    rows = zip(step["keys"], step["is_padding"], step[name], strict=True)
+    return [value for _, is_padding, value in sorted(rows) if not is_padding]
+
+
+def questions(step):
+    return [tiny.text(prompt[:-1]) for prompt in column(step, "prompts")]
+
+
+def format_rewards(step):
+    texts = tiny.tokenizer().batch_decode(column(step, "responses"), skip_special_tokens=True)
+    return torch.tensor(lm.format_reward(texts, marker=tiny.MARKER)).view(4, 3)
+
+
+def check_advantages(step, expected):
+    got = torch.tensor([row[0] for row in column(step, "advantages")])
+    torch.testing.assert_close(got, expected.flatten(), atol=2e-3, rtol=0)
+
+
+def check_rlcpr(step, **options):
+    model = tiny.model()
+    model.load_state_dict(step["weights"])
+    prompts, responses = column(step, "prompts"), column(step, "responses")
+    answers = [ANSWERS[question] for question in questions(step)]
+    posteriors = lm.answer_posteriors(
+        model, tiny.tokenizer(), prompts, responses, answers, marker=tiny.MARKER, **options
+    ).view(4, 3)
+    rewards, metrics = posteriors + 0.25 * format_rewards(step), step["metrics"]
+    stored = torch.tensor([sum(row) for row in column(step, "token_level_rewards")])
+    torch.testing.assert_close(stored, rewards.flatten(), rtol=1e-4, atol=1e-7)
+    assert metrics["critic/rewards/mean"] == pytest.approx(rewards.mean().item(), rel=1e-4)
+    assert metrics["rlcpr/posterior"] == pytest.approx(posteriors.mean().item(), rel=1e-4)
+
+    lengths = torch.tensor([len(response) for response in responses]).view(4, 3)
+    shaped = tk.reference.rlcpr_rewards(posteriors, lengths, base_rewards=rewards, **GATE)
+    check_advantages(step, tk.reference.grpo_advantage(shaped.rewards))
+    assert metrics["rlcpr/gated_share"] == shaped.gated.float().mean()
+    assert metrics["rlcpr/length_threshold"] == pytest.approx(shaped.length_threshold.item())
+    assert step["left in the queue"] == 0
+
+
+def have_moved(steps):
+    first, last = (steps[number]["weights"]["lm_head.weight"] for number in (1, max(steps)))
+    return (first - last).abs().max() > 1e-3
+
+
+def test_tailrl(tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def score(solution_str, **_):\n    return len(set(solution_str)) / 16\n"
     )
-    model, questions = tiny.model(), list(QUESTIONS)
+    function = [f"reward.custom_reward_function.{x}" for x in ("path=reward.py", "name=score")]
+    steps = run_job(tmp_path, "steps", "algorithm.adv_estimator=tailrl", *function)
+    assert list(steps) == [1, 2, 3, 4]
+    for step in steps.values():
+        rewards = [len(set(ids) - {0, 1}) / 16 for ids in column(step, "responses")]
+        expected = tk.reference.tailrl_advantage(
+            torch.tensor(rewards).view(4, 3), scale_by_group_size=True
+        )
+        check_advantages(step, expected)
+        rms = expected.square().mean().sqrt().item()
+        assert step["metrics"]["tailrl/advantage_rms"] == pytest.approx(rms, rel=1e-4)
+    assert have_moved(steps)
+
+
+def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
+    steps = run_job(tmp_path, "steps", *RLCPR, "+algorithm.rlcpr_score=joint")
+    usable = [question for question, answer in ANSWERS.items() if answer != [" "]]
     entropies = lm.direct_entropies(
-        model, tiny.tokenizer(), [f"{q}:" for q in questions], marker=tiny.MARKER
+        tiny.model(), tiny.tokenizer(), [f"{q}:" for q in usable], marker=tiny.MARKER
     )
     sampler = tk.RetentionSampler(entropies, 12, advance_epochs=True)
-    drawn = [questions[i] for _ in range(2) for i in sampler]
-    for number, step in enumerate(steps):
-        rows = sorted(row for row in step["rows"] if not row[0].startswith("pad"))
-        assert len(rows) == 12 < len(step["rows"])
-        asked = ["".join(tiny.PIECES[i] for i in prompt[:-1]) for _, prompt, _ in rows[::3]]
-        assert sorted(asked) == sorted(drawn[4 * number : 4 * number + 4])
-        posteriors = torch.tensor(
-            [[tiny.posterior(model, f"{q}:", t, QUESTIONS[q]) for t in recorded(q)] for q in asked]
-        )
-        lengths = torch.tensor([[len(text) + 1 for text in recorded(q)] for q in asked])
-        shaped = tk.reference.rlcpr_rewards(
-            posteriors, lengths, length_quantile=0.1, range_quantile=1.0
-        )
-        expected = tk.reference.grpo_advantage(shaped.rewards).flatten().tolist()
-        assert [row[2] for row in rows] == pytest.approx(expected, abs=2e-3)
-        assert step["metrics"]["rlcpr/gated_share"] == shaped.gated.float().mean()
-        assert step["metrics"]["rlcpr/length_threshold"] == pytest.approx(
-            shaped.length_threshold.item()
-        )
-        assert step["left in the queue"] == 0
-    assert any(step["metrics"]["rlcpr/gated_share"] for step in steps)
+    drawn = [usable[i] for _ in range(2) for i in sampler]
+    assert list(steps) == [1, 2, 3, 4]
+    for number, step in steps.items():
+        assert any(step["is_padding"])
+        assert sorted(questions(step)[::3]) == sorted(drawn[4 * number - 4 : 4 * number])
+        check_rlcpr(step, score="joint")
+    assert have_moved(steps)
+    assert any(step["metrics"]["rlcpr/gated_share"] for step in steps.values())
+
+    # Into another folder, and with the default score.
+    resumed = run_job(
+        tmp_path,
+        "resumed",
+        *RLCPR,
+        "trainer.resume_mode=resume_path",
+        f"trainer.resume_from_path={tmp_path}/out/global_step_2",
+        f"trainer.default_local_dir={tmp_path}/elsewhere",
+    )
+    assert list(resumed) == [3, 4]
+    assert all(map(torch.equal, resumed[3]["weights"].values(), steps[3]["weights"].values()))
+    for number, step in resumed.items():
+        assert sorted(questions(step)) == sorted(questions(steps[number]))
+        check_rlcpr(step)

@@ -13,6 +13,7 @@ from .._api.sampler import RetentionSampler
 
 FILE = "rlcpr_entropies.pt"
 _VERSION = 1
+METHOD = 2  # Raise it when `direct_entropies` changes its results, so that they are measured again.
 _SAMPLER_OPTIONS = ("quantiles", "filter_rates")
 
 
@@ -22,8 +23,11 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def read(folder: str | Path, **keys: str) -> Tensor | None:
-    """The entropies in a folder, if they were saved under these keys."""
+def read(folder: str | Path, *, is_resuming: bool = False, **keys: str) -> Tensor | None:
+    """The entropies in a folder, if they were saved under these keys.
+
+    A resumed run must go on with the same draws, so it overlooks keys that an older file lacks.
+    """
     path = Path(folder, FILE)
     if not path.exists():
         return None
@@ -32,7 +36,8 @@ def read(folder: str | Path, **keys: str) -> Tensor | None:
         raise ValueError(
             f"{path} has version {saved.get('version')!r}; this release reads {_VERSION}"
         )
-    return saved["entropies"] if all(saved.get(k) == v for k, v in keys.items()) else None
+    known = keys | saved if is_resuming else saved
+    return saved["entropies"] if all(known.get(k) == v for k, v in keys.items()) else None
 
 
 def write(folder: str | Path, entropies: Tensor, **keys: str) -> None:

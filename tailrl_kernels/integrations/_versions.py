@@ -2,6 +2,9 @@
 
 import importlib.metadata
 import re
+from functools import cache
+
+from .._core.notices import warn_once
 
 # From the first, up to but not including the second.
 RANGES = {"trl": ("1.20", "2"), "verl": ("0.9", "0.10"), "skyrl": ("0.3", "0.5")}
@@ -11,6 +14,7 @@ def requirement(trainer: str) -> str:
     return "{}>={},<{}".format(trainer, *RANGES[trainer])
 
 
+@cache
 def installed(trainer: str) -> str | None:
     found = next(importlib.metadata.distributions(name=trainer), None)  # type: ignore[call-overload]
     return found and found.version
@@ -30,3 +34,9 @@ def unsupported(trainer: str, what: str) -> RuntimeError:
         f"tailrl_kernels does not support {trainer} {installed(trainer)}: {what}. "
         f"It supports {requirement(trainer)}"
     )
+
+
+def warn_if_untested(trainer: str) -> None:
+    version = installed(trainer)
+    if version is not None and not is_supported(trainer, version):
+        warn_once(str(unsupported(trainer, "its hooks may have moved, or changed their meaning")))

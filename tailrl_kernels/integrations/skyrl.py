@@ -1,5 +1,6 @@
 """The adapter for SkyRL. Call :func:`register` before SkyRL checks its configuration."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,11 @@ from ._versions import unsupported
 
 __all__ = ["register"]
 
+_METHOD = "compute_advantages_and_returns"
+_NO_BOUNDARIES = (
+    f"rlcpr reads each rollout's own tokens from the argument `data` of RayPPOTrainer.{_METHOD}, "
+    "and did not find it"
+)
 _NAMES = Names(
     estimator="estimator",
     rlcpr="rlcpr",
@@ -26,10 +32,8 @@ _NAMES = Names(
 )
 
 
-def _lengths(caller: dict[str, Any], response_mask: Tensor) -> Tensor:
+def _lengths(caller: dict[str, Any]) -> Tensor:
     """The model's own tokens. The hook's mask has the environment's too, or is all ones."""
-    if "data" not in caller:
-        return response_mask.sum(-1, dtype=torch.int64)
     data = caller["data"]
     tokens = (data["loss_mask"] != 0).sum(-1)
     if not caller["self"].cfg.generator.step_wise_trajectories:
@@ -62,11 +66,17 @@ def _estimate(
                 "zero_variance_filter and dynamic_sampling drop groups of equal rewards, and those "
                 "are the groups that rlcpr is for. Turn them off"
             )
-    caller = locals_of_caller("compute_advantages_and_returns")
-    if caller:
+    caller = locals_of_caller(_METHOD)
+    has_batch = "loss_mask" in caller["data"] if isinstance(caller.get("data"), Mapping) else False
+    if recipe.gate is not None and not has_batch:
+        raise unsupported("skyrl", _NO_BOUNDARIES)
+    if not caller:
+        warn_once(f"the estimator was not called by SkyRL's {_METHOD}, so nothing is logged")
+    else:
         recipe.check_group_size(caller["self"].cfg.generator.n_samples_per_prompt)
     rewards = token_level_rewards.sum(-1, dtype=result_dtype(token_level_rewards))
-    groups, lengths = list(index), _lengths(caller, response_mask).to(rewards.device)
+    lengths = _lengths(caller) if has_batch else response_mask.sum(-1, dtype=torch.int64)
+    groups, lengths = list(index), lengths.to(rewards.device)
     rollouts = Rollouts(rewards, groups, in_groups_with_tokens(groups, lengths), lengths)
     advantages, figures = recipe.advantages(rollouts)
     if caller:
@@ -83,20 +93,36 @@ def register(
 ) -> None:
     """Makes ``trainer.algorithm.advantage_estimator=<name>`` choose an estimator of this library.
 
+    Calling it again with the same arguments does nothing.
+
     Args:
         estimator: As for TailRLTrainer; by default, the one that `name` names.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
         rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate first.
     """
     settings: Any = {"estimator": estimator or name, "options": estimator_options, "rlcpr": rlcpr}
-    Recipe(_NAMES, **settings)
+    recipe = Recipe(_NAMES, **settings)
     try:
         from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry
+
+        if recipe.gate is not None:
+            from skyrl.train.trainer import RayPPOTrainer
+
+            method = getattr(RayPPOTrainer, _METHOD, None)
+            if method is None or "data" not in inspect.signature(method).parameters:
+                raise unsupported("skyrl", _NO_BOUNDARIES)
     except ModuleNotFoundError as error:
         if not (error.name or "").startswith("skyrl."):
             raise
         raise unsupported("skyrl", f"it has no {error.name}") from error
     if name in AdvantageEstimatorRegistry.list_available():
+        known = AdvantageEstimatorRegistry.get(name)
+        if isinstance(known, partial) and known.func.__module__ == __name__:
+            # A Ray worker imports the entry module again, and makes its functions anew.
+            before = Recipe(_NAMES, **known.args[0]).settings()
+            if before == recipe.settings():
+                return
+            raise ValueError(f"{name!r} is already registered with other settings: {before}")
         raise ValueError(
             f"SkyRL already has an estimator {name!r}. Choose another name: "
             f"register('my_{name}', {name!r})"

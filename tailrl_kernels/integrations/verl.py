@@ -5,15 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.notices import warn_once
-from . import _versions
 from ._verl.batch import VerlRecipe, advantages_of
 
-__all__ = ["compute_advantage"]
-
-_version = _versions.installed("verl")
-if _version is not None and not _versions.is_supported("verl", _version):
-    warn_once(str(_versions.unsupported("verl", "it may not load the plug-in, or lack its hooks")))
+__all__ = ["compute_advantage", "format_reward"]
 
 
 @torch.no_grad()
@@ -28,3 +22,13 @@ def compute_advantage(
     """verl's estimator hook, for the estimator `name`: advantages and returns, both ``[B, T]``."""
     advantages = advantages_of(VerlRecipe(name, config), token_level_rewards, response_mask, index)
     return advantages, advantages
+
+
+def format_reward(solution_str: str, marker: Any = None, **_: Any) -> float:
+    """``lm.format_reward`` for ``reward.custom_reward_function``: 1.0 for a marked answer, or 0.0.
+
+    verl's default trainer gives it ``algorithm.rlcpr_marker``.
+    """
+    from .. import lm
+
+    return lm.format_reward([solution_str], marker=lm.Marker.of(marker or {}))[0]

@@ -25,9 +25,13 @@ _WRAPPED = {
     "_generate": ["self", "prompts"],
     "_calculate_rewards": ["self", "inputs", "prompts", "completions", "completion_ids_list"],
     "_generate_and_score_completions": ["self", "inputs"],
+    "_get_output_dir": ["self", "trial"],
+    "_get_train_sampler": ["self", "dataset"],
+    "_save_checkpoint": ["self", "model", "trial"],
 }
 _SETTINGS = ("multi_objective_aggregation", "num_generations_eval")
 _STATE_FILE, _STATE_VERSION = "tailrl_kernels.json", 1
+_IMPLIED = {"score": "'mean'"}  # Settings that older files lack, as they were then.
 _NAMES = Names(
     estimator="estimator",
     rlcpr="rlcpr",
@@ -119,6 +123,7 @@ class TailRLTrainer(trl.GRPOTrainer):
             raise ValueError(
                 f"{path} has version {saved.get('version')!r}; this release reads {_STATE_VERSION}"
             )
+        saved = _IMPLIED | saved
         for name, value in self._settings().items():
             if saved.get(name) != value:
                 before = f"{checkpoint} was trained with {name}={saved.get(name)}"

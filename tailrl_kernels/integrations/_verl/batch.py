@@ -16,7 +16,7 @@ from ..._core.notices import warn_once
 from ..._core.types import result_dtype
 from .._recipe import Names, Recipe, Rollouts
 from .._rows import Rows, in_groups_with_tokens
-from .._versions import unsupported
+from .._versions import unsupported, warn_if_untested
 
 _NAMES = Names(
     estimator="algorithm.adv_estimator",
@@ -26,6 +26,7 @@ _NAMES = Names(
     length_limit="data.max_response_length",
     posterior_advice="Have the policy supply it with +algorithm.rlcpr_posterior=policy",
 )
+_OF_THE_POLICY = ("rlcpr_reward_weight", "rlcpr_score", "rlcpr_drop_bad_answers")
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Step:
 
     posteriors: Tensor | None = None  # Per row.
     figures: dict[str, float] = field(default_factory=dict)
+    rewards: Tensor | None = None  # Per row: the posteriors and what is added to them.
 
 
 current_step: ContextVar[Step | None] = ContextVar("step", default=None)
@@ -74,6 +76,7 @@ class VerlRecipe(Recipe):
     """With `name` None, for an estimator of verl's own."""
 
     def __init__(self, name: str | None, config: Any) -> None:
+        warn_if_untested("verl")
         options = setting(config, name if name and name in ESTIMATORS else "estimator_options")
         if name in ESTIMATORS and options is None:
             options = setting(config, "estimator_options")
@@ -83,8 +86,9 @@ class VerlRecipe(Recipe):
             uses_policy_posteriors(config),
             setting(config, "rlcpr_reward_weight"),
         )
-        if weight is not None and not self.by_policy:
-            raise ValueError("algorithm.rlcpr_reward_weight needs algorithm.rlcpr_posterior=policy")
+        for key in _OF_THE_POLICY:
+            if setting(config, key) is not None and not self.by_policy:
+                raise ValueError(f"algorithm.{key} needs algorithm.rlcpr_posterior=policy")
         self.reward_weight = check.number("algorithm.rlcpr_reward_weight", weight or 0)
         if self.gate is not None or self.by_policy:
             _check_rlcpr(config)
@@ -93,6 +97,27 @@ class VerlRecipe(Recipe):
                     "algorithm.filter_groups drops groups of equal rewards before any estimator, "
                     "and those are the groups that algorithm.rlcpr is for. Turn it off"
                 )
+
+
+def refuse_gdpo(name: str) -> None:
+    if name == "gdpo":
+        raise ValueError("adv_estimator=gdpo reads rewards of its own, so RLCPR cannot shape them")
+
+
+def check_settings(config: Any, name: str | None, is_default_trainer: bool) -> None:
+    """Before any worker starts. `name` is None for an estimator of verl's own."""
+    algorithm = config.algorithm
+    recipe = VerlRecipe(name, algorithm)
+    recipe.check_group_size(config.actor_rollout_ref.rollout.n)
+    if recipe.gate is not None or recipe.by_policy:
+        refuse_gdpo(algorithm.adv_estimator)
+    has_sampler = setting(algorithm, "rlcpr_sampler") not in (None, False)
+    for key, is_set in (
+        ("rlcpr_posterior=policy", recipe.by_policy),
+        ("rlcpr_sampler", has_sampler),
+    ):
+        if is_set and not is_default_trainer:
+            raise unsupported("verl", f"algorithm.{key} needs trainer.use_v1=True")
 
 
 def rows_of(keys: Sequence[str]) -> Rows:
@@ -117,7 +142,7 @@ def _rollouts(
         if step is None or step.posteriors is None:
             raise unsupported("verl", "algorithm.rlcpr_posterior=policy needs trainer.use_v1=True")
         posteriors = step.posteriors.to(rewards)
-        rewards = posteriors + recipe.reward_weight * rewards
+        rewards = step.rewards = posteriors + recipe.reward_weight * rewards
     # The mask is read an extra time only where padding is likely or would do harm.
     if rows is not None or recipe.gate is not None or recipe.fewest > 1:
         lengths = mask.sum(-1, dtype=torch.int64)
@@ -166,8 +191,7 @@ def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callabl
         data.batch["advantages"] = data.batch["returns"] = advantages
         return data
 
-    if name == "gdpo":
-        raise ValueError("adv_estimator=gdpo reads rewards of its own, so RLCPR cannot shape them")
+    refuse_gdpo(name)
     rewards, figures = recipe.shape(_rollouts(recipe, scores, mask, index, rows))
     _log(figures)
     last_token = mask.shape[1] - 1 - mask.flip(-1).long().argmax(-1, keepdim=True)

@@ -1,0 +1,192 @@
+"""What happens before verl's workers start, and to the rows that they are sent. No Ray runs."""
+
+import hashlib
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+import pandas as pd
+import peft
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo.v1 import get_trainer_cls
+from verl.utils.config import omega_conf_to_dataclass
+
+import tailrl_kernels as tk
+from tailrl_kernels import lm
+from tailrl_kernels._lm.tokens import Scored, Writer
+from tailrl_kernels.integrations._verl import actor, sampler
+
+from . import tiny
+from .verl_settings import ANSWERS, overrides
+
+POLICY = [
+    "+algorithm.rlcpr_posterior=policy",
+    "+algorithm.rlcpr_drop_bad_answers=true",
+    "+algorithm.rlcpr_reward_weight=1",
+]
+SAMPLER = "+algorithm.rlcpr_sampler=true"
+PROMPTS = [tiny.ids(f"{question}:") for question in ANSWERS]
+
+
+def settings(folder, *extra):
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose(
+            "ppo_trainer", [*overrides(folder), "algorithm.adv_estimator=tailrl", *extra]
+        )
+    OmegaConf.resolve(config)
+    return config
+
+
+def started(folder, *extra, processor=None):
+    trainer = get_trainer_cls("sync")(config=settings(folder, *extra))
+    trainer._init_tokenizer()
+    trainer.processor = processor
+    trainer._init_dataloader()
+    return trainer
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The entropy task, run in this process."""
+    spy = mock.Mock(
+        side_effect=lambda config, *a: sampler._entropies_on_a_worker(
+            config.actor_rollout_ref.model, *a
+        )
+    )
+    monkeypatch.setattr(sampler, "_measure", spy)
+    return spy
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (["algorithm.adv_estimator=gdpo"], "gdpo reads rewards of its own"),
+        (["+algorithm.rlcpr_score=sum"], "rlcpr_score must be one of"),
+        (
+            ["+algorithm.rlcpr_score=joint", "actor_rollout_ref.model.use_fused_kernels=true"],
+            "logits",
+        ),
+        (["+algorithm.rlcpr_score=closed", "actor_rollout_ref.actor.strategy=megatron"], "logits"),
+        (["+actor_rollout_ref.actor.megatron.router_replay.mode=R3"], "router_replay"),
+        (["algorithm.rlcpr_drop_bad_answers=false"], r"in 1 of 14 rows: 13 \(\[' '\]\).*drop them"),
+        (["algorithm.rlcpr_posterior=reward"], "needs algorithm.rlcpr_posterior=policy"),
+    ],
+)
+def test_refusals_come_before_the_entropies(tmp_path, measured, extra, message):
+    with pytest.raises(ValueError, match=message):
+        started(tmp_path, *POLICY, SAMPLER, *extra)
+    measured.assert_not_called()
+
+
+def test_the_legacy_trainer_refuses_before_its_workers_start(tmp_path):
+    with pytest.raises(RuntimeError, match=r"needs trainer\.use_v1=True"):
+        RayPPOTrainer.init_workers(SimpleNamespace(config=settings(tmp_path, *POLICY)))
+
+
+def test_rows_that_cannot_be_scored_are_dropped_before_steps_are_counted(tmp_path):
+    limit = "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=8"
+    with pytest.warns(UserWarning, match=r"in 7 of 14 rows: 7 \(too long"):
+        trainer = started(tmp_path, *POLICY, limit)
+    assert (len(trainer.train_dataset), trainer.steps_per_epoch) == (7, 1)
+
+
+def test_the_format_reward_gets_the_marker_or_says_that_it_is_unused(tmp_path):
+    from verl.trainer.ppo.reward import get_custom_reward_fn
+
+    with pytest.warns(UserWarning, match="format_reward has no effect"):
+        trainer = started(tmp_path, *POLICY[:2])
+    reward = get_custom_reward_fn(trainer.config)
+    assert [reward(solution_str=text, ground_truth="1") for text in ("a[7]", "a 7")] == [1, 0]
+
+
+def test_a_processor_is_refused_only_for_images(tmp_path):
+    processor = SimpleNamespace(tokenizer=tiny.tokenizer())
+    assert len(started(tmp_path, *POLICY, processor=processor).train_dataset) == 13
+    rows = pd.read_parquet(tmp_path / "sums.parquet")
+    rows.assign(images=[[], ["a.png"]] * 7).to_parquet(tmp_path / "sums.parquet")
+    with pytest.raises(ValueError, match="text alone, but row 1"):
+        started(tmp_path, *POLICY, processor=processor)
+
+
+def scorer(folder, *extra, processor=None):
+    config = settings(folder, *POLICY, *extra)
+    model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
+    model_config.processor = processor
+    return actor.Scorer(config, model_config, Writer(tiny.tokenizer(), tiny.MARKER))
+
+
+def test_the_rows_that_the_actor_gets(tmp_path):
+    own = scorer(tmp_path, processor=SimpleNamespace(get_rope_index=None))
+    texts = [Scored((2, 3, i), 1) for i in range(6)]
+    assert own._row(texts[0])["position_ids"].tolist() == [[0, 1, 2]] * 4
+    with mock.patch.object(
+        own, "_through_actor", side_effect=lambda _, __, rows, ___: rows
+    ) as sent:
+        assert (
+            own._measure(None, SimpleNamespace(keys="abcd", partition_id=""), texts, None) == texts
+        )
+    lengths = [[len(row.ids) for row in call.args[2]] for call in sent.call_args_list]
+    assert lengths == [[3, 3, 3, 3], [3, 3, 128, 128]]
+
+
+@pytest.mark.parametrize(
+    ("extra", "limit"),
+    [
+        ([], 40),
+        (["actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"], 80),
+        (["actor_rollout_ref.rollout.log_prob_use_dynamic_bsz=false"], 2048),
+    ],
+)
+def test_the_token_limit_is_the_micro_batchs_or_the_models(tmp_path, extra, limit):
+    tokens = "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=40"
+    assert scorer(tmp_path, tokens, *extra).limit == limit
+
+
+def test_entropies_follow_the_adapter_the_overrides_and_the_weights(tmp_path, measured):
+    def check(model, count, *extra):
+        started(tmp_path, SAMPLER, *extra)
+        stored = torch.load(tmp_path / "out/rlcpr_entropies.pt")["entropies"]
+        expected = lm.direct_entropies(model, tiny.tokenizer(), PROMPTS, marker=tiny.MARKER)
+        torch.testing.assert_close(stored, expected)
+        assert measured.call_count == count
+
+    check(tiny.model(), 1)
+    check(tiny.model(), 1)
+    tiny.model(1).save_pretrained(tmp_path / "model")
+    check(tiny.model(1), 2)
+    lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny.model(1), lora)
+    adapted.save_pretrained(tmp_path / "lora")
+    check(adapted, 3, f"actor_rollout_ref.model.lora_adapter_path={tmp_path}/lora")
+    other = type(tiny.model()).from_pretrained(tmp_path / "model", rms_norm_eps=0.5)
+    check(other, 4, "+actor_rollout_ref.model.override_config.rms_norm_eps=0.5")
+
+
+def test_a_run_of_0_2_0_resumes_with_its_entropies_and_a_new_run_does_not(tmp_path, measured):
+    def digest(*parts):
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    (tmp_path / "out/global_step_2").mkdir(parents=True)
+    (tmp_path / "out/latest_checkpointed_iteration.txt").write_text("2")
+    keys = {"prompts": digest(PROMPTS), "model": digest(f"{tmp_path}/model", tiny.MARKER)}
+    entropies = torch.arange(14.0)
+    torch.save({"version": 1, "entropies": entropies, **keys}, tmp_path / "out/rlcpr_entropies.pt")
+    draws = started(tmp_path, SAMPLER).train_dataloader.sampler
+    assert list(draws) == list(tk.RetentionSampler(entropies, 12))
+    measured.assert_not_called()
+    started(tmp_path, SAMPLER, "trainer.resume_mode=disable")
+    measured.assert_called_once()
+
+
+def test_the_trainer_waits_until_ray_shows_the_gpus_as_free(tmp_path):
+    config = settings(tmp_path, "actor_rollout_ref.rollout.tensor_model_parallel_size=2")
+    with mock.patch.object(sampler, "ray") as ray:
+        ray.cluster_resources.return_value = {"GPU": 2}
+        ray.available_resources.side_effect = [{"GPU": 2}, {}, {"GPU": 1}, {"GPU": 2}]
+        ray.get.return_value = [torch.ones(14)]
+        sampler._measure(config, PROMPTS, tiny.MARKER)
+    assert ray.available_resources.call_count == 4

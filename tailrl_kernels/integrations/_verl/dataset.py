@@ -1,0 +1,48 @@
+"""Checks verl's training set for RLCPR, before any model is loaded."""
+
+from typing import Any
+
+from torch.utils.data import Subset
+
+from ..._core import arguments as check
+from ..._lm import references
+from ..._lm.tokens import TooLongError, Writer, has_media
+from .batch import setting
+
+_COLUMN = "reward_model.ground_truth"
+_ROOM_FOR_THE_MARKER = 64  # Tokens.
+
+
+def refuse_media(dataset: Any, data_config: Any) -> None:
+    keys = [data_config.get(f"{kind}_key", f"{kind}s") for kind in ("image", "video", "audio")]
+    for i, row in enumerate(getattr(dataset, "dataframe", dataset)):
+        if any(row.get(key) for key in keys) or has_media(row.get(data_config.prompt_key) or ""):
+            raise ValueError(f"RLCPR scores text alone, but row {i} of data.train_files has more")
+
+
+def with_usable_answers(dataset: Any, config: Any, writer: Writer, limit: int | None) -> Any:
+    """Rows are numbered as verl loaded them, after its own filters."""
+    template = setting(config.data, "apply_chat_template_kwargs")
+
+    def fits(row: int, answer: str) -> bool:
+        bound = config.data.max_prompt_length + _ROOM_FOR_THE_MARKER + len(answer.encode())
+        if limit is None or bound <= limit:
+            return True
+        try:
+            prompt = writer.prompt(dataset[row]["raw_prompt"], template)
+            writer.with_reference(prompt, "", answer, limit)
+        except TooLongError:
+            return False
+        return True
+
+    name = "algorithm.rlcpr_drop_bad_answers"
+    drop = check.flag(name, setting(config.algorithm, "rlcpr_drop_bad_answers") or False)
+    rows = getattr(dataset, "dataframe", dataset)
+    answers = ((row.get("reward_model") or {}).get("ground_truth") for row in rows)
+    kept = references.usable_rows(answers, _COLUMN, drop, f"+{name}=true", fits)
+    if kept is None:
+        return dataset
+    if rows is dataset:
+        return Subset(dataset, kept)
+    dataset.dataframe = rows.select(kept)
+    return dataset
