@@ -76,13 +76,13 @@ def list_groups(batch: Batch, smallest: tl.int64) -> None:
     size = (end - start).to(tl.int32)
 
     # A bit for each group's class. Then come one for groups that are left out, and one for bad.
-    bit = tl.where(size < smallest.to(tl.int32), 2 << LARGE, 1)
+    bit = tl.where(size < smallest.to(tl.int32), 2 * 2**LARGE, 1)
     for index in tl.static_range(LARGE):
         bit = tl.where(size > BOUNDS[index], 2 << index, bit)
     is_bad = (end < start) | ((end - start).to(tl.uint64) > tl.minimum(batch.width, rollouts))
-    bit = tl.where(live, tl.where(is_bad, 4 << LARGE, bit), 0)
+    bit = tl.where(live, tl.where(is_bad, 4 * 2**LARGE, bit), 0)
     present = tl.reduce(bit, 0, _either)
-    if bad | (present >= 4 << LARGE):
+    if bad | (present >= 4 * 2**LARGE):
         tl.store(batch.status, 1)
         tl.store(ledger + BAD_LAYOUT, 1)
     else:
@@ -92,7 +92,8 @@ def list_groups(batch: Batch, smallest: tl.int64) -> None:
                     count = tl.minimum(groups - first, GROUPS_PER_PROGRAM)
                     before = tl.atomic_add(ledger + LISTED + index, count, sem="relaxed")
                     listed, room = class_list(batch, index)
-                    tl.store(listed + before + lane, group, live & (before + count <= room))
+                    fits = tl.where(before + count <= room, live, False)
+                    tl.store(listed + before + lane, group, fits)
                 else:
                     _append(batch, group, size, bit == 1 << index, index)
 

@@ -85,7 +85,7 @@ def _visit(
     low, high = combine(batch, rows, 2, low, "min"), combine(batch, rows, 3, high, "max")
     bad_base = combine(batch, rows, 4, bad_base, "max") != 0
 
-    bad, live = (low_p < 0) | (high_p > 1) | (low < 0), live & finishes(batch, rows)
+    bad, live = (low_p < 0) | (high_p > 1) | (low < 0), finishes(batch, rows, live)
     raise_flag(batch.status, bad | bad_base)
     if survey.owners is None:
         raise_flag(batch.ledger + BAD_GATE, bad)

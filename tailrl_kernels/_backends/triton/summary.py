@@ -39,7 +39,7 @@ def _visit(
     for row in tl.static_range(3):
         total = combine(batch, rows, row, norms[row], "sum")
         at = row * batch.groups.to(tl.int64) + group
-        tl.store(job.norms + at, total, live & finishes(batch, rows))
+        tl.store(job.norms + at, total, finishes(batch, rows, live))
 
 
 @kernel

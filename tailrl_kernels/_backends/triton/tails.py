@@ -75,7 +75,7 @@ def _visit(
             first += WIDTH
         share = combine(batch, rows, 2 + column, above, "sum").to(tl.float64) / divisor
         at = group.to(tl.int64) * job.columns + column
-        tl.store(job.shares + at, share, live & finishes(batch, rows))
+        tl.store(job.shares + at, share, finishes(batch, rows, live))
         column += 1
 
 

@@ -38,9 +38,11 @@ def survey_length(batch: Batch, rows: Span) -> tl.tensor:
 
 
 @triton.jit
-def finishes(batch: Batch, rows: Span) -> tl.tensor:
-    """Whether this visit writes a result per group."""
-    return (batch.is_last != 0) & (rows.piece == 0) if batch.UNIT == PIECES else True
+def finishes(batch: Batch, rows: Span, live: tl.tensor) -> tl.tensor:
+    """The live groups whose result this visit writes."""
+    if batch.UNIT == PIECES:  # Not by &, since the interpreter mistypes a scalar comparison.
+        live = tl.where((batch.is_last != 0) & (rows.piece == 0), live, False)
+    return live
 
 
 @triton.jit
@@ -53,7 +55,7 @@ def find_slots(
         at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
     else:  # Spare lanes repeat the last slot, so no load needs a predicate. Short of those, ptxas
         # would wait for each load before it issues the next.
-        inside, last = first + slot < size, tl.minimum(first + slot, size - 1)
+        inside, last = slot + first < size, tl.minimum(slot + first, size - 1)
         at = find_positions(batch, start, last, _all(last), DEPTH)
         kept = inside
         if batch.mask is not None:
