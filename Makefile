@@ -21,7 +21,8 @@ BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
 .PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
 	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job \
-	test-every-kernel test-new-transformers test-torch-range manylinux-wheel rehearse-experiments
+	test-every-kernel test-new-transformers test-torch-range manylinux-wheel rehearse-experiments \
+	test-recipes
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
@@ -62,6 +63,15 @@ test-new-transformers: .venv/installed
 	$(BIN)/uv pip install -q --python $(BIN)/python --target build/transformers transformers
 	PYTHONPATH=$(CURDIR)/build/transformers $(PYTEST) $(ALL_CORES) -k 'not real and not near_miss' \
 		python_tests/integrations/test_lm*.py python_tests/integrations/test_trl_rlcpr.py
+
+# These trainers' requirements clash, so each gets its own, beside the torch that is installed.
+test-recipes: .venv/installed
+	for trainer in tinker-cookbook openpipe-art ms-swift; do \
+		rm -rf build/recipe && printf '%s\ntransformers' $$trainer | $(BIN)/uv pip compile -q --python $(BIN)/python - \
+		| grep -Ev '^(torch==|triton|nvidia|cuda)' \
+		| $(BIN)/uv pip install -q --python $(BIN)/python --no-deps --target build/recipe -r - && \
+		PYTHONPATH=build/recipe $(BIN)/python -m python_tests.integrations.recipes $$trainer || exit 1; \
+	done
 
 test-every-kernel: .venv/installed $(OLD_TRITON)
 	$(SIMULATE) -m compiled

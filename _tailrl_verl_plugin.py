@@ -60,10 +60,10 @@ def _register_estimators(core_algos: ModuleType) -> None:
 
 
 def _claim(estimator: Any, algorithm: Any) -> tuple[str, bool, bool]:
-    """The estimator's name, whether it is ours or an import path, and whether we are needed."""
+    """The estimator's name, whether it is ours, an objective or a path, and if we are needed."""
     name = str(getattr(estimator, "value", estimator))
     known = sys.modules["verl.trainer.ppo.core_algos"].ADV_ESTIMATOR_REGISTRY
-    is_ours = name in _registered or (name not in known and ("." in name or ":" in name))
+    is_ours = name in _registered or (name not in known and any(c in name for c in ".:("))
     settings = [algorithm.get(key, None) for key in _RLCPR_SETTINGS if algorithm is not None]
     return name, is_ours, is_ours or any(x is not None and x is not False for x in settings)
 

@@ -108,11 +108,13 @@ def ids(size: int, device: str) -> Iterator[Case]:
 
 def extras(size: int, device: str) -> Iterator[Case]:
     """Against `tailrl_advantage` on the same batch."""
+    objective = tk.objectives.best_of(1) + 0.5 * tk.objectives.top_mean(2, 8)
     for width in (16, 1024):
         rewards = _rewards(size, width, device)
         calls: dict[str, Any] = {
             "tailrl_advantage": partial(tk.tailrl_advantage, rewards),
             "rank_advantage": partial(tk.rank_advantage, rewards, lambda above, n: 1 / above),
+            "objective": partial(tk.rank_advantage, rewards, objective),
             "diagnostics": partial(tk.diagnostics, tk.tailrl_advantage(rewards)),
         }
         yield Case(f"N = {width}", calls, ("diagnostics",), extra_rounds=True)

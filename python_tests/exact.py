@@ -6,7 +6,7 @@ They import nothing from the package, so they check its reference as well as its
 import decimal
 from decimal import Decimal
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, combinations
 from math import ceil, comb, floor
 
 decimal.getcontext().prec = 120
@@ -94,3 +94,29 @@ def entropy_bins(entropies, quantiles):
     shares = [Fraction(str(q)) for q in quantiles]
     bins = {h: sum(q <= Fraction(i, len(entropies)) for q in shares) for h, i in below.items()}
     return [bins[h] for h in entropies]
+
+
+def left_out(r, k, statistic):
+    """U(all) - U(all but i), where U is the mean of a statistic over the subsets of k."""
+
+    def average(values):
+        subsets = list(combinations(values, k))
+        return sum(map(statistic, subsets)) / len(subsets)
+
+    return [average(r) - average(r[:i] + r[i + 1 :]) for i in range(len(r))]
+
+
+def combine_rewards(table, groups, weights):
+    """Rows are rollouts, with None for a missing value. Groups list their rows."""
+    result = [Decimal(0)] * len(table)
+    for function, weight in enumerate(weights):
+        column = [row[function] for row in table]
+        filled, squares = {}, []
+        for group in groups:
+            known = [Decimal(column[i]) for i in group if column[i] is not None]
+            mean = sum(known) / len(known) if known else Decimal(0)
+            squares += [(x - mean) ** 2 for x in known]
+            filled |= {i: mean if column[i] is None else Decimal(column[i]) for i in group}
+        for i, value in filled.items() if any(squares) else ():
+            result[i] += Decimal(weight) * value / (sum(squares) / len(squares)).sqrt()
+    return result

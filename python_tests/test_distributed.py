@@ -1,6 +1,7 @@
 """Three real gloo ranks. Each runs `main`, and the first wrong result or hang fails the test."""
 
 import math
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from itertools import pairwise
@@ -86,6 +87,60 @@ def check_groups_that_stay_on_their_ranks(own):
     assert_same_bits(flat.rewards, part.rewards.flatten())
 
 
+def check_scales_and_objectives(own):
+    rewards, present = torch.rand(24, 4, 3), torch.rand(24, 4, 3) < 0.8
+    part = distributed.combine_rewards(rewards[own], [1, 2, -1], mask=present[own])
+    assert_same_bits(part, tk.combine_rewards(rewards, [1, 2, -1], mask=present)[own])
+    part = distributed.normalize_advantages(rewards[own], mask=present[own])
+    assert_same_bits(part, tk.normalize_advantages(rewards, mask=present)[own])
+    flat, count = rewards[own].flatten(0, 1), len(rewards[own])
+    part = distributed.combine_rewards(flat, offsets=torch.arange(count + 1) * 4)
+    whole = tk.combine_rewards(rewards.flatten(0, 1), offsets=torch.arange(25) * 4)
+    assert_same_bits(part, whole.view(24, 4)[own].flatten())
+
+    ids, objective = torch.arange(48).view(24, 2) % 6, tk.objectives.top_mean(2, 3)
+    part = distributed.combine_rewards(rewards[own, 0], group_ids=ids[own, 0])
+    assert_same_bits(part, tk.combine_rewards(rewards[:, 0], group_ids=ids[:, 0])[own])
+    whole = tk.rank_advantage(rewards[:, 0, 0], objective, group_ids=ids[:, 0])
+    for estimator in (objective, "top_mean(2, 3)"):  # Columns: one row alone keeps their stride.
+        part = distributed.advantage(rewards[own, 0, 0], estimator, group_ids=ids[own, 0])
+        assert_same_bits(part, whole[own])
+
+
+def check_faults_of_one_rank(is_culprit):
+    rewards, bounds = torch.ones(2, 3), torch.tensor([0, 3, 6])
+    rewards[0, 2] = math.nan if is_culprit else 1
+    with pytest.raises(ValueError, match=r"rewards has a bad value at position \(2, 2\)"):
+        distributed.tailrl_advantage(rewards)
+    with pytest.raises(ValueError, match="posteriors has a bad value at position 8: nan"):
+        distributed.rlcpr_rewards(rewards.flatten(), torch.ones(6), offsets=bounds)
+
+    rewards, uneven = torch.rand(6), torch.tensor([0, 5, 6]) if is_culprit else bounds
+    with pytest.raises(ValueError, match="k is 2, but group 3 "):
+        distributed.pkpo_advantage(rewards, 2, offsets=uneven)
+    with pytest.raises(ValueError, match="max_group_size is 4, but group 2 has 5"):
+        distributed.tailrl_advantage(rewards, offsets=uneven, max_group_size=4)
+    for offsets in (uneven, bounds + is_culprit):
+        spoilt = {"offsets": offsets, "max_group_size": 4, "validate": False}
+        assert distributed.tailrl_advantage(rewards, **spoilt).isnan().all()
+        assert distributed.combine_rewards(rewards[:, None], **spoilt).isnan().all()
+        for given in ({}, {"length_threshold": 0, "range_threshold": 1}):
+            whole = tk.rlcpr_rewards(rewards, rewards, **spoilt | {"offsets": bounds + 1}, **given)
+            assert_same_bits(distributed.rlcpr_rewards(rewards, rewards, **spoilt, **given), whole)
+
+    for step, call in (
+        ("shards._as_bytes", lambda: distributed.tailrl_advantage(rewards)),
+        ("quantiles._counted", lambda: distributed.rlcpr_rewards(rewards[None], rewards[None])),
+        ("quantiles._ranges", lambda: distributed.rlcpr_rewards(rewards[None], rewards[None])),
+    ):
+        failing = mock.patch(f"tailrl_kernels._ranks.{step}", side_effect=MemoryError)
+        with (
+            failing if is_culprit else nullcontext(),
+            pytest.raises(ValueError, match="rank 1: Mem"),
+        ):
+            call()
+
+
 def check_errors(is_culprit):
     good = torch.ones(2)
     for error, message, rewards, options in [
@@ -101,7 +156,7 @@ def check_errors(is_culprit):
         ),
         (
             ValueError,
-            "on rank 1: rewards has a bad value at position .0, 1.",
+            "on rank 1: rewards has a bad value at position .2, 1.",
             torch.tensor([[1, math.nan]]),
             {},
         ),
@@ -121,9 +176,12 @@ def main():
     for bounds in ([0, 8, 16, 24], [0, 1, 1, 24], [0, 0, 0, 24]):
         own = slice(*list(pairwise(bounds))[rank])
         check_shards(own)
+        check_scales_and_objectives(own)
         with mock.patch.object(Shards, "join", side_effect=AssertionError("rollouts were sent")):
             check_groups_that_stay_on_their_ranks(own)
     check_errors(rank == 1)
+    check_faults_of_one_rank(rank == 1)
+    assert distributed.normalize_advantages(torch.empty(0)).shape == (0,)
     assert distributed.tailrl_advantage(torch.empty(0)).shape == (0,)
 
     pair = dist.new_group([1, 2])

@@ -40,6 +40,7 @@ def test_snippets(page):
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.iter_modules(_api.__path__, f"{_api.__name__}.")]
+    names += [f"tailrl_kernels.{name}" for name in ("objectives", "integrations.lists", "lm")]
     results = [
         doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch})
         for name in names

@@ -24,6 +24,11 @@ def example(name, device, groups=3, size=5):
     return {
         "rank_advantage": [values.clone().requires_grad_(), torch.rand(size, device=device)],
         "diagnostics": [values],
+        "combine_rewards": [
+            torch.stack([values, values**2], -1).requires_grad_(),
+            values[0, :2] + 1,
+        ],
+        "normalize_advantages": [values.clone().requires_grad_()],
         "best_of_k": [values, [1, 3]],
         "tail_probability": [values, values[0].clone()],
         "tail_likelihood": [values.log_softmax(-1).requires_grad_(), values],

@@ -157,6 +157,30 @@ def test_the_table_is_linear_in_a_ragged_batch():
     assert asked == [50_207]
 
 
+@pytest.mark.parametrize("may_wait", [True, False], ids=["cpu", "as on a gpu"])
+def test_the_table_is_linear_whatever_the_offsets(monkeypatch, may_wait):
+    monkeypatch.setattr(tables, "may_wait", lambda _: may_wait)
+    rewards, offsets, asked = torch.rand(64_000), torch.randperm(64_001), []
+    result = tk.rank_advantage(
+        rewards, lambda s, n: asked.append(len(s)) or s, offsets=offsets, validate=False
+    )
+    assert result.isnan().all()
+    assert asked[0] <= 64_000
+    with pytest.raises(ValueError, match="offsets must"):
+        tk.rank_advantage(rewards, tk.objectives.best_of(2), offsets=offsets)
+
+
+@pytest.mark.parametrize("may_wait", [True, False], ids=["cpu", "as on a gpu"])
+@pytest.mark.parametrize("layout", [{}, {"offsets": torch.tensor([0, 200])}], ids=["dense", "flat"])
+def test_vmap_over_masks_that_keep_different_numbers(monkeypatch, may_wait, layout):
+    monkeypatch.setattr(tables, "may_wait", lambda _: may_wait)
+    rewards, masks = torch.rand(3, 200), torch.arange(200) < torch.tensor([[200], [150], [199]])
+    got = torch.vmap(lambda r, m: tk.rank_advantage(r, between, mask=m, validate=False, **layout))(
+        rewards, masks
+    )
+    torch.testing.assert_close(got, tk.reference.rank_advantage(rewards, between, mask=masks))
+
+
 @pytest.mark.parametrize("sizes", [[], [0], [5, 1, 5, 0, 2, -3, 99]], ids=str)
 def test_the_table_that_a_gpu_builds_without_waiting(sizes):
     """The same PyTorch ops, on the CPU."""

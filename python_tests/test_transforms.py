@@ -50,13 +50,18 @@ FUNCTIONS = {
     "rloo": (lambda m, r: m.rloo_advantage(r), lambda r: r - (r.sum() - r) / 3),
     "grpo": (lambda m, r: m.grpo_advantage(r), lambda r: (r - r.mean()) / (r.std() + 1e-6)),
     "maxrl": (lambda m, r: m.maxrl_advantage(r), lambda r: r / r.mean() - 1),
+    "combine": (
+        lambda m, r: m.combine_rewards(torch.stack([r, r * r], -1), [1, 2]),
+        lambda r: r / r.std(correction=0) + 2 * r * r / (r * r).std(correction=0),
+    ),
+    "normalize": (lambda m, r: m.normalize_advantages(r), lambda r: r / r.square().mean().sqrt()),
     "tokens": (
         lambda m, r: m.broadcast_to_tokens(r.exp(), TOKENS).flatten(),
         lambda r: (r.exp()[:, None] * TOKENS).flatten(),
     ),
     "likelihood": (lambda m, x: m.tail_likelihood(x, OUTCOMES)[None], plain_likelihood),
 }
-HAS_EVERY_DERIVATIVE = ("tokens", "likelihood")
+HAS_EVERY_DERIVATIVE = ("tokens", "likelihood", "normalize")
 
 
 def loss(f):
@@ -272,5 +277,25 @@ def test_export_with_labels_and_a_weight_function():
 
     rewards = torch.rand(4)
     assert_same_bits(exported(partial(call, max_group_size=3), rewards)(rewards), call(rewards))
-    with pytest.raises(ValueError, match="pass max_group_size"):
-        exported(call, rewards)
+    assert_same_bits(exported(call, rewards)(rewards), call(rewards))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [
+        (8, {"offsets": torch.tensor([0, 3, 8]), "max_group_size": 16384}),
+        (8, {"group_ids": torch.arange(8) % 2, "max_group_size": 16384}),
+        (16384, {"mask": torch.arange(16384) > 5}),
+    ],
+    ids=["offsets", "ids", "mask"],
+)
+def test_an_exported_table_is_linear_in_the_batch(size, layout, strict):
+    def call(rewards):
+        return tk.rank_advantage(rewards, tk.objectives.best_of(2), **layout)
+
+    rewards = torch.rand(size)
+    program = exported(call, rewards, strict=strict)
+    (node,) = [n for n in program.graph.nodes if "rank_advantage" in str(n.target)]
+    assert len((node.args[1] if len(node.args) > 1 else node.kwargs["weights"]).meta["val"]) == size
+    torch.testing.assert_close(program(rewards), call(rewards))

@@ -15,7 +15,7 @@ Results are float64 for float64 input and float32 for all else.
 
 from torch.utils import _pytree
 
-from . import reference
+from . import objectives, reference
 from ._api.advantages import (
     grpo_advantage,
     maxrl_advantage,
@@ -31,6 +31,7 @@ from ._api.rank import rank_advantage
 from ._api.registry import ESTIMATORS
 from ._api.rlcpr import probability_reward, rlcpr_rewards
 from ._api.sampler import RetentionSampler
+from ._api.scales import combine_rewards, normalize_advantages
 from ._api.tokens import broadcast_to_tokens
 from ._core.types import Diagnostics, RLCPRResult
 from ._ops import released as _released  # noqa: F401
@@ -49,11 +50,14 @@ __all__ = [
     "RetentionSampler",
     "best_of_k",
     "broadcast_to_tokens",
+    "combine_rewards",
     "diagnostics",
     "entropy_bins",
     "entropy_cdf",
     "grpo_advantage",
     "maxrl_advantage",
+    "normalize_advantages",
+    "objectives",
     "pkpo_advantage",
     "probability_reward",
     "rank_advantage",

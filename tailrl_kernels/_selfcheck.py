@@ -89,7 +89,9 @@ class _Inputs:
             values = values * 16 + self.group % 3 * 32
         elif not dtype.is_floating_point:
             values = values * 64
-        if name == "entropies":
+        if self.case.op == "combine_rewards":
+            values = torch.stack([values, values.flip(-1)], -1)
+        elif name == "entropies":
             values = values.flatten()
         elif name == "advantages" and "response_mask" in parameters(self.case.op):
             values = values.amax(1)
@@ -98,7 +100,7 @@ class _Inputs:
     def argument(self, parameter: inspect.Parameter) -> Any:
         by_name: dict[str, Callable[[], Any]] = {
             "max_group_size": lambda: self.case.width,
-            "weights": lambda: _weights,
+            "weights": lambda: _weights if self.case.op == "rank_advantage" else [0.25, 1.5],
             "table_sizes": self._sizes,
             "thresholds": lambda: [0.25, 9.0],
             "length_threshold": lambda: 7,
@@ -130,7 +132,8 @@ class _Inputs:
             rows = [_weights(torch.arange(1.0, n + 1).double(), n) for n in named["table_sizes"]]
             named["weights"] = torch.cat(rows)
         # Only a group's NaN has a documented gradient.
-        has_answer = "offsets" in known or not self.case.is_backward
+        is_by_group = "offsets" in known and self.case.op != "combine_rewards"
+        has_answer = is_by_group or not self.case.is_backward
         if named.get("validate") is False and self.case.dtype.is_floating_point and has_answer:
             first = named[names[0]]
             first.view(-1)[self.group.flatten()[: first.numel()].argmin()] = math.nan

@@ -5,7 +5,8 @@ the shards in rank order, along the first dimension. Shards may be uneven or emp
 make the call, with the same options. Results carry no gradient.
 
 Dense rows and ``offsets`` are a rank's own groups, so no rollout leaves it. ``group_ids`` mean the
-same on every rank, and 1-D dense shards join into one group; those batches are gathered.
+same on every rank, and 1-D dense shards join into one group; those batches are gathered. So are
+the batches of `combine_rewards` and `normalize_advantages`, whose scales span all ranks.
 """
 
 import math
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from ._api import registry
 from ._api import rlcpr as _rlcpr
+from ._api import scales as _scales
 from ._api.rank import rank_advantage as _rank_advantage
 from ._core.tables import WeightFunction
 from ._core.types import RLCPRResult
@@ -25,8 +27,10 @@ from ._ranks.shards import Shards
 
 __all__ = [
     "advantage",
+    "combine_rewards",
     "grpo_advantage",
     "maxrl_advantage",
+    "normalize_advantages",
     "pkpo_advantage",
     "rank_advantage",
     "reinforce_advantage",
@@ -43,7 +47,7 @@ def advantage(
     process_group: dist.ProcessGroup | None = None,
     **options: Any,
 ) -> Tensor:
-    """Any estimator: a name, a weight function, an advantage function, or an import path."""
+    """Any estimator: a name, an objective, a weight or advantage function, or an import path."""
 
     def compute(rewards: Tensor, **arguments: Any) -> Tensor:
         return registry.resolve(estimator)(rewards, **arguments)
@@ -78,6 +82,35 @@ def rank_advantage(rewards: Tensor, weights: WeightFunction | Tensor, **options:
     return advantage(rewards, _rank_advantage, weights=weights, **options)
 
 
+def _on_the_whole_batch(
+    function: Callable[..., Tensor], arguments: dict[str, Any], group: dist.ProcessGroup | None
+) -> Tensor:
+    shards = Shards(function, arguments, function, group, function is _scales.combine_rewards)
+    if shards.has_nothing_to_join:
+        return shards.own_result
+    return shards.own_part(function(**shards.join()))
+
+
+def combine_rewards(
+    rewards: Tensor,
+    weights: Any = None,
+    *,
+    process_group: dist.ProcessGroup | None = None,
+    **options: Any,
+) -> Tensor:
+    """:func:`tailrl_kernels.combine_rewards`, with the scales of the global batch."""
+    arguments = {"rewards": rewards, "weights": weights, **options}
+    return _on_the_whole_batch(_scales.combine_rewards, arguments, process_group)
+
+
+def normalize_advantages(
+    advantages: Tensor, *, process_group: dist.ProcessGroup | None = None, **options: Any
+) -> Tensor:
+    """:func:`tailrl_kernels.normalize_advantages`, with the scale of the global batch."""
+    arguments = {"advantages": advantages, **options}
+    return _on_the_whole_batch(_scales.normalize_advantages, arguments, process_group)
+
+
 def rlcpr_rewards(
     posteriors: Tensor,
     lengths: Tensor,
@@ -93,8 +126,9 @@ def rlcpr_rewards(
     def with_thresholds(thresholds: dict[str, Any]) -> RLCPRResult:
         return _rlcpr.rlcpr_rewards(**arguments | thresholds)
 
-    def check_own(**_: Any) -> RLCPRResult:
-        return with_thresholds(dict.fromkeys(names, 0))
+    def check_own(**own: Any) -> RLCPRResult:
+        own.update(dict.fromkeys(names, 0))
+        return _rlcpr.rlcpr_rewards(**own)
 
     shards = Shards("rlcpr_rewards", arguments, check_own, process_group)
     if not shards.are_apart:
@@ -103,7 +137,7 @@ def rlcpr_rewards(
             rewards=shards.own_part(whole.rewards), gated=shards.own_part(whole.gated)
         )
     own: RLCPRResult = shards.own_result
-    if not names:
+    if not names or shards.is_broken:
         return own
     found = global_thresholds(shards, names, own.rewards.dtype)
     scalar = own.length_threshold

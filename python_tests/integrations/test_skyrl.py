@@ -62,6 +62,7 @@ def root(survivors, n):
     [
         ((), lambda r: exact.tailrl_advantage(r, scale_by_group_size=True)),
         (("pkpo", None, {"k": 2}), lambda r: exact.pkpo_advantage(r, 2, True)),
+        (("ours", "2 * best_of(1)"), lambda r: [2 * a for a in exact.rloo_advantage(r)]),
         (("ours", "maxrl"), exact.maxrl_advantage),
         (
             ("ours", root),

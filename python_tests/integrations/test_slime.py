@@ -65,6 +65,12 @@ def test_the_gate_with_one_key_as_the_posterior(logged):
     assert logged["rollout/rlcpr/gated_share"] == 1
 
 
+def test_an_objective_from_its_text():
+    samples = [Sample(0, reward) for reward in (0.0, 1.0, 3.0, 7.0)]
+    got = run(samples, tailrl={"estimator": "order_statistic(2, 3)"})[1]
+    assert got == pytest.approx([-4, -4, 4, 4])
+
+
 def power(survivors, n, exponent=1.0):
     return survivors**-exponent
 

@@ -11,6 +11,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from tailrl_kernels import objectives
 from tailrl_kernels.integrations.trl import TailRLTrainer
 
 from .. import exact
@@ -181,6 +182,52 @@ def test_other_estimators(tmp_path, name, options, formula):
     check_batches(trainer, 4, formula)
 
 
+@pytest.mark.filterwarnings("ignore:groups with fewer")
+@pytest.mark.parametrize("estimator", ["worst_of(2)", objectives.worst_of(2)])
+def test_an_objective(tmp_path, estimator):
+    trainer = Watched(tmp_path, estimator=estimator)
+    trainer.train()
+
+    def formula(r):
+        return [len(r) * a for a in exact.left_out(r, 2, min)] if len(r) > 2 else [0] * len(r)
+
+    check_batches(trainer, 4, formula)
+
+
+def check_batch_statistics(folder, config, formula=scaled_tailrl, **options):
+    trainer = Watched(folder, config, **options)
+    trainer.train()
+    for completions, seen in trainer.batches:
+        groups, rewards = scored_groups(completions, 4), [total(ids) for ids in completions]
+        if "multi_objective_aggregation" in config:
+            table = [[mean_token(ids), first_token(ids)] for ids in completions]
+            rewards = exact.combine_rewards(table, groups, WEIGHTS)
+        found = {
+            i: a for g in groups for i, a in zip(g, formula([rewards[i] for i in g]), strict=True)
+        }
+        rms = (sum(a * a for a in found.values()) / len(found)).sqrt()
+        expected = {row: float(found.get(row, 0) / rms) for row, _ in seen}
+        assert dict(seen) == pytest.approx(expected, abs=1e-5)
+    assert trainer.state.log_history[0]["tailrl/advantage_rms"] == pytest.approx(1)
+
+
+NORMALIZE_THEN_SUM = {"multi_objective_aggregation": "normalize_then_sum"}
+
+
+@pytest.mark.parametrize("config", [{"scale_rewards": "batch"}, NORMALIZE_THEN_SUM])
+def test_batch_statistics(tmp_path, config):
+    check_batch_statistics(tmp_path, config)
+
+
+def test_grpo_follows_scale_rewards_as_in_trl(tmp_path):
+    check_batch_statistics(
+        tmp_path, {"scale_rewards": "batch"}, exact.reinforce_advantage, estimator="grpo"
+    )
+    trainer = Watched(tmp_path, {"scale_rewards": "none"}, estimator="grpo")
+    trainer.train()
+    check_batches(trainer, 4, exact.reinforce_advantage)
+
+
 def test_rlcpr(tmp_path):
     check_rlcpr_training(tmp_path, {})
 
@@ -255,8 +302,11 @@ def test_two_gloo_ranks_that_share_a_group(tmp_path):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"scale_rewards": "batch"}, {}, "scale_rewards='batch' does not apply"),
-        ({"multi_objective_aggregation": "normalize_then_sum"}, {}, "sum_then_normalize"),
+        (
+            {},
+            {"estimator": "best_of(4)"},
+            r"best_of\(4\) needs groups of 5, but num_generations is 4",
+        ),
         ({}, {"estimator": "ppo"}, "estimator must be one of"),
         ({}, {"estimator": "pkpo", "estimator_options": {"k": 5}}, "num_generations is 4"),
         ({}, {"rlcpr": {"strength": -1}}, "strength must be in"),

@@ -135,6 +135,17 @@ def test_every_estimator_of_the_library_has_its_name_in_verl():
     assert set(plugin._NEW_TO_VERL) <= set(tk.ESTIMATORS) <= set(ADV_ESTIMATOR_REGISTRY)
 
 
+@pytest.mark.parametrize("multi", [False, True])
+def test_an_objective_from_its_text(multi):
+    rows = ragged_rows(lambda r: [len(r) * a for a in exact.left_out(r, 1, max)])
+    check(rows, "0.5 * best_of(1) + worst_of(k=1) / 2", {}, multi)
+
+
+def test_gdpos_keys_are_not_ignored_silently():
+    with pytest.warns(UserWarning, match="gdpo_reward_keys has no effect on tailrl"):
+        check(ragged_rows(FORMULAS["tailrl"]), "tailrl", {"gdpo_reward_keys": ["a"]})
+
+
 def ones(survivors, n):
     return survivors * 0 + 1
 

@@ -82,6 +82,13 @@ def test_refusals_come_before_the_entropies(tmp_path, measured, extra, message):
     measured.assert_not_called()
 
 
+def test_an_objective_on_the_command_line(tmp_path):
+    with pytest.raises(
+        ValueError, match=r"needs groups of 5, but actor_rollout_ref\.rollout\.n is 3"
+    ):
+        started(tmp_path, "algorithm.adv_estimator='best_of(1) + 0.5 * top_mean(2, 4)'")
+
+
 def test_the_legacy_trainer_refuses_before_its_workers_start(tmp_path):
     with pytest.raises(RuntimeError, match=r"needs trainer\.use_v1=True"):
         RayPPOTrainer.init_workers(SimpleNamespace(config=settings(tmp_path, *POLICY)))

@@ -1,5 +1,6 @@
 """Estimators as data: any function of a gap's survivors and the group's size."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,15 +12,50 @@ from .._core.tables import WeightFunction
 from .._core.types import GroupIds, Layout, float64_device
 from .._ops import advantages as ops
 from .._ops.library import GROUP_KEYWORDS, is_exporting, public_op
+from .._ops.shortcut import is_plain
+from ..objectives import Objective
 
 # Up to this size, tabulating every size is cheaper than finding those that occur.
 _ALL_SIZES_UP_TO = 128
+_LONGEST_SHORT_ROW = 8192
+
+
+def _row(objective: Objective, n: int) -> Tensor:
+    survivors = torch.arange(1, n + 1, dtype=torch.float64, device="cpu")
+    return objective(survivors, torch.full_like(survivors, n))
+
+
+# An objective never changes, so its rows are kept: at most 64 MiB of short ones, and 4 long ones.
+_short_row, _long_row = lru_cache(1024)(_row), lru_cache(4)(_row)
+
+
+def _from_kept_rows(objective: Objective, rewards: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    width = rewards.shape[-1]
+    if layout.is_dense and layout.mask is None:
+        sizes = torch.full((1,), width, device="cpu")
+    elif (bound := layout.size_bound(rewards)) is not None and bound <= _ALL_SIZES_UP_TO:
+        sizes = torch.arange(bound + 1, device="cpu")
+    else:
+        sizes = ops.distinct_sizes(rewards.detach(), layout, False)[0]
+    rows = [
+        (_short_row if n <= _LONGEST_SHORT_ROW else _long_row)(objective, n) for n in sizes.tolist()
+    ]
+    return torch.cat([sizes.new_empty(0, dtype=torch.float64), *rows]), sizes
+
+
+def _is_static(size: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
 
 
 def _tabulate(
     weights: WeightFunction, rewards: Tensor, layout: Layout
 ) -> tuple[Tensor, Tensor | None]:
     """A table and its sizes."""
+    is_eager = not torch.compiler.is_compiling() and type(rewards) is Tensor and is_plain((), ())
+    if isinstance(weights, Objective) and is_eager and tables.may_wait(rewards):
+        return _from_kept_rows(weights, rewards, layout)
     device, bound = float64_device(rewards), layout.size_bound(rewards)
     if layout.is_dense and layout.mask is None:
         survivors = torch.arange(1, rewards.shape[-1] + 1, dtype=torch.float64, device=device)
@@ -27,23 +63,31 @@ def _tabulate(
             weights, survivors, torch.ones_like(survivors) * rewards.shape[-1]
         ), None
     room: Any
-    if bound is not None and (is_exporting() or bound <= _ALL_SIZES_UP_TO):
+    # An export whose width may vary cannot branch on it.
+    if (
+        bound is not None
+        and (not is_exporting() or _is_static(bound))
+        and bound <= _ALL_SIZES_UP_TO
+    ):
         sizes, room = torch.arange(1, bound + 1, device=device), bound * (bound + 1) // 2
     elif is_exporting():
-        raise ValueError("to export a weight function with flat groups, pass max_group_size")
+        sizes, room = tables.traceable_sizes(rewards, layout).to(device), rewards.numel()
     else:
-        sizes = ops.distinct_sizes(rewards.detach(), layout, False).to(device)
-        room = rewards.numel()
-        if sizes.is_cpu:
-            room = sizes.sum().item()
-            torch._check(room >= 0)
+        sizes, spare = ops.distinct_sizes(rewards.detach(), layout, False)
+        sizes, room = sizes.to(device), spare.shape[0]
     return tables.evaluate(weights, *tables.entries(sizes, room)), sizes
+
+
+def _check_centring(weights: Any, center: Any) -> None:
+    if isinstance(weights, Objective) and center is False:
+        raise ValueError(f"center must be True for {weights!r}, or its gradient would be biased")
 
 
 def _exported(rewards: Tensor, weights: Any, **named: Any) -> Tensor:
     if not isinstance(weights, Tensor):
         layout = check.layout(rewards, *(named.get(name) for name in Layout._fields))
         check.weight_function(weights, named.get("table_sizes"))
+        _check_centring(weights, named.get("center"))
         weights, named["table_sizes"] = _tabulate(weights, rewards, layout)
     return torch.ops.tailrl_kernels.rank_advantage(rewards, weights, **named)
 
@@ -71,7 +115,8 @@ def rank_advantage(
     Differentiable in ``rewards``, as :func:`tailrl_advantage` is.
 
     Args:
-        weights: An elementwise function ``weights(survivors, n)`` of float64 tensors: how many
+        weights: An objective from ``tailrl_kernels.objectives``.
+            Or an elementwise function ``weights(survivors, n)`` of float64 tensors: how many
             rollouts are above a gap, and the group's size. It is called afresh in every call, and
             may be asked about sizes that no group has. Or a table of the weights of 1 to n
             survivors, which is what the op takes.
@@ -85,6 +130,7 @@ def rank_advantage(
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     center = check.flag("center", center)
+    _check_centring(weights, center)
     scale = check.flag("scale_by_group_size", scale_by_group_size)
     if isinstance(weights, Tensor):
         table, sizes = check.weight_table(weights, table_sizes, rewards)

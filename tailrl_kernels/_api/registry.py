@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..objectives import Objective, _parse
 from . import advantages
 from .rank import rank_advantage
 
@@ -43,25 +44,28 @@ def describe(value: Any) -> str:
     if isinstance(value, partial):
         options = (f"{name}={describe(option)}" for name, option in sorted(value.keywords.items()))
         return f"{describe(value.func)}({', '.join([*map(describe, value.args), *options])})"
-    if callable(value):
+    if callable(value) and not isinstance(value, Objective):
         named = value if hasattr(value, "__qualname__") else type(value)
         return f"{named.__module__}.{named.__qualname__}"
     return repr(value.tolist() if isinstance(value, Tensor) else value)
 
 
 def resolve(estimator: str | Callable[..., Tensor]) -> Estimator:
-    """A function ``(rewards, *, group_ids, mask, ...)``, from a name, an import path or a callable.
+    """A function ``(rewards, *, group_ids, mask, ...)``, from text or a callable.
 
+    Text is a name, an objective or an import path.
     A callable that needs two positional arguments and takes no `group_ids` by name is a weight
     function for `rank_advantage`.
     """
     if isinstance(estimator, str):
         if estimator in ESTIMATORS:
             return ESTIMATORS[estimator]
+        if "(" in estimator:
+            return partial(rank_advantage, weights=_parse(estimator))
         if "." not in estimator and ":" not in estimator:
             raise ValueError(
-                f"estimator must be one of {', '.join(ESTIMATORS)}, an import path or a callable, "
-                f"got {estimator!r}"
+                f"estimator must be one of {', '.join(ESTIMATORS)}, an objective such as "
+                f"'best_of(4)', an import path or a callable, got {estimator!r}"
             )
         estimator = _import(estimator)
     if not callable(estimator):

@@ -257,6 +257,40 @@ def layout(
     return Layout(offsets, ids, mask, max_group_size)
 
 
+def several_rewards(
+    rewards: Any, weights: Any, given: Layout
+) -> tuple[Tensor, Tensor, Layout, Tensor | None]:
+    """Rewards with a last dimension of functions, float64 weights, the layout of the rollouts, and
+    a mask in the shape of the rewards.
+    """
+    rewards, mask = values("rewards", rewards), given.mask
+    if rewards.dim() < 2 or rewards.shape[-1] == 0:
+        raise ValueError(
+            "rewards must have a last dimension of at least one reward function, after that of the "
+            f"rollouts, got shape {tuple(rewards.shape)}"
+        )
+    count, present = rewards.shape[-1], None
+    if isinstance(mask, Tensor) and mask.dim() == rewards.dim():
+        present = layout(rewards, None, None, mask, None).mask
+        mask = mask.any(-1)
+    checked = layout(rewards[..., 0], given.offsets, given.group_ids, mask, given.max_group_size)
+    if present is None and mask is not None:
+        present = mask[..., None].expand(rewards.shape)
+    if weights is None:
+        weights = torch.ones(count, dtype=torch.float64, device=float64_device(rewards))
+    elif is_sequence(weights):
+        bounds = -LARGEST_FLOAT32, LARGEST_FLOAT32
+        scalars = [_scalar(number("weights", weight, *bounds), rewards) for weight in weights]
+        weights = torch.stack(scalars) if scalars else rewards.new_empty(0)
+    else:
+        same_device("weights", tensor("weights", weights), rewards)
+    if values("weights", weights, dims=1).shape[0] != count:
+        raise ValueError(
+            f"weights must have {count} entries, one per reward function, got {weights.shape[0]}"
+        )
+    return rewards, weights.to(float64_device(rewards)).double(), checked, present
+
+
 def response_mask(mask: Any, advantages: Tensor) -> Tensor:
     mask = values("response_mask", mask, dims=2)
     same_device("response_mask", mask, advantages)

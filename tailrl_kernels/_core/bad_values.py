@@ -38,17 +38,34 @@ def first_of(flags: Tensor) -> int | tuple[int, ...]:
     return index[0] if len(index) == 1 else index
 
 
+class PlacedError(ValueError):
+    """About the rollout or group at an index, which a caller that holds a shard can move."""
+
+    before, after, counts = "", "", ""
+    index: tuple[int, ...] = ()
+
+    @classmethod
+    def at(cls, before: str, index: Any, after: str, counts: str) -> "PlacedError":
+        """`counts` is the argument that it indexes, or "groups"."""
+        indices = tuple(index) if isinstance(index, tuple | list) else (index,)
+        error = cls(f"{before}{indices[0] if len(indices) == 1 else indices}{after}")
+        error.before, error.index, error.after, error.counts = before, indices, after, counts
+        return error
+
+
 def check_domain(domain: Domain, mask: Tensor | None = None) -> None:
     name, values, low, high = domain
     if values is None or not (bad := domain.violations(mask)).any():
         return
     limit = largest_value(values.dtype)
     position = first_of(bad)
-    where = f" at position {position}" if values.dim() else ""
-    raise ValueError(
-        f"{name} has a bad value{where}: {values[position].item()}; "
+    after = (
+        f": {values[position].item()}; "
         f"expected a finite number in [{max(low, -limit):g}, {min(high, limit):g}]"
     )
+    if values.dim() == 0:
+        raise ValueError(f"{name} has a bad value{after}")
+    raise PlacedError.at(f"{name} has a bad value at position ", position, after, name)
 
 
 class GroupError(ValueError):
@@ -65,7 +82,7 @@ class GroupError(ValueError):
 def group_error(layout: Layout, group: Any, before: str, after: str) -> ValueError:
     """`group` counts in the order of per-group results."""
     if layout.group_ids is None:
-        return ValueError(f"{before}group {group}{after}")
+        return PlacedError.at(f"{before}group ", group, after, "groups")
     number = layout.group_ids.unique()[group]
     position = int((layout.group_ids == number).nonzero()[0])
     error = GroupError(f"{before}the group with id {int(number)}{after}")

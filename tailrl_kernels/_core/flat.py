@@ -12,7 +12,10 @@ def sort_ids(group_ids: Tensor) -> tuple[Tensor, Tensor]:
     """A stable order by id, and the number of each sorted rollout's group."""
     ids, order = group_ids.sort(stable=True)
     starts_group = torch.zeros_like(ids, dtype=torch.bool)
-    torch.ne(ids[1:], ids[:-1], out=starts_group[1:])
+    if torch.compiler.is_exporting():  # It cannot write through `out`, which saves a pass.
+        starts_group = ids != torch.cat([ids[:1], ids[:-1]])
+    else:
+        torch.ne(ids[1:], ids[:-1], out=starts_group[1:])
     return order, starts_group.cumsum(0)
 
 

@@ -24,12 +24,19 @@ def _most_distinct(rollouts: Any) -> Any:
     return rollouts // 1024 + 1024
 
 
-def fake_distinct_sizes(rewards: Tensor) -> Tensor:
-    on_cpu = rewards.device.type == "cpu"
-    count = (
-        torch.library.get_ctx().new_dynamic_size() if on_cpu else _most_distinct(rewards.numel())
-    )
-    return rewards.new_empty(count, dtype=torch.int64)
+def may_wait(rewards: Tensor) -> bool:
+    return rewards.is_cpu
+
+
+def fake_distinct_sizes(rewards: Tensor) -> tuple[Tensor, Tensor]:
+    lengths: tuple[Any, Any] = _most_distinct(rewards.numel()), rewards.numel()
+    if may_wait(rewards):
+        lengths = (
+            torch.library.get_ctx().new_dynamic_size(),
+            torch.library.get_ctx().new_dynamic_size(),
+        )
+    sizes, room = lengths
+    return rewards.new_empty(sizes, dtype=torch.int64), rewards.new_empty(room, dtype=torch.bool)
 
 
 def distinct_without_waiting(sizes: Tensor, largest: int, room: int) -> Tensor:
@@ -40,19 +47,31 @@ def distinct_without_waiting(sizes: Tensor, largest: int, room: int) -> Tensor:
     return torch.where(found < largest, found + 1, 0)
 
 
+def _within(sizes: Tensor, rollouts: Any) -> Tensor:
+    """Only bad offsets give distinct sizes that add up to more than the batch."""
+    return sizes.where(sizes.cumsum(0) <= rollouts, 0)
+
+
+def traceable_sizes(rewards: Tensor, layout: Layout) -> Tensor:
+    """The distinct sizes in PyTorch's own ops, whose shapes do not depend on the data."""
+    sizes, rollouts = kept_sizes(rewards, layout).reshape(-1), rewards.numel()
+    found = distinct_without_waiting(sizes, rewards.shape[-1], _most_distinct(rollouts))
+    return _within(found, rollouts)
+
+
 def distinct_sizes(
     rewards: Tensor, layout: Layout, group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]]
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """The sizes, and a tensor that is as long as their table must be."""
     sizes = kept_sizes(rewards, layout, group_by_id).reshape(-1)
-    largest = layout.largest_size(rewards)
-    if sizes.is_cpu:
-        return torch.bincount(sizes.clamp(0, largest), minlength=1)[1:].nonzero()[:, 0] + 1
-    return distinct_without_waiting(sizes, largest, _most_distinct(rewards.numel()))
-
-
-def join_sizes(lists: list[Tensor]) -> Tensor:
-    """The sizes of several batches. Their sum is no longer bounded by one batch, so this waits."""
-    return lists[0] if len(lists) == 1 else torch.cat(lists).unique()
+    largest, room = layout.largest_size(rewards), rewards.numel()
+    if may_wait(rewards):
+        found = torch.bincount(sizes.clamp(0, largest), minlength=1)[1:].nonzero()[:, 0] + 1
+        found = _within(found, room)
+        room = int(found.sum())
+    else:
+        found = _within(distinct_without_waiting(sizes, largest, _most_distinct(room)), room)
+    return found, found.new_zeros(room, dtype=torch.bool)
 
 
 def entries(sizes: Tensor, room: Any) -> tuple[Tensor, Tensor]:
@@ -119,10 +138,13 @@ def check_rows(rewards: Tensor, layout: Layout, weights: Tensor, sizes: Tensor |
     for size, end in zip(*(x.tolist() for x in _rows(weights, sizes)), strict=True):
         if size == n and end <= len(weights):
             row = weights[end - n : end].double()
+            hint = ""
+            if row.isnan().all():
+                hint = ". An objective over k rollouts needs a group of more than k"
             survivors = n - int(_domain(row).violations().flip(0).int().argmax())
             raise ValueError(
                 f"weights has a bad value for groups of size {n} at rank {n - survivors + 1} "
                 f"({survivors} survivor(s)): {row[survivors - 1].item()}; "
-                f"expected a finite number of magnitude at most {LARGEST_FLOAT32:g}"
+                f"expected a finite number of magnitude at most {LARGEST_FLOAT32:g}{hint}"
             )
     raise group_error(layout, group, "weights has no row for the size of ", f", which is {n}")

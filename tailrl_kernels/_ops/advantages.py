@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._backends import backend_for
@@ -118,19 +119,19 @@ def moments(
     return result
 
 
-def _fake_sizes(rewards: Tensor, layout: Layout, _: bool) -> Tensor:
+def _fake_sizes(rewards: Tensor, layout: Layout, _: bool) -> tuple[Tensor, Tensor]:
     return tables.fake_distinct_sizes(rewards)
 
 
-def _sizes_of_all(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, None]:
-    """Under vmap, one table serves every sample."""
+def _sizes_of_all(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+    """Under vmap, one table has the rows of every sample."""
     pairs = list(zip(arguments, dims, strict=True))
     samples = range(info.batch_size if any(dim is not None for dim in dims[1:]) else 1)
-    sizes = [op(*(x if dim is None else x.select(dim, i) for x, dim in pairs)) for i in samples]
-    return tables.join_sizes(sizes), None
+    found = [op(*(x if dim is None else x.select(dim, i) for x, dim in pairs)) for i in samples]
+    return tuple(map(torch.cat, zip(*found, strict=True))), (None, None)
 
 
 @constant_op(_fake_sizes, batch=_sizes_of_all)
-def distinct_sizes(rewards: Tensor, layout: Layout, validate: bool) -> Tensor:
-    """The N that the batch's groups have."""
+def distinct_sizes(rewards: Tensor, layout: Layout, validate: bool) -> tuple[Tensor, Tensor]:
+    """The N that the batch's groups have, and a tensor as long as their table."""
     return tables.distinct_sizes(rewards, layout, backend_for(rewards).group_by_id)

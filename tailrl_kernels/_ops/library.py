@@ -42,6 +42,7 @@ _TYPES = {
     list[int]: "SymInt[]",
     float: "float",
     list[float]: "float[]",
+    tuple[Tensor, Tensor]: "(Tensor, Tensor)",
     tuple[Tensor, Tensor, Tensor, Tensor]: "(Tensor, Tensor, Tensor, Tensor)",
 }
 

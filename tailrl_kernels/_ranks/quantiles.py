@@ -3,6 +3,7 @@
 import inspect
 import math
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,22 +31,32 @@ def _reduce(shards: Shards, values: Tensor, operation: Any = dist.ReduceOp.SUM) 
     return values
 
 
+def _counted(keys: Tensor, shift: int, prefix: int | None) -> tuple[Tensor, Tensor]:
+    """The keys that start with the digits found so far, and how often each next digit occurs."""
+    if prefix is not None:
+        keys = keys[keys >> shift + _DIGIT_BITS == prefix]
+    return keys, (keys >> shift & 2**_DIGIT_BITS - 1).bincount(minlength=2**_DIGIT_BITS)
+
+
 def _select(shards: Shards, keys: Tensor, largest: int, rank: int) -> int:
     """The key of a rank among those of all ranks."""
     prefix = 0
     for shift in reversed(range(0, max(largest.bit_length(), 1), _DIGIT_BITS)):
-        digits = keys >> shift & 2**_DIGIT_BITS - 1
-        ends = _reduce(shards, digits.bincount(minlength=2**_DIGIT_BITS)).cumsum(0)
+        is_first = shift + _DIGIT_BITS >= largest.bit_length()
+        keys, counts = shards.together(partial(_counted, keys, shift, None if is_first else prefix))
+        ends = _reduce(shards, counts).cumsum(0)
         digit = int((ends <= rank).sum())
         rank -= int(ends[digit - 1]) if digit else 0
         prefix = prefix << _DIGIT_BITS | digit
-        keys = keys[digits == digit] if shift else keys
     return prefix
 
 
-def _quantile(shards: Shards, values: Tensor, q: float, are_floats: bool, above: bool) -> Threshold:
-    """A key is an integer itself, or a float's float64 bits."""
-    keys = values.double().abs().view(torch.int64) if are_floats else values.long()
+def _keys(values: Tensor, are_floats: bool) -> Tensor:
+    """An integer itself, or a float's float64 bits."""
+    return values.double().abs().view(torch.int64) if are_floats else values.long()
+
+
+def _quantile(shards: Shards, keys: Tensor, q: float, are_floats: bool, above: bool) -> Threshold:
     count = int(_reduce(shards, keys.new_tensor(len(keys))))
     if count == 0:
         return Threshold(math.nan, 0)
@@ -87,18 +98,21 @@ def global_thresholds(
     lengths = given["lengths"]
     if not given["validate"]:
         domains = rlcpr_domains(given["posteriors"], lengths, None, None, None)[:2]
-        is_bad = torch.stack([domain.violations(mask).any() for domain in domains]).sum()
+        is_bad = shards.together(
+            lambda: torch.stack([d.violations(mask).any() for d in domains]).sum()
+        )
         if _reduce(shards, is_bad + shards.own_result.length_threshold.isnan()) > 0:
             return None
     found = {}
     if "length_threshold" in names:
-        kept = lengths.reshape(-1) if mask is None else lengths[mask]
         are_floats = getattr(torch, shards.columns["lengths"][0]).is_floating_point
+        keys = shards.together(
+            lambda: _keys(lengths.reshape(-1) if mask is None else lengths[mask], are_floats)
+        )
         found["length_threshold"] = _quantile(
-            shards, kept, given["length_quantile"], are_floats, False
+            shards, keys, given["length_quantile"], are_floats, False
         )
     if "range_threshold" in names:
-        found["range_threshold"] = _quantile(
-            shards, _ranges(shards, dtype), given["range_quantile"], True, True
-        )
+        keys = shards.together(lambda: _keys(_ranges(shards, dtype), True))
+        found["range_threshold"] = _quantile(shards, keys, given["range_quantile"], True, True)
     return found

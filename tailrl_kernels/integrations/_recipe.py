@@ -16,8 +16,10 @@ from .._api import registry
 from .._api.diagnostics import diagnostics
 from .._api.rank import rank_advantage
 from .._api.rlcpr import rlcpr_rewards
+from .._api.scales import normalize_advantages
 from .._core.notices import warn_once
 from .._core.types import Layout, RLCPRResult
+from ..objectives import Objective
 
 _SET_BY_THE_ADAPTER = {"posteriors", "lengths", "base_rewards", "validate", *Layout._fields}
 
@@ -26,11 +28,11 @@ class Names(NamedTuple):
     """What a trainer's user calls things, for messages."""
 
     estimator: str
-    rlcpr: str
     group_size: str
-    batch_size: str
-    length_limit: str
-    posterior_advice: str
+    rlcpr: str = ""  # These are for a trainer that has the gate.
+    batch_size: str = ""
+    length_limit: str = ""
+    posterior_advice: str = ""
 
 
 class Rollouts(NamedTuple):
@@ -130,7 +132,8 @@ class Recipe:
         lowers_rewards: Sequence[str] = (),
     ) -> None:
         self._names, self.gate = names, _gate_for(rlcpr)
-        self.fewest, self._negative_cause = 1, ""
+        self.fewest, self._need, self._negative_cause = 1, "", ""
+        self.normalizes = False  # Divide the advantages by the batch's root mean square.
         if estimator is None:
             return
         self.title = estimator if isinstance(estimator, str) else registry.describe(estimator)
@@ -140,6 +143,10 @@ class Recipe:
             self._estimator(torch.empty(0))
         if function is registry.ESTIMATORS["pkpo"]:
             self.fewest = self._estimator.keywords["k"]
+            self._need = f"k is {self.fewest}"
+        if isinstance(objective := self._estimator.keywords.get("weights"), Objective):
+            self.fewest, self.title = objective._fewest, repr(objective)
+            self._need = f"{objective!r} needs groups of {self.fewest}"
         causes = [*lowers_rewards, *[names.rlcpr] * (self.gate is not None)]
         if function is registry.ESTIMATORS["maxrl"] and causes:
             self._negative_cause = (
@@ -153,7 +160,9 @@ class Recipe:
         """A user's own function, or a tensor among the options, may belong to another device."""
         calls = [self._estimator, *filter(None, [self.gate])]
         options = [value for call in calls for value in (*call.args, *call.keywords.values())]
-        is_ours = self._estimator.func in registry.ESTIMATORS.values()
+        is_ours = self._estimator.func in registry.ESTIMATORS.values() or isinstance(
+            self._estimator.keywords.get("weights"), Objective
+        )
         return is_ours and all(value.is_cpu for value in options if isinstance(value, Tensor))
 
     def settings(self) -> dict[str, Any]:
@@ -171,7 +180,7 @@ class Recipe:
         """For the size that the trainer is set to. A batch may have lost some of those rollouts."""
         if self.fewest > size:
             raise ValueError(
-                f"k is {self.fewest}, but {self._names.group_size} is {size}: no group has that "
+                f"{self._need}, but {self._names.group_size} is {size}: no group has that "
                 "many rollouts"
             )
         if size == 1:
@@ -196,6 +205,8 @@ class Recipe:
         rewards, figures = self._shape(rollouts, groups, is_training)
         kept = None if rollouts.kept is None else groups.gather(rollouts.kept)
         advantages = self._estimate(rewards, groups, kept)
+        if self.normalizes:
+            advantages = normalize_advantages(advantages, mask=kept)
         summary = diagnostics(advantages, mask=kept, **groups.layout)
         names = ("no_signal_share", "effective_rollouts", "advantage_rms")
         values = torch.stack([getattr(summary, name) for name in names]).tolist()
@@ -203,13 +214,14 @@ class Recipe:
         return groups.scatter(advantages), figures
 
     def _estimate(self, rewards: Tensor, groups: _Arrangement, kept: Tensor | None) -> Tensor:
-        """A group that has lost too many rollouts for PKPO's k gets 0, and does not end the run."""
+        """A group that has lost too many rollouts for its k gets 0, and does not end the run."""
         every = torch.ones_like(rewards, dtype=torch.bool)
         if self.fewest > 1:
             kept = every if kept is None else kept
             short = kept & (groups.counts(kept) < self.fewest)
             if short.any():
-                warn_once(f"groups with fewer than k={self.fewest} rollouts get an advantage of 0")
+                least = f"k={self.fewest}" if "k" in self._estimator.keywords else self.fewest
+                warn_once(f"groups with fewer than {least} rollouts get an advantage of 0")
             kept = kept & ~short
         if self._negative_cause and ((rewards < 0) & (every if kept is None else kept)).any():
             raise ValueError(f"a reward is negative: {self._negative_cause}")

@@ -1,6 +1,17 @@
-"""Drop-in replacements for TRL's GRPOTrainer."""
+"""Drop-in replacements for TRL's GRPOTrainer and AsyncGRPOTrainer."""
+
+from typing import Any
 
 from ._trl.rlcpr import RLCPRTrainer
 from ._trl.tailrl import TailRLTrainer
 
 __all__ = ["RLCPRTrainer", "TailRLTrainer"]
+
+
+def __getattr__(name: str) -> Any:
+    """AsyncTailRLTrainer is imported when asked for, since TRL's needs more packages."""
+    if name != "AsyncTailRLTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._trl.asynchronous import AsyncTailRLTrainer
+
+    return AsyncTailRLTrainer

@@ -22,15 +22,18 @@ from ._rlcpr import (
     retention_probabilities,
     rlcpr_rewards,
 )
+from ._scales import combine_rewards, normalize_advantages
 
 __all__ = [
     "best_of_k",
     "broadcast_to_tokens",
+    "combine_rewards",
     "diagnostics",
     "entropy_bins",
     "entropy_cdf",
     "grpo_advantage",
     "maxrl_advantage",
+    "normalize_advantages",
     "pkpo_advantage",
     "probability_reward",
     "rank_advantage",

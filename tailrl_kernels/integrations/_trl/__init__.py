@@ -1,1 +1,1 @@
-"""The two trainers that tailrl_kernels.integrations.trl exports."""
+"""The trainers that tailrl_kernels.integrations.trl exports."""

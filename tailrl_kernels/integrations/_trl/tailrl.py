@@ -12,6 +12,7 @@ import trl
 from torch import Tensor
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from ..._api.scales import combine_rewards
 from ..._core.notices import warn_once
 from .._entropies import digest
 from .._recipe import Names, Recipe, Rollouts
@@ -30,8 +31,10 @@ _WRAPPED = {
     "_save_checkpoint": ["self", "model", "trial"],
 }
 _SETTINGS = ("multi_objective_aggregation", "num_generations_eval")
+_AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
 _STATE_FILE, _STATE_VERSION = "tailrl_kernels.json", 1
-_IMPLIED = {"score": "'mean'"}  # Settings that older files lack, as they were then.
+# Settings that older files lack, as they were then.
+_IMPLIED = {"score": "'mean'", "normalize_then_sum": False, "batch_scale": False}
 _NAMES = Names(
     estimator="estimator",
     rlcpr="rlcpr",
@@ -63,8 +66,8 @@ class TailRLTrainer(trl.GRPOTrainer):
     """GRPOTrainer with this library's advantages. It takes GRPOTrainer's arguments, and these.
 
     Args:
-        estimator: A name in ``tailrl_kernels.ESTIMATORS``, or your own: a weight function, an
-            advantage function, or the import path of either.
+        estimator: A name in ``tailrl_kernels.ESTIMATORS``, an objective or its text, or your own:
+            a weight function, an advantage function, or the import path of either.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
         rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate over the whole batch.
         rlcpr_posterior: The name of the reward function that gives RLCPR's posteriors. By default
@@ -87,14 +90,15 @@ class TailRLTrainer(trl.GRPOTrainer):
         self._by_function: Tensor | None = None
         super().__init__(*arguments, **keywords)
 
-        if self.args.multi_objective_aggregation != "sum_then_normalize":
-            raise ValueError("TailRLTrainer needs multi_objective_aggregation='sum_then_normalize'")
-        scaling = self.args.scale_rewards
-        if scaling == "batch" or (scaling == "none" and estimator == "grpo"):
+        aggregation, scaling = self.args.multi_objective_aggregation, self.args.scale_rewards
+        if aggregation not in _AGGREGATIONS:
             raise ValueError(
-                f"scale_rewards={scaling!r} does not apply to {self._recipe.title}, which sets its "
-                "own scale"
+                f"multi_objective_aggregation must be one of {_AGGREGATIONS}, got {aggregation!r}"
             )
+        self._combines = aggregation == "normalize_then_sum"
+        if estimator == "grpo" and scaling != "group":  # As in TRL, it then divides by no group.
+            self._recipe = Recipe(_NAMES, "reinforce", estimator_options, rlcpr)
+        self._recipe.normalizes = self._combines or scaling == "batch"
         self._recipe.check_group_size(self.num_generations)
         if rlcpr_posterior is not None and self._recipe.gate is None:
             raise ValueError("rlcpr_posterior is set, but rlcpr is off")
@@ -112,7 +116,11 @@ class TailRLTrainer(trl.GRPOTrainer):
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _settings(self) -> dict[str, Any]:
-        return self._recipe.settings() | {"rlcpr_posterior": self._posterior}
+        return self._recipe.settings() | {
+            "rlcpr_posterior": self._posterior,
+            "normalize_then_sum": self._combines,
+            "batch_scale": self._recipe.normalizes,
+        }
 
     def _resume_from(self, checkpoint: Path) -> None:
         path = checkpoint / _STATE_FILE
@@ -200,8 +208,15 @@ class TailRLTrainer(trl.GRPOTrainer):
             by_function, lengths = by_function.cpu(), lengths.cpu()
         if self._posterior is not None:
             posteriors = by_function[:, self.reward_func_names.index(self._posterior)]
+        weights = self.reward_weights.to(by_function.device)
+        rewards = (by_function * weights).nansum(1)
+        if self._combines:
+            posteriors = rewards if posteriors is None else posteriors
+            # In float64, since a function's mean may be many times its spread.
+            groups = by_function.double().unflatten(0, (-1, self._group_size()))
+            rewards = combine_rewards(groups, weights, mask=~groups.isnan()).flatten()
         rollouts = Rollouts(
-            rewards=(by_function * self.reward_weights.to(by_function.device)).nansum(1),
+            rewards=rewards,
             groups=[i // self._group_size() for i in range(len(by_function))],
             kept=~by_function.isnan().all(1),
             lengths=lengths,
@@ -210,4 +225,4 @@ class TailRLTrainer(trl.GRPOTrainer):
         advantages, figures = self._recipe.advantages(rollouts, self.model.training)
         for name, value in figures.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)
-        return advantages.to(device)
+        return advantages.to(device, by_function.dtype)

@@ -82,6 +82,10 @@ class VerlRecipe(Recipe):
             options = setting(config, "estimator_options")
         lowering = ["algorithm.use_kl_in_reward"] * bool(setting(config, "use_kl_in_reward"))
         super().__init__(_NAMES, name, options, setting(config, "rlcpr"), lowering)
+        if name is not None and setting(config, "gdpo_reward_keys"):
+            warn_once(
+                f"algorithm.gdpo_reward_keys has no effect on {name}, which ranks the total score"
+            )
         self.by_policy, weight = (
             uses_policy_posteriors(config),
             setting(config, "rlcpr_reward_weight"),

@@ -1,0 +1,68 @@
+import math
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+
+from tailrl_kernels import objectives
+from tailrl_kernels.integrations.lists import advantages
+
+
+def test_lists_tuples_and_dictionaries():
+    assert advantages([[0, 1, 3], [True, False]]) == [[-3, -1.5, 4.5], [1, -1]]
+    assert advantages(((0, 2), [], [5, None, 7.0])) == ((-2, 2), [], [-2, 0, 2])
+    assert advantages({"b": [np.float32(1), torch.tensor(0)]}) == {"b": [1, -1]}
+    assert advantages([]) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda x: np.array(x, dtype=float), np.float64),
+        (np.array, np.float32),
+        (lambda x: torch.tensor(x, dtype=torch.bfloat16), torch.float32),
+        (lambda x: torch.tensor(x, dtype=torch.float64, requires_grad=True), torch.float64),
+    ],
+)
+def test_arrays_and_tensors(make, dtype):
+    whole, (first, second) = make([[0, 1, 3]]), advantages([make([0, 1, 3]), make([1, 0])])
+    for result in (advantages(whole), first, second):
+        assert (type(result), result.dtype) == (type(whole), dtype)
+    assert advantages(whole).tolist() == [first.tolist()] == [[-3, -1.5, 4.5]]
+    assert whole.tolist() == [[0, 1, 3]]
+
+
+def test_a_column_of_lists_and_a_masked_array():
+    column = np.array([[0, 2], [1, 1, 1]], dtype=object)
+    assert advantages(column).tolist() == [[-2, 2], [0, 0, 0]]
+    assert advantages(np.ma.masked_invalid([[0, math.nan, 2]])).tolist() == [[-2, 0, 2]]
+
+
+def test_other_estimators():
+    assert advantages([[0, 1, 3]], scale_by_group_size=False) == [[-1, -0.5, 1.5]]
+    assert advantages([[0, 2]], "reinforce") == [[-1, 1]]
+    for estimator in ("order_statistic(2, 3)", objectives.order_statistic(2, 3)):
+        with (
+            pytest.warns(UserWarning, match="fewer than 4 rollouts")
+            if type(estimator) is str
+            else nullcontext()
+        ):
+            got = advantages([[0, 1, 3, 7], [0, 1]], estimator)
+        assert got == [pytest.approx([-4, -4, 4, 4]), [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("groups", "error", "message"),
+    [
+        ([[0, 1], [2, math.nan]], ValueError, r"groups\[1\]\[1\] is nan"),
+        ({"a": [], "b": [math.inf]}, ValueError, r"groups\['b'\]\[0\] is inf"),
+        ([0.5, 1.0], TypeError, r"groups\[0\] must be a list or a 1-D array"),
+        ([["1", "0"]], TypeError, r"groups\[0\] must hold numbers"),
+        ([[[1], [0]]], TypeError, r"groups\[0\] must be a list or a 1-D array"),
+        ("01", TypeError, "groups must be a list of groups"),
+    ],
+)
+def test_bad_input(groups, error, message):
+    with pytest.raises(error, match=message):
+        advantages(groups)

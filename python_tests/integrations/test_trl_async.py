@@ -1,0 +1,63 @@
+"""TRL's asynchronous trainer and its rollout loop are built and score a group. No vLLM runs."""
+
+import asyncio
+import pickle
+import queue
+from types import SimpleNamespace
+
+import pytest
+from datasets import Dataset
+from trl import AsyncGRPOConfig
+from trl.trainer import async_grpo_trainer as theirs
+
+from tailrl_kernels.integrations.trl import AsyncTailRLTrainer
+
+from . import tiny
+
+
+@pytest.fixture(autouse=True)
+def without_a_gpu(monkeypatch):
+    monkeypatch.setattr(theirs, "get_peak_flops_per_device", lambda *_: None)
+
+
+def reward(completion_ids, **_):
+    return [ids[0] if ids[0] < 9 else None for ids in completion_ids]
+
+
+def trainer_for(folder, **options):
+    args = AsyncGRPOConfig(
+        str(folder), num_generations=5, use_cpu=True, bf16=False, report_to="none"
+    )
+    prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": "1?"}]] * 8})
+    return AsyncTailRLTrainer(tiny.model(), reward, args, prompts, tiny.tokenizer(), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [-7, -17 / 3, 0, -5 / 3, 43 / 3]),
+        ({"estimator": "order_statistic(2, 3)"}, [-4, -4, 0, 4, 4]),
+    ],
+)
+def test_its_samples_carry_our_advantages(tmp_path, options, expected):
+    worker = trainer_for(tmp_path, **options).rollout_worker
+    loop_cls, given = pickle.loads(pickle.dumps((worker._loop_cls, worker._loop_kwargs)))
+    shared = dict.fromkeys(
+        ("model_version_value", "token_allowance", "heartbeat_value"), SimpleNamespace(value=0)
+    )
+    queues = dict.fromkeys(
+        ("rollout_buffer", "exception_info_queue", "metrics_queue"), queue.Queue()
+    )
+    loop = loop_cls(**given, **shared, **queues, failed_event=None)
+    ids, none = [[0], [1], [9], [3], [7]], [None] * 5
+    sequences = [[theirs.TrainingSequence(row, [1], [0.0], [[]], [{}], None)] for row in ids]
+    group = theirs.RolloutGroup(
+        none, {}, none, ids, sequences, [0] * 5, [0] * 5, 0, 0, 0, none, none
+    )
+    samples = asyncio.run(loop._score_group(group))
+    assert [sample.advantage for sample in samples] == pytest.approx(expected)
+
+
+def test_bad_settings_raise_before_the_loop_starts(tmp_path):
+    with pytest.raises(ValueError, match="needs groups of 6, but num_generations is 5"):
+        trainer_for(tmp_path, estimator="best_of(5)")
