@@ -162,9 +162,13 @@ def _visit(
         entry = start + (n.to(tl.int64) << _SIZE_BIT)
         ptx.store_shared_long(directory + thread // LANES * 8, entry)
         tl.debug_barrier()
-    if batch.order is not None:  # The barrier makes ptxas issue all these loads in one trip.
+    if batch.order is not None:
+        # Between barriers, these loads go out in one trip. Mixed with loads from shared memory
+        # they would share scoreboards, and waiting for one of those would wait for them too.
         at, inside = _find_slots(directory, place, WIDTH)
-        at = tl.load(batch.order + at, inside, -1)
+        at = tl.where(inside, at, 0)  # Spare places read entry 0, so no load needs a predicate.
+        tl.debug_barrier()
+        at = tl.where(inside, tl.load(batch.order + at), -1)
         ptx.store_shared_long(directory + _DIRECTORY + 8 * place, at)
         tl.debug_barrier()
 
