@@ -18,6 +18,7 @@ from .processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+_OTHERS = ("evaluation", "integrations.lists", "lm", "objectives")
 VALUE = re.compile(r"# (\[[-\d., \[\]]+\]|-?[\d.]+)(,|$)")
 
 
@@ -40,7 +41,7 @@ def test_snippets(page):
 
 def test_docstring_examples():
     names = [module.name for module in pkgutil.iter_modules(_api.__path__, f"{_api.__name__}.")]
-    names += [f"tailrl_kernels.{name}" for name in ("objectives", "integrations.lists", "lm")]
+    names += [f"tailrl_kernels.{name}" for name in _OTHERS]
     results = [
         doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch})
         for name in names

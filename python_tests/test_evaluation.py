@@ -2,6 +2,7 @@
 
 import math
 import sys
+import warnings
 from itertools import combinations
 from statistics import fmean
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 
-from tailrl_kernels.evaluation import best_of_k_curve, compare_runs, plot_curves
+from tailrl_kernels.evaluation import best_of_k_curve, compare_runs, from_counts, plot_curves
 
 from .batches import assert_same_bits
 
@@ -67,8 +68,6 @@ def test_every_layout_gives_the_same_curve(op_device):
 def test_a_problem_with_too_few_samples_is_named():
     with pytest.raises(ValueError, match="k is 4, but the problem 'a' has only 3 sample"):
         best_of_k_curve(FRAME.reward, [1, 4], group_ids=FRAME.problem)
-    with pytest.raises(ValueError, match="k is 1, but the problem 'c' has only 0 sample"):
-        best_of_k_curve(FRAME.reward, group_ids=FRAME.problem, mask=FRAME.problem != "c")
     with pytest.raises(ValueError, match=r"problem 0 has only 2 sample.* in other"):
         compare_runs(torch.rand(5, 8), torch.rand(5, 2), [4])
 
@@ -76,7 +75,18 @@ def test_a_problem_with_too_few_samples_is_named():
 @pytest.mark.parametrize(
     ("rewards", "options", "error", "message"),
     [
-        ([[1, 0], [1]], {}, ValueError, "different lengths"),
+        ([[1, 0], 1], {}, ValueError, "different lengths"),
+        ({"a": [1], "b": [0]}, {"group_ids": ["a", "b"]}, ValueError, "already grouped"),
+        ({"id": ["a", "b"], "reward": [0, 1]}, {}, TypeError, "pass its reward column"),
+        ({"a": 0.5, "b": 1.0}, {}, TypeError, "must list that problem's rewards"),
+        ([[1, 0], [1]], {"mask": [[True], [True, True]]}, ValueError, "same problems and samples"),
+        (pd.Series([True, None], dtype="boolean"), {}, TypeError, "got <NA>. Leave missing"),
+        ([1, 0], {"group_ids": [("a", 1), ("a", None)]}, TypeError, "tuples of group_ids must be"),
+        ([[1], [0]], {"mask": [[False], [False]]}, ValueError, "no problems with a sample"),
+        ([[2], [0]], {"bounds": (0, 1)}, ValueError, "the rewards go from 0 to 2"),
+        ([[1], [0]], {"bounds": 1}, TypeError, "bounds must be a pair"),
+        ([[1], [0]], {"interval": "se"}, ValueError, "interval must be one of"),
+        ([[1], [0]], {"interval": "standard_error", "confidence": 0.9}, ValueError, "neither"),
         ([["1", "0"]], {}, TypeError, "must hold numbers, got '1'"),
         ([[1, None]], {}, TypeError, "must hold numbers, got None"),
         (pd.Series([1, None]), {"group_ids": ["a", "b"]}, ValueError, "position 1: nan"),
@@ -94,6 +104,96 @@ def test_a_problem_with_too_few_samples_is_named():
 def test_bad_input(rewards, options, error, message):
     with pytest.raises(error, match=message):
         best_of_k_curve(rewards, **options)
+
+
+CLEAN = torch.tensor([1.0, 0, 0, 0, 1, 1]), torch.tensor([0, 2, 6])
+SAVED = {"b": [False, False, True, True], "a": [True, False]}
+NULLS = pd.Series([True, False, None, False, False, True, True], dtype="boolean")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("rewards", "options"),
+    [
+        (SAVED, {}),
+        ([[1, 0], (0, 0, 1, 1)], {}),
+        ([torch.tensor([1, 0]), np.array([0, 0, 1, 1])], {}),
+        (pd.Series(SAVED), {}),
+        ([[1, None, 0], [0, 0, 1, 1]], {"mask": [[True, False, True], [True] * 4]}),
+        (np.ma.masked_invalid([[1, 0, math.nan, math.nan], [0, 0, 1, 1]]), {}),
+        (CLEAN[0], {"group_ids": [("gsm", 7)] * 2 + [("math", 7)] * 4}),
+        (CLEAN[0], {"group_ids": pd.MultiIndex.from_arrays([["x"] * 6, [1, 1, 2, 2, 2, 2]])}),
+        *(
+            (NULLS.astype(kind), {"group_ids": list("aaabbbb"), "mask": NULLS.notna()})
+            for kind in ("boolean", "Int64", "Float64", object)
+        ),
+        (from_counts(samples=[2, 4], successes=np.array([1, 2])), {}),
+        (from_counts(samples={"a": 2, "b": 4}, successes=pd.Series({"b": 2.0, "a": 1.0})), {}),
+    ],
+)
+def test_results_as_people_save_them(rewards, options):
+    expected = best_of_k_curve(CLEAN[0], offsets=CLEAN[1])
+    assert expected.mean.tolist() == pytest.approx([0.5, 11 / 12])
+    torch.testing.assert_close(best_of_k_curve(rewards, **options), expected)
+
+
+def test_a_problem_without_samples_is_left_out_and_counted():
+    rest = {name: SAMPLES[name] for name in "ab"}
+    layout = {"group_ids": FRAME.problem, "mask": FRAME.problem != "c"}
+    with pytest.warns(UserWarning, match="1 of 3 problems have no sample.* the problem 'c'"):
+        curve = best_of_k_curve(FRAME.reward, **layout)
+    torch.testing.assert_close(curve, best_of_k_curve(rest))
+    with pytest.warns(UserWarning, match="1 of 3 problems have no sample in one of the runs"):
+        result = compare_runs(FRAME.reward + 1, SAMPLES, **layout)
+    assert result.difference.tolist() == pytest.approx([1, 1, 1])
+
+
+def test_counts_that_cannot_be():
+    with pytest.raises(ValueError, match="problem 1 has 5 successes in 4 samples"):
+        from_counts(samples=4, successes=[1, 5])
+    with pytest.raises(TypeError, match="successes must be an integer"):
+        from_counts(samples=4, successes=[0.25])
+    with pytest.raises(ValueError, match="the same problems"):
+        from_counts(samples={"a": 4}, successes={"b": 1})
+
+
+def test_the_standard_error_of_published_tables():
+    rewards, other = torch.rand(2, 9, 4, dtype=torch.float64)
+    for result, scores in (
+        (best_of_k_curve(rewards, [4], interval="standard_error"), rewards.amax(1)),
+        (
+            compare_runs(rewards, other, [4], interval="standard_error"),
+            rewards.amax(1) - other.amax(1),
+        ),
+    ):
+        mean, error = scores.mean().item(), scores.std().item() / 3
+        assert [result.low.item(), result.high.item()] == pytest.approx(
+            [mean - error, mean + error]
+        )
+
+
+def test_rewards_that_show_no_range():
+    with pytest.warns(
+        UserWarning, match="are all -1.* assumes that they range from -1 to 1.*bounds"
+    ):
+        assumed = best_of_k_curve(-torch.ones(10, 4))
+    with pytest.warns(UserWarning, match="are all 5.* is infinite"):
+        assert best_of_k_curve(torch.full((10, 4), 5)).high.isinf().all()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        unsolved = best_of_k_curve(torch.zeros(10, 4, dtype=torch.bool))
+        torch.testing.assert_close(best_of_k_curve(-torch.ones(10, 4), bounds=(-1, 1)), assumed)
+        given = best_of_k_curve(torch.full((10, 4), 5), bounds=(5, 15))
+    torch.testing.assert_close(given.high, 5 + 10 * unsolved.high)
+    assert (unsolved.high > 0.2).all()
+
+
+def test_neither_edge_falls_as_k_grows():
+    for rewards in (*(solved(p**3) for p in torch.rand(40, 6)), *torch.randn(40, 5, 32).exp()):
+        curve = best_of_k_curve(rewards, [32, *range(1, 32)])
+        low, mean, high = (x.roll(-1) for x in (curve.low, curve.mean, curve.high))
+        assert (torch.stack([low, high]).diff() >= 0).all()
+        assert ((low <= mean + 1e-12) & (mean <= high + 1e-12)).all()
 
 
 def test_without_validation_a_bad_value_gives_nan():

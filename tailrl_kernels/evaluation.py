@@ -1,22 +1,37 @@
-"""Best-of-k curves with confidence bands, from the rewards of a model's samples.
+"""Before a run, what switching estimator would change. After it, Best-of-k curves with bands.
 
 A problem is a group. Rewards, ids, offsets and masks may be tensors, NumPy arrays, lists or pandas
-columns. Results are CPU tensors, with one entry for each k.
+columns, and rewards also ragged lists or a dictionary of lists. Results are CPU tensors, with one
+entry for each k.
 """
 
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._core import arguments as check
-from ._evaluation.bands import band, likely_extremes
-from ._evaluation.runs import Run, check_same_problems
+from ._evaluation import bands, inputs, plots, signal
+from ._evaluation.bands import Range
+from ._evaluation.runs import Run, pair
+from ._evaluation.signal import Preview
 
-__all__ = ["Comparison", "Curve", "best_of_k_curve", "compare_runs", "plot_curves"]
+__all__ = [
+    "Comparison",
+    "Curve",
+    "Preview",
+    "best_of_k_curve",
+    "compare_runs",
+    "from_counts",
+    "plot_curves",
+    "preview",
+]
+Preview.__module__ = __name__
 
+_INTERVALS = ("confidence", "standard_error")
 # A curve counts as flat from where it lacks less than this share of its height, or than its band.
 _FLAT_SHARE = 0.01
 
@@ -57,7 +72,7 @@ def _confidence(given: float, run: Run) -> float:
     confidence = check.number("confidence", given, high=1.0)
     if confidence in (0, 1):
         raise ValueError(f"confidence must be above 0 and below 1, got {given}")
-    if run.sizes.numel() == 1:
+    if run.used.sum() == 1:
         warnings.warn(
             "rewards has one problem, so the band over problems is NaN. If it is a flat column "
             "of several, pass group_ids",
@@ -66,10 +81,17 @@ def _confidence(given: float, run: Run) -> float:
     return confidence
 
 
-def _curve(run: Run, scores: Tensor, ks: list[int], confidence: float) -> Curve:
-    low, high, is_pass_or_fail = run.extremes
-    lowest, highest = scores.new_tensor([low, high]) if is_pass_or_fail else likely_extremes(scores)
-    return Curve(torch.tensor(ks), *band(scores, lowest, highest, confidence))
+def _is_standard_error(interval: Any, confidence: float, bounds: Any) -> bool:
+    if interval not in _INTERVALS:
+        raise ValueError(f"interval must be one of {_INTERVALS}, got {interval!r}")
+    if interval == "standard_error" and (confidence != 0.95 or bounds is not None):
+        raise ValueError("interval='standard_error' takes neither a confidence nor bounds")
+    return interval == "standard_error"
+
+
+def _curve(scores: Tensor, ks: list[int], possible: Range, confidence: float) -> Curve:
+    k, (mean, low, high) = torch.tensor(ks), bands.band(scores, possible, confidence)
+    return Curve(k, mean, *bands.rising(k, low, high))
 
 
 def best_of_k_curve(
@@ -77,6 +99,8 @@ def best_of_k_curve(
     ks: Sequence[int] | None = None,
     *,
     confidence: float = 0.95,
+    bounds: tuple[float, float] | None = None,
+    interval: str = "confidence",
     offsets: Any = None,
     group_ids: Any = None,
     mask: Any = None,
@@ -85,15 +109,29 @@ def best_of_k_curve(
 ) -> Curve:
     """The expected best of k samples, as a mean over problems: Pass@k on 0/1 rewards.
 
-    At each k, the band holds the mean over all problems like these with the given confidence. A
-    problem with fewer than k samples is an error.
+    A problem without any sample is left out, and a warning counts those. Any other with fewer than
+    k samples is an error.
 
     Args:
+        rewards: ``[problems, samples]``, ragged lists, a dictionary of lists, or ``[M]`` with
+            ``group_ids`` or ``offsets``.
         ks: By default the powers of two below the fewest samples of a problem, and that number.
+        confidence: At each k, the chance that the band holds the mean over all problems like these.
+        bounds: The lowest and the highest reward that is possible. Without them, rewards within
+            [0, 1] or [-1, 1] are taken to range over it, and others to show their own range.
+        interval: With ``"standard_error"``, `low` and `high` are the mean ± one standard error, as
+            in published tables. That is no confidence band.
+
+    Returns:
+        `k`, `mean`, `low` and `high`, each ``[len(ks)]``.
     """
     run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size, validate)
-    chosen = _ks(ks, run.fewest)
-    return _curve(run, run.scores(chosen), chosen, _confidence(confidence, run))
+    run.report_unused("rewards")
+    chosen, confidence = _ks(ks, run.fewest), _confidence(confidence, run)
+    scores = run.scores(chosen)
+    if _is_standard_error(interval, confidence, bounds):
+        return Curve(torch.tensor(chosen), *bands.standard_error(scores))
+    return _curve(scores, chosen, bands.reward_range([run], bounds), confidence)
 
 
 def compare_runs(
@@ -102,6 +140,8 @@ def compare_runs(
     ks: Sequence[int] | None = None,
     *,
     confidence: float = 0.95,
+    bounds: tuple[float, float] | None = None,
+    interval: str = "confidence",
     offsets: Any = None,
     group_ids: Any = None,
     mask: Any = None,
@@ -113,27 +153,104 @@ def compare_runs(
 
     Each run has group arguments of its own, and they may have different numbers of samples. The
     other run is charged only for the samples that it needs: if its curve is flat from k = 64, its
-    score at k = 1024 costs it 64.
+    score at k = 1024 costs it 64. A problem that either run has no sample of is left out of both.
+
+    Args:
+        rewards: One run's, in any form that :func:`best_of_k_curve` takes, as are `ks`,
+            `confidence`, `bounds` and `interval`.
+        other: The run to compare with.
+
+    Returns:
+        A :class:`Comparison`, whose fields are each ``[len(ks)]``.
     """
     run = Run("rewards", rewards, offsets, group_ids, mask)
     rival = Run("other", other, other_offsets, other_group_ids, other_mask)
-    check_same_problems(run, rival)
+    pair(run, rival)
+    run.report_unused("one of the runs")
     chosen, confidence = _ks(ks, min(run.fewest, rival.fewest)), _confidence(confidence, run)
     own, theirs = run.scores(chosen), rival.scores(chosen)
 
-    differences = own - theirs
-    lows, highs, are_pass_or_fail = zip(run.extremes, rival.extremes, strict=True)
-    lowest, highest = likely_extremes(differences)
-    if all(are_pass_or_fail):
-        lowest, highest = own.new_tensor([lows[0] - highs[1], highs[0] - lows[1]])
-
-    curve = _curve(rival, theirs, chosen, confidence)
+    is_standard_error = _is_standard_error(interval, confidence, bounds)
+    with warnings.catch_warnings():
+        if is_standard_error:  # The range then only tells where the other curve is flat.
+            warnings.simplefilter("ignore")
+        possible = bands.reward_range([run, rival], bounds)
+    span = possible.high - possible.low
+    difference = (
+        bands.standard_error(own - theirs)
+        if is_standard_error
+        else bands.band(own - theirs, possible._replace(low=-span, high=span), confidence)
+    )
+    curve = _curve(theirs, chosen, possible, confidence)
     slack = (curve.mean - curve.low).fmax(_FLAT_SHARE * (curve.mean - rival.extremes[0]))
     other_samples = rival.samples_to_reach(curve.mean - slack)
     level = rival.scores(other_samples.long().tolist()).mean(0)
     samples = run.samples_to_reach(level)
-    difference = band(differences, lowest, highest, confidence)
     return Comparison(curve.k, *difference, level, samples, other_samples, other_samples / samples)
+
+
+def _counts(name: str, given: Any) -> tuple[list[int], list[Any] | None]:
+    values, ids = inputs.by_problem(given.tolist() if isinstance(given, Tensor) else given)
+    whole = (int(x) if isinstance(x, float) and x.is_integer() else x for x in values)
+    return [check.integer(name, count, 0) for count in whole], ids
+
+
+def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any, np.ndarray]:
+    """Turns a table of counts into 0/1 rewards, for any function here.
+
+    Args:
+        samples: How many each problem had: one number, or one for each entry of `successes`.
+        successes: ``[problems]``, as a list or an array. Or by id, as a dictionary or a pandas
+            column with an index.
+
+    Returns:
+        Each problem's rewards: a dictionary if there are ids, or else a list.
+
+    >>> best_of_k_curve(from_counts(samples=4, successes=[1, 3, 0])).mean
+    tensor([0.3333, 0.5000, 0.6667], dtype=torch.float64)
+    """
+    if np.ndim(successes) == 0 and not isinstance(successes, Mapping):
+        raise TypeError(f"successes must have a count for each problem, got {successes!r}")
+    hits, ids = _counts("successes", successes)
+    is_one_number = np.ndim(samples) == 0 and not isinstance(samples, Mapping)
+    totals, their_ids = _counts("samples", [samples] * len(hits) if is_one_number else samples)
+    if len(totals) != len(hits) or not (is_one_number or set(their_ids or ()) == set(ids or ())):
+        raise ValueError("samples and successes must have the same problems")
+    if ids is not None and their_ids is not None:
+        by_id = dict(zip(their_ids, totals, strict=True))
+        totals = [by_id[problem] for problem in ids]
+    for problem, total, count in zip(ids or range(len(hits)), totals, hits, strict=True):
+        if count > total:
+            raise ValueError(f"problem {problem!r} has {count} successes in {total} samples")
+    rows = [np.arange(total) < count for total, count in zip(totals, hits, strict=True)]
+    return rows if ids is None else dict(zip(ids, rows, strict=True))
+
+
+def preview(
+    rewards: Any,
+    estimators: Sequence[Any] | None = None,
+    *,
+    offsets: Any = None,
+    group_ids: Any = None,
+    mask: Any = None,
+    max_group_size: int | None = None,
+) -> Preview:
+    """How each estimator would share out the learning signal on rewards that a run has logged.
+
+    It cannot tell whether a model would train better: the policy, and so its rewards, would differ.
+
+    Args:
+        rewards: In any form that :func:`best_of_k_curve` takes. A group is the rollouts of one
+            prompt in one step.
+        estimators: Names, objectives, their text, or your own functions. GRPO is always shown. By
+            default also RLOO, TailRL and, if the groups allow it, Best-of-k for a k of up to 4.
+
+    Returns:
+        A :class:`Preview`. Print it for the table, or call its `plot`.
+    """
+    run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size)
+    run.report_unused("rewards")
+    return signal.measure(*run.flat(), estimators)
 
 
 def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
@@ -147,13 +264,7 @@ def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
     if not curves:
         raise ValueError("curves is empty")
     if axes is None:
-        try:
-            from matplotlib import pyplot
-        except ImportError as error:
-            raise ImportError(
-                "plot_curves needs matplotlib: pip install 'tailrl-kernels[plot]'"
-            ) from error
-        _, axes = pyplot.subplots(layout="constrained")
+        _, axes = plots.pyplot("plot_curves").subplots(layout="constrained")
     lines = []
     for name, curve in curves.items():
         k, mean, low, high = (column[curve.k.argsort()].numpy() for column in curve)

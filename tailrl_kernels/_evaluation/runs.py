@@ -1,10 +1,10 @@
-"""One run's sampled rewards, from whatever holds them."""
+"""One run's sampled rewards, by problem."""
 
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,35 +12,7 @@ from .._api.measures import best_of_k
 from .._core import arguments as check
 from .._core import bad_values
 from .._core.types import float64_device
-
-
-def _array(name: str, given: Any) -> np.ndarray:
-    try:
-        array = np.array(given)
-        # pandas keeps some numbers as objects.
-        return np.array(array.tolist()) if array.dtype == object else array
-    except ValueError as error:
-        raise ValueError(
-            f"{name} has rows of different lengths; pass it flat, with group_ids or offsets"
-        ) from error
-
-
-def _numbers(name: str, given: Any) -> Tensor:
-    if isinstance(given, Tensor):
-        return given.detach()
-    array = _array(name, given)
-    if array.dtype.kind not in "biuf":
-        found = next((x for x in array.ravel().tolist() if not isinstance(x, int | float)), given)
-        raise TypeError(f"{name} must hold numbers, got {found!r:.80}")
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-
-
-def _labels(name: str, given: Any) -> Any:
-    # As objects, since NumPy would turn a missing id among strings into "nan".
-    labels = np.array(given, dtype=object)
-    if labels.ndim != 1:
-        raise ValueError(f"{name} must have one id for each sample, got shape {labels.shape}")
-    return labels.tolist()
+from . import inputs
 
 
 class Run:
@@ -56,57 +28,83 @@ class Run:
         max_group_size: int | None = None,
         validate: bool = True,
     ) -> None:
-        prefix = "" if name == "rewards" else f"{name}_"
-        values = check.values(name, _numbers(name, rewards))
+        given = inputs.read(name, rewards, offsets, group_ids, mask)
+        values = check.values(name, given.rewards)
         self.name, self._validate = name, check.flag("validate", validate)
+        self.is_boolean = values.dtype is torch.bool
         self._rewards = values = values.to(float64_device(values)).double()
-        if offsets is not None:
-            offsets = _numbers(f"{prefix}offsets", offsets).to(values.device)
-        if mask is not None:
-            mask = _numbers(f"{prefix}mask", mask).to(values.device)
-        if isinstance(group_ids, Tensor):
-            group_ids = group_ids.to(values.device)
-        elif group_ids is not None:
-            group_ids = _labels(f"{prefix}group_ids", group_ids)
-        self._labels = group_ids
-        self._layout = check.layout(values, offsets, group_ids, mask, max_group_size)
+        self._labels, self._ids = given.labels, given.ids
+        numbers: Any = given.labels
+        if isinstance(numbers, list) and numbers and isinstance(numbers[0], tuple):
+            ranks = {label: i for i, label in enumerate(sorted(set(numbers)))}
+            numbers = [ranks[label] for label in numbers]
+        offsets, numbers, mask = (
+            x.to(values.device) if isinstance(x, Tensor) else x
+            for x in (given.offsets, numbers, given.mask)
+        )
+        self._layout = check.layout(values, offsets, numbers, mask, max_group_size)
         if fault := bad_values.layout_fault(self._layout, values.numel()):
-            raise (
-                fault.in_terms_of(group_ids) if isinstance(fault, bad_values.GroupError) else fault
-            )
+            is_by_id = isinstance(fault, bad_values.GroupError)
+            raise fault.in_terms_of(given.labels) if is_by_id else fault  # type: ignore[attr-defined]
         if validate:
             bad_values.check_domain(bad_values.Domain(name, values), mask)
         self.sizes = bad_values.sizes_of_groups(values, self._layout).cpu()
-        if self.sizes.numel() == 0:
-            raise ValueError(f"{name} has no problems")
-        self.fewest = int(self.sizes.min())
+        self.used = self.sizes > 0
+        if not self.used.any():
+            raise ValueError(f"{name} has no problems with a sample")
+
+    @property
+    def fewest(self) -> int:
+        return int(self.sizes[self.used].min())
 
     @cached_property
     def ids(self) -> list[Any] | None:
         """The distinct ids, in the order of the scores."""
         labels = self._labels.tolist() if isinstance(self._labels, Tensor) else self._labels
-        return None if labels is None else sorted(set(labels))
+        return self._ids if labels is None else sorted(set(labels))
+
+    def _problem(self, flags: Tensor) -> str:
+        at: Any = bad_values.first_of(flags)
+        return f"problem {at}" if self.ids is None else f"the problem {self.ids[at]!r}"
+
+    def report_unused(self, where: str) -> None:
+        if count := int((~self.used).sum()):
+            warnings.warn(
+                f"{count} of {self.used.numel()} problems have no sample in {where}, and are left "
+                f"out. The first is {self._problem(~self.used)}",
+                stacklevel=3,
+            )
+
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """On the CPU: the rewards that count, and the number of each one's problem."""
+        offsets, group_ids, mask, _ = self._layout
+        if group_ids is not None:
+            numbers = group_ids.unique(return_inverse=True)[1].cpu()
+        else:
+            sizes = self._rewards.shape[-1] if offsets is None else offsets.diff().cpu()
+            numbers = torch.arange(self.used.numel()).repeat_interleave(sizes)
+        kept = self.used.reshape(-1)[numbers]
+        if mask is not None:
+            kept &= mask.reshape(-1).cpu()
+        return self._rewards.reshape(-1).cpu()[kept], numbers[kept]
 
     @cached_property
     def extremes(self) -> tuple[float, float, bool]:
         """The lowest and highest reward, and whether every reward is one of the two."""
         kept = self._rewards if self._layout.mask is None else self._rewards[self._layout.mask]
-        if ((kept == 0) | (kept == 1)).all():
-            return 0.0, 1.0, True
         low, high = kept.min().item(), kept.max().item()
         return low, high, bool(((kept == low) | (kept == high)).all())
 
     def scores(self, ks: Sequence[int]) -> Tensor:
         """Best-of-k, as ``[problems, ks]`` on the CPU."""
         if max(ks) > self.fewest and self._validate:
-            at: Any = bad_values.first_of(self.sizes < max(ks))
-            problem = f"problem {at}" if self.ids is None else f"the problem {self.ids[at]!r}"
+            short = self.used & (self.sizes < max(ks))
             raise ValueError(
-                f"k is {max(ks)}, but {problem} has only {int(self.sizes[at])} sample(s) in "
-                f"{self.name}"
+                f"k is {max(ks)}, but {self._problem(short)} has only {int(self.sizes[short][0])} "
+                f"sample(s) in {self.name}"
             )
         scores = best_of_k(self._rewards, ks, **self._layout._asdict(), validate=False)
-        return scores.reshape(-1, len(ks)).cpu()
+        return scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
 
     def samples_to_reach(self, levels: Tensor) -> Tensor:
         """The least k whose mean is at each level, by bisection; inf if there is none."""
@@ -121,9 +119,13 @@ class Run:
         return enough.double().masked_fill(enough > self.fewest, torch.inf)
 
 
-def check_same_problems(run: Run, other: Run) -> None:
+def pair(run: Run, other: Run) -> None:
+    """Checks that two runs have the same problems, and keeps those that both have samples of."""
     if (run.ids is None) != (other.ids is None):
-        raise ValueError("pass both group_ids and other_group_ids, or neither")
+        raise ValueError(
+            "one run has ids and the other has none: pass both group_ids and other_group_ids, or "
+            "two dictionaries, or no ids at all"
+        )
     if run.ids is not None and other.ids is not None:
         for first, second in ((run, other), (other, run)):
             if missing := set(first.ids or ()) - set(second.ids or ()):
@@ -136,3 +138,6 @@ def check_same_problems(run: Run, other: Run) -> None:
             f"the runs must have the same problems, but rewards has {tuple(run.sizes.shape)} and "
             f"other has {tuple(other.sizes.shape)}"
         )
+    run.used = other.used = run.used & other.used
+    if not run.used.any():
+        raise ValueError("no problem has samples in both runs")
