@@ -138,6 +138,9 @@ def test_the_largest_published_group(fast_device, dtype):
     check_advantage(NAME, rewards, min_tail_probability=1e-4)
 
 
+_SEVERAL_WINDOWS = {}  # The reference takes long, and every instruction set gets the same batch.
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_groups_that_are_scanned_in_several_windows(fast_device, dtype):
     rewards = torch.rand(2, 40_001, dtype=dtype).round(decimals=4).to(fast_device).requires_grad_()
@@ -152,7 +155,9 @@ def test_groups_that_are_scanned_in_several_windows(fast_device, dtype):
         gradients = [torch.autograd.grad(x, rewards, incoming)[0] for x in results]
         return [*results, *gradients, module.best_of_k(rewards, [*range(1, 19), 30_000], mask=mask)]
 
-    for got, want in zip(everything(tk), everything(tk.reference), strict=True):
+    if (key := (fast_device, dtype)) not in _SEVERAL_WINDOWS:
+        _SEVERAL_WINDOWS[key] = everything(tk.reference)
+    for got, want in zip(everything(tk), _SEVERAL_WINDOWS[key], strict=True):
         assert (got - want).abs().max() <= (
             1e-5 if dtype is torch.float32 else 1e-9
         ) * want.abs().max()
