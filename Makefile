@@ -3,6 +3,8 @@ PYTHON ?= python3
 # The torch to install, for example TORCH='torch --index-url <PyTorch's CPU index>'.
 TORCH ?= torch
 OUT ?= gpu-results
+# Narrows test-old-triton, for example to -m smoke.
+OLD_TRITON_TESTS ?=
 OLD_TRITON_TARGETS ?= 80 90 100 gfx942
 CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
 
@@ -54,7 +56,7 @@ lint: .venv/installed
 
 # The oldest Triton that torch 2.11 brings. `test` has the one that pip chose.
 test-old-triton: .venv/installed $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) -k 'triton and not test_ops' \
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) $(OLD_TRITON_TESTS) -k 'triton and not test_ops' \
 		--ignore python_tests/integrations
 
 # verl holds `test` to an older transformers than TRL's users get.

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import ByT5Tokenizer
 
 from tailrl_kernels import lm
 
@@ -307,3 +308,24 @@ def test_a_processor_serves_for_text_alone():
     assert got == expected
     with pytest.raises(ValueError, match="scores text alone"):
         lm.direct_entropies(model, processor, [[{"role": "user", "content": [{"type": "image"}]}]])
+
+
+@needs_trl
+def test_a_processors_template_keeps_the_question():
+    templated = families.tokenizer(template="idefics3")
+    processor = SimpleNamespace(
+        tokenizer=families.tokenizer(),
+        chat_template=templated.chat_template,
+        apply_chat_template=templated.apply_chat_template,
+    )
+    model = families.model(templated)
+    seen = families.inputs_of(model)
+    lm.direct_entropies(model, processor, [CHAT], max_new_tokens=1, progress=False)
+    assert CHAT[0]["content"] in templated.decode(seen[0])
+
+
+def test_entropies_need_no_fast_tokenizer():
+    tokenizer = ByT5Tokenizer()
+    assert direct_text(tokenizer, "Q\n") == f"Q\n{ANSWER}"
+    with pytest.raises(TypeError, match="must be a fast one"):
+        scored_text(tokenizer, "Q", "a")

@@ -53,6 +53,13 @@ def has_media(prompt: Any) -> bool:
     )
 
 
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Some processors' templates drop content that is a plain string."""
+    content = message.get("content")
+    is_text = isinstance(content, str)
+    return {**message, "content": [{"type": "text", "text": content}]} if is_text else message
+
+
 class Writer:
     """Writes references into replies, for one tokenizer and marker.
 
@@ -84,11 +91,15 @@ class Writer:
         join = list(context[-_JOIN:])
         return self.decode([*join, *ids])[len(self.decode(join)) :]
 
+    def _joins(self, context: Sequence[int]) -> tuple[str, ...]:
+        """Texts to tokenize a reply after. The others are for a token that would span the join."""
+        return self.decode(context[-_JOIN:]), "\n", "0", ""
+
     def _encode_after(self, context: Sequence[int], text: str) -> list[tuple[int, int, int]]:
         """Each token, its start and its end. On its own, the text might gain a leading space."""
         if not self.tokenizer.is_fast:
             raise TypeError("tokenizer must be a fast one, since answers are found by its offsets")
-        for before in (self.decode(context[-_JOIN:]), "\n", "0", ""):
+        for before in self._joins(context):
             encoded = self.tokenizer(
                 before + text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
@@ -116,7 +127,8 @@ class Writer:
                 raise ValueError("a prompt has an image, a video or audio; RLCPR scores text alone")
             options = {**(template_options or {}), "tokenize": False}
             options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-            text = self._templater.apply_chat_template(list(prompt), **options)
+            chat = list(prompt) if self._templater is tokenizer else [*map(_in_parts, prompt)]
+            text = self._templater.apply_chat_template(chat, **options)
             return tokenizer.encode(text, add_special_tokens=False)
         return _token_ids("prompts", prompt)
 
@@ -139,7 +151,14 @@ class Writer:
     def direct(self, context: Sequence[int]) -> list[int]:
         """The prompt, and a reply that is begun up to the answer."""
         lead = self._read(context, "").lead.rstrip()  # A space belongs to the answer's first token.
-        return [*context, *(token for token, _, _ in self._encode_after(context, lead))]
+        for before in self._joins(context):
+            head, whole = (
+                self.tokenizer.encode(text, add_special_tokens=False)
+                for text in (before, before + lead)
+            )
+            if whole[: len(head)] == head:
+                break
+        return [*context, *whole[len(head) :]]
 
     def _unmarked(self, answer: str) -> str:
         """Some datasets' references come with the marker. A lone bracket may be part of one."""
