@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import queue
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from datasets import Dataset
@@ -18,6 +19,8 @@ from . import tiny
 @pytest.fixture(autouse=True)
 def without_a_gpu(monkeypatch):
     monkeypatch.setattr(theirs, "get_peak_flops_per_device", lambda *_: None)
+    for client in ("AsyncVLLMClient", "WeightTransferClient"):
+        monkeypatch.setattr(theirs, client, mock.MagicMock())
 
 
 def reward(completion_ids, **_):
