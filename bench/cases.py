@@ -117,7 +117,7 @@ def extras(size: int, device: str) -> Iterator[Case]:
             "objective": partial(tk.rank_advantage, rewards, objective),
             "diagnostics": partial(tk.diagnostics, tk.tailrl_advantage(rewards)),
         }
-        yield Case(f"N = {width}", calls, ("diagnostics",), extra_rounds=True)
+        yield Case(f"N = {width}", calls, ("objective", "diagnostics"), extra_rounds=True)
 
 
 def cliffs(size: int, device: str) -> Iterator[Case]:

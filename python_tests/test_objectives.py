@@ -89,6 +89,15 @@ def test_a_rollout_gets_what_leaving_it_out_would_lose(fast_device, layout, size
         assert got.flatten()[members].tolist() == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.parametrize("size", [128, 129])
+def test_groups_by_id_on_both_sides_of_the_first_table(size):
+    rewards, ids = torch.rand(size + 5), (torch.randperm(size + 5) < 5).long()
+    got, want = (m.rank_advantage(rewards, best_of(4), group_ids=ids) for m in (tk, tk.reference))
+    torch.testing.assert_close(got, want)
+    with pytest.raises(ValueError, match="groups of size 5"):
+        tk.rank_advantage(rewards, best_of(5), group_ids=ids)
+
+
 def exact_weights(first, last, k):
     def weights(survivors, n):
         s, others = int(survivors), int(n) - 1

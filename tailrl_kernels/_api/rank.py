@@ -29,6 +29,11 @@ def _row(objective: Objective, n: int) -> Tensor:
 _short_row, _long_row = lru_cache(1024)(_row), lru_cache(4)(_row)
 
 
+def _is_eager_on_the_cpu(rewards: Tensor) -> bool:
+    is_traced = torch.compiler.is_compiling() or type(rewards) is not Tensor
+    return not is_traced and is_plain((), ()) and tables.may_wait(rewards)
+
+
 def _from_kept_rows(objective: Objective, rewards: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     width = rewards.shape[-1]
     if layout.is_dense and layout.mask is None:
@@ -53,8 +58,7 @@ def _tabulate(
     weights: WeightFunction, rewards: Tensor, layout: Layout
 ) -> tuple[Tensor, Tensor | None]:
     """A table and its sizes."""
-    is_eager = not torch.compiler.is_compiling() and type(rewards) is Tensor and is_plain((), ())
-    if isinstance(weights, Objective) and is_eager and tables.may_wait(rewards):
+    if isinstance(weights, Objective) and _is_eager_on_the_cpu(rewards):
         return _from_kept_rows(weights, rewards, layout)
     device, bound = float64_device(rewards), layout.size_bound(rewards)
     if layout.is_dense and layout.mask is None:
@@ -132,9 +136,19 @@ def rank_advantage(
     center = check.flag("center", center)
     _check_centring(weights, center)
     scale = check.flag("scale_by_group_size", scale_by_group_size)
+    validate = check.flag("validate", validate)
     if isinstance(weights, Tensor):
         table, sizes = check.weight_table(weights, table_sizes, rewards)
-    else:
-        table, sizes = _tabulate(check.weight_function(weights, table_sizes), rewards, layout)
-    validate = check.flag("validate", validate)
+        return ops.table_rank(rewards, layout, None, table, sizes, center, scale, validate)
+    check.weight_function(weights, table_sizes)
+    is_unbounded = layout.group_ids is not None and layout.max_group_size is None
+    if isinstance(weights, Objective) and is_unbounded and _is_eager_on_the_cpu(rewards):
+        # Finding the sizes of groups by id costs as much as the call, and most groups are small.
+        # One that is not has no row, and shows as NaN, as does anything bad.
+        small = layout._replace(max_group_size=_ALL_SIZES_UP_TO)
+        table, rows = _from_kept_rows(weights, rewards, small)
+        result = ops.table_rank(rewards, layout, None, table, rows, center, scale, False)
+        if not result.detach().sum().isnan():
+            return result
+    table, sizes = _tabulate(weights, rewards, layout)
     return ops.table_rank(rewards, layout, None, table, sizes, center, scale, validate)

@@ -47,7 +47,11 @@ def kept_sizes(
         mask = mask if mask is None or order is None else mask[order]
     if offsets is None:
         full = values.new_full((), values.shape[-1], dtype=torch.int64).expand(values.shape[:-1])
-        return full if mask is None else mask.sum(-1)
+        if mask is None:
+            return full
+        # sum() first copies the mask into its result's type, so a narrow one is much faster.
+        is_short = type(mask.shape[-1]) is int and mask.shape[-1] < 2**15
+        return mask.sum(-1, dtype=torch.int16 if is_short else torch.int64).long()
     if mask is None:
         return offsets.diff()
     return torch.nn.functional.pad(mask.cumsum(0), (1, 0))[offsets.clamp(0, len(mask))].diff()
