@@ -1,6 +1,7 @@
 """Runs one of the docs' recipes against the real package, for `make test-recipes`."""
 
 import asyncio
+import os
 import re
 import sys
 from collections import defaultdict
@@ -32,15 +33,15 @@ def tinker_cookbook(recipe):
 def openpipe_art(recipe):
     import art
     from art.preprocessing.tokenize import tokenize_trajectory_groups
-    from openai.types.chat.chat_completion import Choice
     from transformers import AutoTokenizer
 
-    reply = Choice(finish_reason="stop", index=0, message={"role": "assistant", "content": "7"})
-    chat = [{"role": "user", "content": "3+4?"}, reply]
+    chat = [{"role": "user", "content": "3+4?"}, {"role": "assistant", "content": "7"}]
     group = art.TrajectoryGroup(
         [art.Trajectory(messages_and_choices=chat, reward=r) for r in REWARDS]
     )
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    # ART marks replies with the last token of the vocabulary, and GPT-2's merges with no other.
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
     rows = tokenize_trajectory_groups(
         tokenizer, recipe["with_advantages"]([group]), True, False, False
     )
@@ -77,6 +78,8 @@ def flow_grpo(recipe):
 
 
 if __name__ == "__main__":
+    # Or ART's dependencies would fetch a price list, and report errors, over the network.
+    os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", WANDB_ERROR_REPORTING="false")
     name, page, scope = sys.argv[1], (ROOT / "docs/trainers.md").read_text(), {}
     exec(re.search(rf'```python title="needs {name}"\n(.*?)```', page, re.DOTALL)[1], scope)
     assert globals()[name.replace("-", "_")](scope) == pytest.approx(ADVANTAGES)
