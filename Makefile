@@ -41,6 +41,7 @@ bench: .venv/installed
 	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.ranks
 	$(BIN)/python -m bench.lm
+	$(BIN)/python -m bench.preview
 
 test-slow: .venv/installed
 	$(PYTEST) -m slow

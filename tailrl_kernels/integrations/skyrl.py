@@ -67,7 +67,7 @@ def _estimate(
                 "are the groups that rlcpr is for. Turn them off"
             )
     caller = locals_of_caller(_METHOD)
-    has_batch = "loss_mask" in caller["data"] if isinstance(caller.get("data"), Mapping) else False
+    has_batch = isinstance(caller.get("data"), Mapping) and "loss_mask" in caller["data"]
     if recipe.gate is not None and not has_batch:
         raise unsupported("skyrl", _NO_BOUNDARIES)
     if not caller:
