@@ -182,10 +182,11 @@ Lookahead::Lookahead(const Array& array, const Slots& slots) {
   next_ = reinterpret_cast<std::uintptr_t>(array.data) + (slots.begin + slots.size) * width_;
 }
 
-Lookahead::Lookahead(Output out, const Slots& slots) {
+Lookahead::Lookahead(Output out, const Slots& slots, bool next) {
   if (slots.order || slots.size > 8 * kChunk) return;
   width_ = out.wide ? sizeof(double) : sizeof(float);
-  next_ = reinterpret_cast<std::uintptr_t>(out.data) + slots.begin * width_;
+  next_ =
+      reinterpret_cast<std::uintptr_t>(out.data) + (slots.begin + (next ? slots.size : 0)) * width_;
 }
 
 }  // namespace tailrl::TAILRL_ISA

@@ -66,13 +66,17 @@ class Lookahead {
  public:
   Lookahead() = default;
   Lookahead(const Array& array, const Slots& slots);
-  Lookahead(Output out, const Slots& slots);  // For the chunk's own results.
+  // For the chunk's own results or, where those are written at once, for the next chunk's.
+  Lookahead(Output out, const Slots& slots, bool next);
   TAILRL_INLINE void advance(int64_t slots) {
     const std::uintptr_t end = next_ + slots * width_;
     for (std::uintptr_t at = next_; at < end; at += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
     }
     next_ = end;
+  }
+  std::uintptr_t address_or(const void* other) const {
+    return width_ ? next_ : reinterpret_cast<std::uintptr_t>(other);
   }
 
  private:

@@ -82,13 +82,13 @@ inline int64_t first_group_from(const Groups& groups, int64_t slot) {
   return low;
 }
 
-// A span owns the groups that start in it. A group larger than kChunk is a chunk of its own.
-template <class Visit>
+// A span owns the groups that start in it. A group larger than `Capacity` is a chunk of its own.
+template <int64_t Capacity = kChunk, class Visit>
 void for_each_chunk(const Groups& groups, Spans& spans, Visit visit) {
-  int64_t bounds[kChunk + 1];
+  int64_t bounds[Capacity + 1];
   int64_t dense_groups = 0;
   if (!groups.offsets) {
-    const int64_t fit = kChunk / max<int64_t>(groups.width, 1);
+    const int64_t fit = Capacity / max<int64_t>(groups.width, 1);
     const int64_t tile = fit >= kWords ? kWords : fit >= kLanes ? kLanes : 1;
     dense_groups = min(groups.count, max<int64_t>(fit - fit % tile, 1));
     for (int64_t g = 0; g <= dense_groups; ++g) bounds[g] = g * groups.width;
@@ -98,13 +98,13 @@ void for_each_chunk(const Groups& groups, Spans& spans, Visit visit) {
     for (int64_t first = first_group_from(groups, begin), count; first < last; first += count) {
       const int64_t start = group_start(groups, first);
       if (groups.offsets) {
-        const int64_t most = min(last - first, kChunk);
+        const int64_t most = min(last - first, Capacity);
         const int64_t* ends = groups.offsets + first + 1;
         bounds[0] = 0;
         count = 0;
         do {
           bounds[count + 1] = ends[count] - start;
-        } while (++count < most && ends[count] - start <= kChunk);
+        } while (++count < most && ends[count] - start <= Capacity);
       } else {
         count = min(last - first, dense_groups);
       }

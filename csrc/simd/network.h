@@ -1,8 +1,8 @@
 // Sorting networks over an array of rows, each row one SIMD vector of keys. A network does the same
 // work whatever the data, so ties, sorted input and heavy tails cost nothing extra.
 //
-// A Row supplies order(a, b), which leaves the lane-wise smaller keys in a; swap_lanes<Bits>(row);
-// and choose(condition, a, b).
+// A Row supplies order(a, b), which leaves the lane-wise smaller keys in a. To merge lanes, it also
+// supplies kWidth and mix(Pattern{}, a, b), a shuffle of two rows.
 #pragma once
 
 #include "vector.h"
@@ -15,14 +15,40 @@ constexpr int kRegisterRows = 16;
 // pick up. One huge group then still uses every thread.
 constexpr int64_t kTaskRows = 1 << 15;
 
-// Batcher's odd-even merge sort on any number of wires.
-template <int Wires>
-struct OddEvenNetwork {
-  int size = 0, low[64] = {}, high[64] = {};
+// Keys that are nothing but numbers.
+template <class Keys>
+struct BareRow {
+  static constexpr int kWidth = kWidthOf<Keys>;
+  Keys key;
+};
 
-  constexpr OddEvenNetwork() { sort(0, kRegisterRows); }
+template <class Keys>
+TAILRL_INLINE void order(BareRow<Keys>& a, BareRow<Keys>& b) {
+  const Keys low = min(a.key, b.key);
+  b.key = other_than(low, a.key, b.key);
+  a.key = low;
+}
+
+template <class Pattern, class Keys>
+TAILRL_INLINE BareRow<Keys> mix(Pattern, BareRow<Keys> a, BareRow<Keys> b) {
+  return {shuffle<Pattern, kWidthOf<Keys>>(a.key, b.key)};
+}
+
+// The pairs of wires that a network orders, one pair after another.
+struct Comparators {
+  int size = 0, low[191] = {}, high[191] = {};
+  constexpr void add(int a, int b) { low[size] = a, high[size++] = b; }
+};
+
+// Batcher's odd-even merge sort, on up to 32 wires.
+template <int Wires>
+struct OddEven : Comparators {
+  static constexpr int kWires = Wires;
+  static constexpr bool kMirror = false;
+
+  constexpr OddEven() { sort(0, 32); }
   constexpr void compare(int a, int b) {
-    if (b < Wires) low[size] = a, high[size++] = b;
+    if (b < Wires) add(a, b);
   }
   constexpr void merge(int first, int span, int step) {
     if (2 * step >= span) return compare(first, first + step);
@@ -38,36 +64,45 @@ struct OddEvenNetwork {
   }
 };
 
-template <int Rows, class Row>
-__attribute__((flatten)) void sort_in_registers(Row* rows) {
-  static constexpr OddEvenNetwork<Rows> kNetwork;
-  Row x[Rows];
-  unroll<Rows>([&](auto i) { x[i] = rows[i]; });
-  unroll<kNetwork.size>([&](auto i) { order(x[kNetwork.low[i]], x[kNetwork.high[i]]); });
-  unroll<Rows>([&](auto i) { rows[i] = x[i]; });
-}
+// A bitonic merge. With `Mirror` the halves both ascend, and the upper one is read backwards.
+template <int Wires, bool Mirror>
+struct Bitonic : Comparators {
+  static constexpr int kWires = Wires;
+  static constexpr bool kMirror = Mirror;
 
-template <int Distance, int Rows, class Row>
-TAILRL_INLINE void half_clean(Row (&x)[Rows]) {
-  if constexpr (Distance > 0) {
-    unroll<Rows>([&](auto i) {
-      if constexpr ((i & Distance) == 0) order(x[i], x[i + Distance]);
-    });
-    half_clean<Distance / 2>(x);
+  constexpr Bitonic() {
+    for (int distance = Wires / 2; distance > 0; distance /= 2) {
+      const int partner = Mirror && distance == Wires / 2 ? Wires - 1 : distance;
+      for (int i = 0; i < Wires; ++i) {
+        if (!(i & distance)) add(i, i ^ partner);
+      }
+    }
   }
+};
+
+template <class Network>
+constexpr Network kNetwork;
+
+template <class Network, class Row>
+TAILRL_INLINE void apply(Row* x) {
+  constexpr const Network& network = kNetwork<Network>;
+  unroll<network.size>([&](auto i) { order(x[network.low[i]], x[network.high[i]]); });
 }
 
-// The first log2(Radix) stages of a bitonic merge of Radix * stride rows, in one trip through
-// memory. With `Mirror` the halves both ascend, and the upper one is read backwards.
-template <int Radix, bool Mirror, class Row>
-__attribute__((flatten)) inline void merge_pass(Row* rows, int64_t stride) {
-  for (int64_t r = 0; r < stride; ++r) {
-    Row* const halves[2] = {rows + r, rows + (Mirror ? stride - 1 - r : r)};
-    Row x[Radix];
-    unroll<Radix>([&](auto i) { x[i] = halves[2 * i / Radix][i * stride]; });
-    if constexpr (Mirror) unroll<Radix / 2>([&](auto i) { order(x[i], x[Radix - 1 - i]); });
-    half_clean<Radix / (Mirror ? 4 : 2)>(x);
-    unroll<Radix>([&](auto i) { halves[2 * i / Radix][i * stride] = x[i]; });
+// One trip through memory. Each block of kWires * stride rows that starts before `end` holds
+// `stride` sets of wires. A `Stride` of 0 stands for the argument.
+template <class Network, int Stride = 1, class Row>
+__attribute__((flatten, noinline)) void run_pass(Row* rows, int64_t end = 1, int64_t stride = 0) {
+  constexpr int kWires = Network::kWires;
+  if (Stride) stride = Stride;
+  for (Row *block = rows, *const last = rows + end; block < last; block += kWires * stride) {
+    for (int64_t r = 0; r < stride; ++r) {
+      Row* const halves[2] = {block + r, block + (Network::kMirror ? stride - 1 - r : r)};
+      Row x[kWires];
+      unroll<kWires>([&](auto i) { x[i] = halves[2 * i / kWires][i * stride]; });
+      apply<Network>(x);
+      unroll<kWires>([&](auto i) { halves[2 * i / kWires][i * stride] = x[i]; });
+    }
   }
 }
 
@@ -75,17 +110,20 @@ __attribute__((flatten)) inline void merge_pass(Row* rows, int64_t stride) {
 // at least 8, and rows from `used` on hold only padding.
 template <bool Mirror, class Row>
 void merge(Row* rows, int64_t size, int64_t used) {
-  if (size == 8) return merge_pass<8, Mirror>(rows, 1);
-  if (size == 16) return merge_pass<16, Mirror>(rows, 1);
-  const int64_t part = size == 32 ? 8 : size / 8;
+  if (size == 8) return run_pass<Bitonic<8, Mirror>>(rows);
+  if (size == 16) return run_pass<Bitonic<16, Mirror>>(rows);
+  const int64_t part = size == 32 ? 8 : size / 8, end = min(size, used);
   if (size == 32) {
-    merge_pass<4, Mirror>(rows, 8);
+    run_pass<Bitonic<4, Mirror>, 8>(rows);
+  } else if (size == 64) {
+    run_pass<Bitonic<8, Mirror>, 8>(rows);
   } else {
-    merge_pass<8, Mirror>(rows, part);
+    run_pass<Bitonic<8, Mirror>, 0>(rows, 1, part);
   }
-  const int64_t end = min(size, used);
   if (part == 8) {
-    for (int64_t r = 0; r < end; r += 8) merge_pass<8, false>(rows + r, 1);
+    run_pass<Bitonic<8, false>>(rows, end);
+  } else if (part == 16) {
+    run_pass<Bitonic<16, false>>(rows, end);
   } else if (size < kTaskRows) {
     for (int64_t r = 0; r < end; r += part) merge<false>(rows + r, part, used - r);
   } else {
@@ -98,10 +136,10 @@ void merge(Row* rows, int64_t size, int64_t used) {
 // from there on hold only padding, which is the largest key.
 template <class Row>
 void sort_lanes(Row* rows, int64_t size, int64_t used) {
-  if (used <= 4) return sort_in_registers<4>(rows);
-  if (used == 8) return sort_in_registers<8>(rows);
-  if (used == 12) return sort_in_registers<12>(rows);
-  if (used == 16) return sort_in_registers<16>(rows);
+  if (used <= 4) return run_pass<OddEven<4>>(rows);
+  if (used == 8) return run_pass<OddEven<8>>(rows);
+  if (used == 12) return run_pass<OddEven<12>>(rows);
+  if (used == 16) return run_pass<OddEven<16>>(rows);
   const int64_t half = size / 2;
   if (used <= half) return sort_lanes(rows, half, used);
   if (size < kTaskRows) {
@@ -116,31 +154,70 @@ void sort_lanes(Row* rows, int64_t size, int64_t used) {
   merge<true>(rows, size, used);
 }
 
-template <int Distance, class Row>
-TAILRL_INLINE Row half_clean_lanes(Row row) {
-  if constexpr (Distance == 0) {
-    return row;
-  } else {
-    Row other = swap_lanes<Distance>(row);
-    order(row, other);
-    return half_clean_lanes<Distance / 2>(choose(lanes_with<Distance>(), other, row));
+// The shuffles for the stages of a merge of `Span` lanes that cross lanes. They work on a row and
+// its mirror image, and leave the keys where each stage puts them: the smaller of a pair in the
+// first row. So a stage is two shuffles and one `order` for both rows, and the last one tidies up.
+template <int Width, int Span>
+struct Crossing {
+  template <int Distance, bool Partners>
+  struct Pairs {
+    static constexpr int source(int lane) {
+      return (lane & Distance ? Width : 0) + (Partners ? lane ^ Distance : lane);
+    }
+  };
+
+  template <bool Mirror>
+  struct Home {
+    static constexpr int source(int lane) {
+      int at = Mirror ? lane ^ (Span - 1) : lane, row = (lane & Span / 2) != 0;
+      for (int d = Span / 4; d > 0; d /= 2) at = (at & ~d) | row * d, row = (lane & d) != 0;
+      return row * Width + at;
+    }
+  };
+
+  template <class Row>
+  static TAILRL_INLINE void run(Row& low, Row& high) {
+    finish(low, mix(XorPattern<Span - 1>{}, high, high), low, high);
   }
+
+  template <int Distance = Span / 4, class Row>
+  static TAILRL_INLINE void finish(Row a, Row b, Row& low, Row& high) {
+    order(a, b);
+    if constexpr (Distance > 0) {
+      finish<Distance / 2>(mix(Pairs<Distance, false>{}, a, b), mix(Pairs<Distance, true>{}, a, b),
+                           low, high);
+    } else {
+      low = mix(Home<false>{}, a, b), high = mix(Home<true>{}, a, b);
+    }
+  }
+};
+
+// Sorts all lanes into one sequence, which runs down lane 0, then lane 1, and so on. In that order
+// only the first few stages of each merge cross lanes, and the rest need no shuffle.
+template <class Row>
+void sort_across(Row* rows, int64_t size, int64_t used) {
+  sort_lanes(rows, size, used);
+  unroll<__builtin_ctz(Row::kWidth)>([&](auto level) {
+#pragma GCC unroll 2
+    for (Row *low = rows, *high = rows + size - 1; low < high; ++low, --high) {
+      Crossing<Row::kWidth, (2 << level)>::run(*low, *high);
+    }
+    merge<false>(rows, size, size);
+  });
 }
 
-// Merges sorted lanes into one sequence, which runs down lane 0, then lane 1, and so on. In that
-// order only the first few stages of each merge cross lanes, and the rest need no shuffle.
-template <int Width = 2, class Row>
-void merge_lanes(Row* rows, int64_t size) {
-  for (int64_t r = 0; r < size / 2; ++r) {
-    Row low = rows[r], high = swap_lanes<Width - 1>(rows[size - 1 - r]);
-    order(low, high);
-    const auto upper = lanes_with<Width / 2>();
-    rows[r] = half_clean_lanes<Width / 4>(choose(upper, high, low));
-    rows[size - 1 - r] =
-        half_clean_lanes<Width / 4>(swap_lanes<Width - 1>(choose(upper, low, high)));
-  }
-  merge<false>(rows, size, size);
-  if constexpr (Width < kLanes) merge_lanes<2 * Width>(rows, size);
+// The same for `Groups` sequences of `Rows` rows, stage by stage.
+template <int Rows, int Groups, class Row>
+TAILRL_INLINE void sort_in_registers(Row* x) {
+  unroll<Groups>([&](auto g) { apply<OddEven<Rows>>(x + g * Rows); });
+  unroll<__builtin_ctz(Row::kWidth)>([&](auto level) {
+    constexpr int kSpan = 2 << level;
+    unroll<Groups * Rows / 2>([&](auto i) {
+      constexpr int first = i / (Rows / 2) * Rows, r = i % (Rows / 2);
+      Crossing<Row::kWidth, kSpan>::run(x[first + r], x[first + Rows - 1 - r]);
+    });
+    unroll<Groups>([&](auto g) { apply<Bitonic<Rows, false>>(x + g * Rows); });
+  });
 }
 
 }  // namespace tailrl::TAILRL_ISA

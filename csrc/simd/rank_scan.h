@@ -70,6 +70,13 @@ inline bool is_bad_size(const RankOptions& options, int64_t k, int64_t n) {
   return options.kind == WeightKind::kTable ? !has_row(options.table, n) : n < k;
 }
 
+// The least s >= 1 for which s / n < floor is false. The product is only a guess at it.
+TAILRL_INLINE F64 fewest_survivors(F64 n, double floor) {
+  if (floor == 0) return splat(1);
+  const F64 guess = (floor * n + 0x1p52) - 0x1p52;
+  return max(guess / n < floor ? guess + 1 : guess, splat(1));
+}
+
 // The weight c of each row, times N where asked, and zero from rank N on. Tiles mostly have the
 // sizes of the tile before, and then the table is reused.
 class Weights {
@@ -105,13 +112,6 @@ class Weights {
   bool has_bad_size = false;
 
  private:
-  // The least s >= 1 for which s / n < floor is false. The product is only a guess at it.
-  static TAILRL_INLINE F64 fewest_survivors(F64 n, double floor) {
-    if (floor == 0) return splat(1);
-    const F64 guess = (floor * n + 0x1p52) - 0x1p52;
-    return max(guess / n < floor ? guess + 1 : guess, splat(1));
-  }
-
   template <class Row, bool Shared>
   void fill(const Tile<Row, Shared>& tile, int64_t first) {
     first_ = first;

@@ -17,9 +17,9 @@ class Spreader {
   static bool suits(int64_t rollouts) { return rollouts > 4096 && rollouts <= 1 << 19; }
 
   // Puts the keys of codes[begin, end) into `size` rows, and returns whether they are sorted as
-  // merge_lanes would leave them.
+  // sort_across would leave them.
   template <bool Stable>
-  bool sort(const int32_t* codes, int64_t begin, int64_t end, PackedRow* rows, int64_t size) {
+  bool sort(const float* codes, int64_t begin, int64_t end, PackedRow* rows, int64_t size) {
     const int64_t count = end - begin;
     uint32_t* const places = place_buffer_.reserve(count);
     const int64_t buckets = estimate(codes + begin, count, places);
@@ -44,28 +44,30 @@ class Spreader {
   static constexpr int kMostRounds = 16;
 
   // Rises with the reward.
-  template <class Code>
-  static TAILRL_INLINE Code ordinal(Code code) {
-    return code ^ ((code >> 31) & INT32_MAX);
+  template <class Bits, class Floats>
+  static TAILRL_INLINE Bits ordinal(Floats codes) {
+    const auto bits = bit_cast<Bits>(codes + 0.0f);
+    return bits ^ ((bits >> 31) & INT32_MAX);
   }
 
   // Writes each reward's bucket, and returns how many there are. The range of the rewards' bits is
   // cut into equal cells, and a cell has a bucket for each sample in it, and one more. Rollouts
   // that are left out have the last cell to themselves.
-  static int64_t estimate(const int32_t* __restrict codes, int64_t count,
+  static int64_t estimate(const float* __restrict codes, int64_t count,
                           uint32_t* __restrict buckets) {
     Words lows = Words{} + INT32_MAX, highs = Words{} + INT32_MIN;
     for (int64_t i = 0; i < count; i += kWords) {
-      const Words ordinals = ordinal(load<Words>(codes + min(i, count - kWords)));
+      const Words ordinals = ordinal<Words>(load<F32>(codes + min(i, count - kWords)));
       lows = min(lows, ordinals);
-      highs = ordinals == PackedRow::kLeftOut ? highs : max(highs, ordinals);
+      highs = ordinals == ordinal<int32_t>(PackedRow::kLeftOut) ? highs : max(highs, ordinals);
     }
     int32_t low = lows[0], high = highs[0];
     for (int w = 1; w < kWords; ++w) low = min(low, lows[w]), high = max(high, highs[w]);
     const uint32_t base = low, span = max(low, high) - base;
     const int shift = max(32 - __builtin_clz(span | 1) - kCellBits, 0);
     const uint32_t last = (span >> shift) + 1;
-    for (int64_t i = 0; i < count; ++i) buckets[i] = min(ordinal(codes[i]) - base, last << shift);
+    for (int64_t i = 0; i < count; ++i)
+      buckets[i] = min(ordinal<int32_t>(codes[i]) - base, last << shift);
 
     struct {
       uint32_t first, width;
@@ -92,7 +94,7 @@ class Spreader {
   static TAILRL_INLINE bool mend(PackedRow* blocks) {
     const F64 below = blocks[kBlock - 1].value();
     if (same_bits(min(below, blocks[kBlock].value()), below)) return false;
-    merge_pass<2 * kBlock, true>(blocks, 1);
+    run_pass<Bitonic<2 * kBlock, true>>(blocks);
     return true;
   }
 
@@ -116,7 +118,7 @@ class Spreader {
 
   // An odd-even transposition sort of blocks, which gives up when it is not nearly done.
   static bool settle(PackedRow* rows, int64_t size) {
-    for (int64_t r = 0; r < size; r += 2 * kBlock) sort_in_registers<2 * kBlock>(rows + r);
+    run_pass<OddEven<2 * kBlock>>(rows, size);
     int64_t merges_left = 3 * size / kBlock;
     for (int round = 1; round <= kMostRounds && merges_left > 0; ++round) {
       int64_t merges = round % 2 && mend_across_lanes(rows, size);

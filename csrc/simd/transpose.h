@@ -45,13 +45,47 @@ TAILRL_INLINE void transpose_blocks(const Words* from, Words* to) {
   to[2] = interleave<0>(c, d), to[3] = interleave<1>(c, d);
 }
 
-// Lane l of rows[r] is words[at[l] + r].
-template <int Rows, class T>
-TAILRL_INLINE void load_transposed(const T* words, const int32_t* at, Words* rows) {
+// Lane l of rows[r] is words[at[l] + r], for four rows.
+TAILRL_INLINE void load_transposed(const float* words, const int32_t* at, F32* rows) {
+  Words blocks[4], transposed[4];
+  unroll<4>([&](auto i) { blocks[i] = load_blocks<4>(words, at + i); });
+  transpose_blocks(blocks, transposed);
+  unroll<4>([&](auto i) { rows[i] = bit_cast<F32>(transposed[i]); });
+}
+
+template <int Bit, bool Upper>
+struct Exchanged {
+  static constexpr int source(int w) {
+    return (w & Bit ? kWords : 0) + (Upper ? w | Bit : w & ~Bit);
+  }
+};
+
+// Where row r of a tile is loaded from, if kWords groups of `Rows` lie one after another.
+template <int Rows>
+constexpr int place_in_tile(int r) {
+  return Rows <= kWords ? r * kWords : r % kWords * Rows + r / kWords * kWords;
+}
+
+// Gives each of those groups a lane, in some order. Doing it again undoes it.
+template <int Rows>
+TAILRL_INLINE void transpose_tile(F32 (&x)[Rows]) {
   unroll<Rows / 4>([&](auto piece) {
-    Words blocks[4];
-    unroll<4>([&](auto i) { blocks[i] = load_blocks<4>(words + 4 * piece, at + i); });
-    transpose_blocks(blocks, rows + 4 * piece);
+    Words from[4], to[4];
+    unroll<4>([&](auto i) { from[i] = bit_cast<Words>(x[4 * piece + i]); });
+    transpose_blocks(from, to);
+    unroll<4>([&](auto i) { x[4 * piece + i] = bit_cast<F32>(to[i]); });
+  });
+  unroll<2>([&](auto level) {
+    constexpr int kBit = 4 << level;
+    if constexpr (kBit < Rows && kBit < kWords) {
+      unroll<Rows>([&](auto r) {
+        if constexpr (!(r & kBit)) {
+          const F32 a = x[r], b = x[r + kBit];
+          x[r] = shuffle<Exchanged<kBit, false>, kWords>(a, b);
+          x[r + kBit] = shuffle<Exchanged<kBit, true>, kWords>(a, b);
+        }
+      });
+    }
   });
 }
 
@@ -61,16 +95,13 @@ struct BlockAt {
 };
 
 // The reverse. Lanes are written in order, so each may run over into the next.
-template <int Rows, class T>
-TAILRL_INLINE void store_transposed(const Words* rows, const int32_t* at, T* words) {
-  Words blocks[Rows];
-  unroll<Rows / 4>([&](auto piece) { transpose_blocks(rows + 4 * piece, blocks + 4 * piece); });
+TAILRL_INLINE void store_transposed(const F32* rows, const int32_t* at, float* words) {
+  Words transposed[4], blocks[4];
+  unroll<4>([&](auto i) { transposed[i] = bit_cast<Words>(rows[i]); });
+  transpose_blocks(transposed, blocks);
   unroll<kWords>([&](auto lane) {
-    T* const to = words + at[lane];
-    unroll<Rows / 4>([&](auto piece) {
-      const Words v = blocks[4 * piece + lane % 4];
-      store(to + 4 * piece, shuffle<BlockAt<decltype(lane)::value / 4>, 4>(v, v));
-    });
+    const Words v = blocks[lane % 4];
+    store(words + at[lane], shuffle<BlockAt<decltype(lane)::value / 4>, 4>(v, v));
   });
 }
 

@@ -30,7 +30,11 @@ using Vector = typename VectorOf<T, Lanes>::type;
 
 using F64 = Vector<double>;
 using I64 = Vector<int64_t>;
+using F32 = Vector<float, kWords>;
 using Words = Vector<int32_t, kWords>;
+
+template <class V>
+constexpr int kWidthOf = sizeof(V) / sizeof(V{}[0]);
 
 template <class To, class From>
 TAILRL_INLINE To bit_cast(From from) {
@@ -62,6 +66,9 @@ TAILRL_INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
+inline int64_t round_up(int64_t x, int64_t step) { return (x + step - 1) / step * step; }
+inline int64_t power_of_two_from(int64_t x) { return int64_t{2} << (63 - __builtin_clzll(x - 1)); }
+
 // max(a, b), given their min. AVX-512 has one instruction for it, which more ports can run.
 template <class V>
 TAILRL_INLINE V other_than(V least, V a, V b) {
@@ -92,7 +99,7 @@ TAILRL_INLINE V build(F f, std::integer_sequence<int, I...>) {
 // The vector whose lane i is f(i).
 template <class V, class F>
 TAILRL_INLINE V build(F f) {
-  return build<V>(f, std::make_integer_sequence<int, sizeof(V) / sizeof(V{}[0])>{});
+  return build<V>(f, std::make_integer_sequence<int, kWidthOf<V>>{});
 }
 
 TAILRL_INLINE F64 splat(double x) { return x - F64{}; }
@@ -103,6 +110,10 @@ TAILRL_INLINE F64 lane_numbers() {
 
 TAILRL_INLINE I64 lane_indices() {
   return build<I64>([](int lane) { return int64_t{lane}; });
+}
+
+TAILRL_INLINE Words word_indices() {
+  return build<Words>([](int lane) { return lane; });
 }
 
 // True in the lanes whose index has the bit.
@@ -116,7 +127,7 @@ TAILRL_INLINE auto shuffle(V a, V b, std::integer_sequence<int, I...>) {
 #if __has_builtin(__builtin_shufflevector)
   return __builtin_shufflevector(a, b, Pattern::source(I)...);
 #else  // GCC before 12.
-  constexpr int kWidth = sizeof(V) / sizeof(a[0]);
+  constexpr int kWidth = kWidthOf<V>;
   return Vector<std::decay_t<decltype(a[0])>, sizeof...(I)>{
       (Pattern::source(I) < kWidth ? a : b)[Pattern::source(I) % kWidth]...};
 #endif
@@ -136,21 +147,24 @@ struct XorPattern {
 // Lane i takes the value of lane i ^ Bits.
 template <int Bits, class V>
 TAILRL_INLINE V swap_lanes(V v) {
-  return shuffle<XorPattern<Bits>, kLanes>(v, v);
+  return shuffle<XorPattern<Bits>, kWidthOf<V>>(v, v);
 }
 
 // Combines all lanes, and leaves the result in each.
-template <int Distance = kLanes / 2, class V, class Op>
+template <int Distance = 0, class V, class Op>
 TAILRL_INLINE V across_lanes(V v, Op op) {
-  if constexpr (Distance == 0) {
-    return v;
-  } else {
-    return across_lanes<Distance / 2>(op(v, swap_lanes<Distance>(v)), op);
-  }
+  constexpr int kDistance = Distance ? Distance : kWidthOf<V> / 2;
+  v = op(v, swap_lanes<kDistance>(v));
+  if constexpr (kDistance > 1) v = across_lanes<kDistance / 2>(v, op);
+  return v;
 }
 
 TAILRL_INLINE F64 sum_lanes(F64 v) {
   return across_lanes(v, [](F64 a, F64 b) { return a + b; });
+}
+
+TAILRL_INLINE int32_t sum_words(Words v) {
+  return across_lanes(v, [](Words a, Words b) { return a + b; })[0];
 }
 
 TAILRL_INLINE F64 max_lanes(F64 v) {
@@ -160,7 +174,9 @@ TAILRL_INLINE F64 max_lanes(F64 v) {
 template <class V>
 TAILRL_INLINE bool same_bits(V a, V b) {
   const I64 difference = bit_cast<I64>(a) ^ bit_cast<I64>(b);
-#if defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
+#ifdef __AVX512F__
+  return !_mm512_test_epi64_mask(bit_cast<__m512i>(difference), bit_cast<__m512i>(difference));
+#elif defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
   return _mm256_testz_si256(bit_cast<__m256i>(difference), bit_cast<__m256i>(difference));
 #else
   return across_lanes(difference, [](I64 x, I64 y) { return x | y; })[0] == 0;
