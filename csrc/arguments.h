@@ -100,7 +100,7 @@ struct Summary {
   int64_t groups;
   int64_t with_signal;
   double effective;
-  double squares;
+  double norm;
 };
 
 // A result: float64 when `wide`, else float32.

@@ -116,8 +116,7 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
   });
   def("summarize", [&](PyArray values, PyGroups groups, int threads) {
     const Summary total = kernels.summarize(array_of(values), groups_of(groups), threads);
-    return std::tuple(total.rollouts, total.groups, total.with_signal, total.effective,
-                      total.squares);
+    return std::tuple(total.rollouts, total.groups, total.with_signal, total.effective, total.norm);
   });
   def("survey", [&](PyArray values, int64_t size, int threads) {
     return tuple_of(kernels.survey(array_of(values), size, threads));

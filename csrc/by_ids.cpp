@@ -1,7 +1,7 @@
 // Sorting a large batch by id, and reading the rewards in that order, misses the cache twice for
 // every rollout. So the rewards are moved instead, in three passes that each stay in cache:
 //
-// 1. Each tile of the batch is dealt into buckets by id, in its own stretch of memory.
+// 1. Each tile of the batch is partitioned into buckets by id, in its own stretch of memory.
 // 2. Each bucket collects its segment of every tile, puts the rollouts in the order of their ids,
 //    runs the kernel, and returns the results to those segments.
 // 3. Each tile is put back in order.
@@ -23,7 +23,7 @@ constexpr int kTileBits = 16;
 constexpr int64_t kTile = int64_t{1} << kTileBits;
 constexpr int kBucketSizeBits = 15;
 constexpr int kMostBucketBits = 10;  // With more, a segment would be only a few cache lines.
-constexpr int64_t kFewestDealt = 1 << 18;
+constexpr int64_t kFewestPartitioned = 1 << 18;
 constexpr int64_t kLargestBucket = 8;  // Times the mean. Huge groups need every thread.
 constexpr int64_t kSamples = 4096;
 constexpr int64_t kSegmentsAhead = 8;
@@ -102,11 +102,11 @@ Groups group_keys(const FarIds&, const FarIds::Key* keys, int64_t size, uint32_t
 }
 
 template <class Split>
-class Dealer {
+class Partitioner {
   using Key = typename Split::Key;
 
  public:
-  Dealer(const BatchByIds& batch, Split split, int threads)
+  Partitioner(const BatchByIds& batch, Split split, int threads)
       : batch_(batch),
         split_(split),
         threads_(threads),
@@ -115,7 +115,7 @@ class Dealer {
         columns_{batch.rewards, batch.grad, batch.mask} {}
 
   // Returns false if the ids do not suit this split.
-  bool deal(const std::vector<int64_t>& sample) {
+  bool partition(const std::vector<int64_t>& sample) {
     sizes_.assign(buckets_, 0);
     for (const int64_t id : sample) ++sizes_[split_.bucket(id)];
     if (!is_even(kSamples)) return false;
@@ -127,11 +127,11 @@ class Dealer {
       if (!columns_[c].data) continue;
       const int width = width_of(columns_[c].dtype);
       const bool fits_out = c == 0 && width == out_width();  // Results then replace the rewards.
-      dealt_[c] = fits_out ? batch_.out.data : column_storage_[c].reserve(batch_.size * width);
+      bucketed_[c] = fits_out ? batch_.out.data : column_storage_[c].reserve(batch_.size * width);
     }
     std::atomic<bool> holds = true;
     for_each_task<TileScratch>(tiles_, batch_.size, threads_, [&](int64_t tile, auto& scratch) {
-      if (holds && !deal_tile(tile, scratch)) holds = false;
+      if (holds && !partition_tile(tile, scratch)) holds = false;
     });
     if (!holds) return false;
 
@@ -175,7 +175,7 @@ class Dealer {
     return {tile * kTile + start[0], start[1] - start[0]};
   }
 
-  bool deal_tile(int64_t tile, TileScratch& scratch) {
+  bool partition_tile(int64_t tile, TileScratch& scratch) {
     const int64_t begin = tile * kTile, size = tile_size(tile);
     const int64_t* const ids = batch_.ids + begin;
     Key* const keys = reserve<Key>(scratch.keys, kTile);
@@ -206,7 +206,7 @@ class Dealer {
         using Word = decltype(word);
         const int64_t stride = columns_[c].column_stride;
         const Word* const from = static_cast<const Word*>(columns_[c].data) + begin * stride;
-        move(from, stride, static_cast<Word*>(dealt_[c]));
+        move(from, stride, static_cast<Word*>(bucketed_[c]));
       });
     }
     return split.holds(bits_seen);
@@ -243,8 +243,8 @@ class Dealer {
       with_word(width_of(columns_[c].dtype), [&](auto word) {
         using Word = decltype(word);
         Word* const to = reserve<Word>(scratch.columns[c], size);
-        const auto* const dealt = static_cast<const Word*>(dealt_[c]);
-        for_each_segment(bucket, dealt, [&](const Word* from, int64_t count, int64_t before) {
+        const auto* const bucketed = static_cast<const Word*>(bucketed_[c]);
+        for_each_segment(bucket, bucketed, [&](const Word* from, int64_t count, int64_t before) {
           scatter(places + before, count, to, [=](int64_t i) { return from[i]; });
         });
         sorted[c] = {to, columns_[c].dtype, 1, 1, 1};
@@ -266,9 +266,9 @@ class Dealer {
   template <class Word>
   void restore_tile(int64_t tile, Scratch& scratch) const {
     Word* const out = static_cast<Word*>(batch_.out.data) + tile * kTile;
-    Word* const dealt = reserve<Word>(scratch, kTile);
-    std::memcpy(dealt, out, tile_size(tile) * sizeof(Word));
-    gather(places_ + tile * kTile, tile_size(tile), dealt, out);
+    Word* const bucketed = reserve<Word>(scratch, kTile);
+    std::memcpy(bucketed, out, tile_size(tile) * sizeof(Word));
+    gather(places_ + tile * kTile, tile_size(tile), bucketed, out);
   }
 
   const BatchByIds& batch_;
@@ -282,7 +282,7 @@ class Dealer {
   Scratch key_storage_, place_storage_, column_storage_[kColumns];
   Key* keys_ = nullptr;
   Place* places_ = nullptr;
-  void* dealt_[kColumns] = {};
+  void* bucketed_[kColumns] = {};
 };
 
 // From places that follow no period.
@@ -312,14 +312,15 @@ std::optional<bool> run_by_ids(const BatchByIds& batch, const PerRollout& kernel
   int64_t* order = reserve<int64_t>(order_storage, size);
   int64_t* const offsets = reserve<int64_t>(offset_storage, size + 1);
   int64_t count = find_runs(batch.ids, size, order, offsets, threads);
-  if (count < 0 && size >= kFewestDealt) {
+  if (count < 0 && size >= kFewestPartitioned) {
     const int bucket_bits = std::min(bit_width(size - 1) - kBucketSizeBits, kMostBucketBits);
     const std::vector<int64_t> sample = sample_of(batch);
     if (const auto near = near_ids(sample, size, bucket_bits)) {
-      if (Dealer dealer(batch, *near, threads); dealer.deal(sample)) return dealer.run(kernel);
+      if (Partitioner partitioner(batch, *near, threads); partitioner.partition(sample))
+        return partitioner.run(kernel);
     }
-    Dealer dealer(batch, FarIds{bucket_bits}, threads);
-    if (dealer.deal(sample)) return dealer.run(kernel);
+    Partitioner partitioner(batch, FarIds{bucket_bits}, threads);
+    if (partitioner.partition(sample)) return partitioner.run(kernel);
   }
   if (count < 0) {
     count = sort_by_id(batch.ids, size, order, offsets, threads);

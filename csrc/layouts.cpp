@@ -10,20 +10,19 @@
 namespace tailrl {
 namespace {
 
-// Returns the number of runs that start in [begin, end), or -1 once they prove too short to pay.
-int64_t mark_runs(const int64_t* ids, int64_t begin, int64_t end, int64_t* run_ids,
+// Returns the number of runs that start in [begin, end).
+int64_t mark_runs(const int64_t* ids, int64_t size, int64_t begin, int64_t end, int64_t* run_ids,
                   int64_t* offsets) {
   int64_t count = 0, i = begin;
   auto mark = [&](int64_t at) { offsets[count] = at, run_ids[count++] = ids[at]; };
   if (i == 0 && i < end) mark(i++);
   for (; i + 64 <= end; i += 64) {
     for (int line = 0; line < 64; line += 8)
-      __builtin_prefetch(ids + std::min(i + 512, end - 64) + line);
+      __builtin_prefetch(ids + std::min(i + 512, size - 64) + line);
     uint64_t starts = 0;
 #pragma GCC unroll 64
     for (int bit = 63; bit >= 0; --bit) starts += starts + (ids[i + bit] != ids[i + bit - 1]);
     for (; starts; starts &= starts - 1) mark(i + __builtin_ctzll(starts));
-    if (count > (i - begin) / 4 * 3 + 4096) return -1;
   }
   for (; i < end; ++i) {
     if (ids[i] != ids[i - 1]) mark(i);
@@ -98,7 +97,14 @@ int64_t find_runs(const int64_t* ids, int64_t size, int64_t* run_ids, int64_t* o
   const Parts parts(size, threads);
   std::vector<int64_t> counts(parts.count);
   parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
-    counts[part] = mark_runs(ids, begin, end, run_ids + begin, offsets + begin);
+    // Gives up where runs are too short to pay. Windows are the same with any number of threads.
+    int64_t count = 0;
+    for (int64_t first = begin; first < end && count >= 0; first += Parts::kWindow) {
+      const int64_t last = std::min(first + Parts::kWindow, end), at = begin + count;
+      const int64_t runs = mark_runs(ids, size, first, last, run_ids + at, offsets + at);
+      count = runs > Parts::kWindow / 8 * 7 ? -1 : count + runs;
+    }
+    counts[part] = count;
   });
   if (*std::min_element(counts.begin(), counts.end()) < 0) return -1;
   auto begin = [&](int64_t part) { return parts.begin(part); };

@@ -26,12 +26,16 @@ void for_each_task(int64_t tasks, int64_t size, int threads, Work work) {
   run_team(size, threads, [](void* f, Spans&) { (*static_cast<decltype(drain)*>(f))(); }, &drain);
 }
 
-// A batch in equal parts, at most one for each thread.
+// A batch in nearly equal parts, at most one for each thread. Each starts on a multiple of kWindow.
 struct Parts {
+  static constexpr int64_t kWindow = 1 << 15;
+
   Parts(int64_t rollouts, int most)
       : size(rollouts), count(std::clamp<int64_t>(rollouts >> 16, 1, most)), threads(most) {}
 
-  int64_t begin(int64_t part) const { return size * part / count; }
+  int64_t begin(int64_t part) const {
+    return part == count ? size : size * part / count / kWindow * kWindow;
+  }
 
   template <class Work>
   void for_each(Work work) const {

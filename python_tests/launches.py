@@ -25,7 +25,9 @@ driver, library = stand_in.activate()
 X, BAD = torch.rand(4, 16), torch.full((4, 16), math.nan)
 IDS, OFFSETS = torch.arange(64) // 16, torch.arange(0, 65, 16)
 # The parameters of GRPO's dense kernel.
-LEDGER, STATUS, GROUPS, ROLLOUTS, WIDTH, _, REWARDS, RESULTS, ESTIMATOR, EPS, CORRECTION = range(11)
+COUNTERS, STATUS, GROUPS, ROLLOUTS, WIDTH, _, REWARDS, RESULTS, ESTIMATOR, EPS, CORRECTION = range(
+    11
+)
 
 
 class Config(ctypes.Structure):

@@ -73,3 +73,41 @@ def test_batches_without_a_signal_or_with_a_bad_value(device):
         assert torch.stack(result).isnan().all()
     with pytest.raises(ValueError, match="advantages has a bad value at position 0"):
         tk.diagnostics(zeros / 0, validate=True)
+
+
+def test_reward_means_have_the_same_bits_on_any_threads(threads):
+    advantages, shaped = torch.randn(20_000, 8), torch.rand(20_000, 8, dtype=torch.float64)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        found = tk.diagnostics(advantages.double(), rewards=shaped, base_rewards=shaped * 1.5)
+        results.append(torch.stack(found))
+        assert_same_bits(results[-1], results[0])
+    mean = math.fsum(shaped.flatten().tolist()) / shaped.numel()
+    assert results[0][3:].tolist() == pytest.approx([mean, mean / 2], rel=1e-13)
+
+
+@pytest.mark.parametrize("singles", [20_000, 40_000, 100_000])
+def test_many_groups_of_one_have_the_same_bits_on_any_threads(fast_device, threads, singles):
+    """Whether ids count as runs or get sorted must not depend on where the threads' parts begin."""
+    sizes = torch.tensor([16] * 12_500 + [1] * singles + [16] * 6_000)
+    ids = torch.randperm(len(sizes)).repeat_interleave(sizes).to(fast_device)
+    advantages = torch.randn(len(ids), dtype=torch.float64).exp().pow(3).to(fast_device)
+    results = []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append(torch.stack(tk.diagnostics(advantages, group_ids=ids)))
+        assert_same_bits(results[-1], results[0])
+    rms = math.hypot(*advantages.tolist()) / math.sqrt(len(ids))
+    assert results[0][2].item() == pytest.approx(rms, rel=1e-12)
+
+
+@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+def test_float64_values_whose_squares_are_out_of_range(device, module):
+    for v in (1e-300, 1e-170, 1e160, 1e300):
+        advantages = torch.tensor([[v, -v]], dtype=torch.float64, device=device)
+        found = [x.item() for x in module.diagnostics(advantages)[:3]]
+        assert found == pytest.approx([0, 2, v], rel=1e-12, abs=0)
+    mixed = torch.tensor([[1e-170, -1e-170], [0, 0], [1e160, 0], [3, -3]], dtype=torch.float64)
+    found = [x.item() for x in module.diagnostics(mixed.to(device))[:3]]
+    assert found == pytest.approx([1 / 4, 5 / 3, 1e160 / 8**0.5], rel=1e-12)

@@ -165,3 +165,14 @@ def test_identity_4_in_the_limit():
     ]
     assert errors[0] > errors[1] > errors[2]
     assert errors[2] < 1e-12
+
+
+@pytest.mark.parametrize("size", [2**14, 2**14 + 1, 2**23])
+@pytest.mark.parametrize("place", [0, -1])
+def test_grpo_with_one_outlier_in_a_huge_group(fast_device, size, place):
+    rewards = torch.full((size,), 0.3, device=fast_device)
+    rewards[place] = 1.1
+    result = tk.grpo_advantage(rewards, eps=0)
+    top = (size - 1) / size**0.5  # Whatever the two values are.
+    assert result[place].item() == pytest.approx(top, rel=1e-6)
+    assert result[1].item() == pytest.approx(-top / (size - 1), rel=1e-6)

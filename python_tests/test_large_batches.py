@@ -1,4 +1,4 @@
-"""The CPU's paths for large input: shuffled ids are dealt, and large groups sorted by counting."""
+"""The CPU's paths for large input: buckets for shuffled ids, a counting sort for large groups."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ import tailrl_kernels as tk
 
 from .batches import assert_same_bits
 
-SIZE = 2**18 + 77  # Just enough to be dealt, with a last tile of 77.
+SIZE = 2**18 + 77  # Just enough to be partitioned, with a last tile of 77.
 
 
 def with_one(ids, value):

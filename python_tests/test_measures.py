@@ -135,3 +135,25 @@ def test_tail_likelihood_of_a_million_outcomes():
     expected = math.lgamma(size + 1) - size * math.log(size)  # The sum of log(s / size).
     result = tk.tail_likelihood(log_probs, torch.randperm(size) + 1)
     assert result.item() == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("nans_first", [False, True])
+def test_thresholds_of_nan_spoil_only_their_own_columns(device, nans_first):
+    thresholds = torch.cat([torch.arange(20.0), torch.full((40,), math.nan)])
+    expected = torch.cat([(9 - thresholds[:20]).clamp(min=0) / 10, thresholds[20:]])
+    if nans_first:
+        thresholds, expected = thresholds.flip(0), expected.flip(0)
+    rewards = torch.arange(10, device=device)
+    assert_close(tk.tail_probability(rewards, thresholds.to(device), validate=False), expected)
+
+
+@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+def test_the_hessian_of_tail_likelihood_with_tied_rewards(module):
+    rewards, log_probs = torch.tensor([0.0, 1, 1, 3]).double(), torch.randn(4).double() - 3
+
+    def formula(x):
+        return (x[1:].logsumexp(0) + 2 * x[3]).sin()
+
+    hessian = torch.autograd.functional.hessian
+    found = hessian(lambda x: module.tail_likelihood(x, rewards).sin(), log_probs)
+    torch.testing.assert_close(found, hessian(formula, log_probs))

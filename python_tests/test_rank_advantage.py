@@ -210,3 +210,19 @@ def test_a_weight_function_compiles(layout):
         torch.testing.assert_close(
             *((x, torch.autograd.grad(x, rewards, want)) for x in (got, want))
         )
+
+
+@pytest.mark.parametrize("size", [16, 40, 200, 1000, 2500])
+@pytest.mark.parametrize("layout", ["dense", "offsets"])
+def test_huge_weights_whose_results_fit_float32(device, layout, size):
+    batch = make_batch(layout, [size, size], device)
+    rewards = torch.full((2, size), 1e30)
+    rewards[0, 3], rewards[1] = 0, torch.rand(size)
+    result = tk.rank_advantage(
+        rewards.view(batch.shape).to(device),
+        lambda survivors, n: torch.full_like(survivors, 1e8),
+        **batch.keywords,
+    )
+    expected = (rewards.double() - rewards.double().mean(1, keepdim=True)) * 1e8
+    error = (result.view(2, size).cpu() - expected).abs().amax(1)
+    assert (error <= 1e-5 * expected.abs().amax(1)).all()

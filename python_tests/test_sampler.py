@@ -154,3 +154,15 @@ def test_advance_epochs():
     assert list(resumed) == epoch(3, **share)
     resumed.set_epoch(7)
     assert [list(resumed), list(resumed)] == [epoch(7, **share), epoch(8, **share)]
+
+
+@pytest.mark.parametrize("saver", range(3))
+def test_all_ranks_resume_in_one_epoch_whichever_saved_at_its_end(saver):
+    def ranks():
+        return [sampler(10, rank=r, world_size=3, advance_epochs=True) for r in range(3)]
+
+    finished = ranks()[saver]
+    list(finished)
+    for rank, resumed in enumerate(ranks()):
+        resumed.load_state_dict(finished.state_dict())
+        assert list(resumed) == epoch(1, num_samples=10, rank=rank, world_size=3)

@@ -9,6 +9,10 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
+// Up to here, the squares around the anchor give a float32 result its digits: the error is N^2 /
+// 2^53.
+constexpr double kLargestInOnePass = 1 << 14;
+
 // The vectors of one group. visit(i, x, kept) may write a whole vector at i: groups go in order, so
 // the next one overwrites the excess.
 struct Group {
@@ -130,8 +134,7 @@ class Normalizer {
     m.anchor = first < group.end ? group.values[first] : 0;
     m.n = masked ? group.sum<false>([](int64_t, F64) { return splat(1); })
                  : static_cast<double>(group.end - group.begin);
-    // One pass is enough for a float32 result: since the anchor is one of the rewards, the squares
-    // cancel by a factor of N at most.
+    // Since the anchor is one of the rewards, the squares cancel by a factor of N at most.
     Sum<Wide> sum, squares;
     group.for_each([&](int64_t, F64 x, auto kept) {
       const F64 d = kept ? x - m.anchor : 0;
@@ -144,13 +147,15 @@ class Normalizer {
     m.squares = sum_lanes(squares.value())[0] - total * m.shift;
     if (options_.estimator == Estimator::kMaxrl) {
       m.divisor = group.sum<Wide>([&](int64_t, F64 x) { return x + pivot; }) / max(m.n, 1.0);
-    } else if (Wide && options_.estimator == Estimator::kGrpo) {
-      F64 largest = splat(0x1p-1000);
-      group.for_each([&](int64_t, F64 x, auto kept) {
-        largest = max(largest, kept ? max(m.deviation(x), -m.deviation(x)) : 0);
-      });
-      m.unit = max_lanes(largest)[0];
-      m.squares = group.sum<true>([&, per_unit = 1 / m.unit](int64_t, F64 x) {
+    } else if (options_.estimator == Estimator::kGrpo && (Wide || m.n > kLargestInOnePass)) {
+      if constexpr (Wide) {
+        F64 largest = splat(0x1p-1000);
+        group.for_each([&](int64_t, F64 x, auto kept) {
+          largest = max(largest, kept ? max(m.deviation(x), -m.deviation(x)) : 0);
+        });
+        m.unit = max_lanes(largest)[0];
+      }
+      m.squares = group.sum<Wide>([&, per_unit = 1 / m.unit](int64_t, F64 x) {
         const F64 d = m.deviation(x) * per_unit;
         return d * d;
       });

@@ -28,6 +28,11 @@ struct Totals {
   }
 };
 
+// A power of two that keeps the squares of float64 values of this size from overflow and underflow.
+TAILRL_INLINE double scale_for(double size) {
+  return size > 0x1p400 ? 0x1p-600 : size > 0 && size < 0x1p-400 ? 0x1p600 : 1;
+}
+
 // The totals of `Count` groups, from `first` on. Lane i has a part of group i % Count, so kLanes
 // groups share one reduction. The order of a group's additions is the same in any lane.
 template <int Count, class T>
@@ -62,7 +67,8 @@ TAILRL_INLINE Totals add_up(const T* x, const Chunk& chunk, int64_t first) {
 template <class T>
 class Summarizer {
  public:
-  void run(const Array& values, const Groups& groups, const Chunk& chunk, double* squares) {
+  // Each group's size is the sum of its squares or, for float64, the root of that.
+  void run(const Array& values, const Groups& groups, const Chunk& chunk, double* sizes) {
     const T* x = read(values, chunk, value_buffer_);
     const int64_t *bounds = chunk.bounds, count = chunk.groups;
     int64_t kept_rollouts = 0, kept_groups = 0;
@@ -85,7 +91,9 @@ class Summarizer {
     Lookahead lookahead(values, chunk);
     for (int64_t g = 0; g < count; g += kLanes) {
       lookahead.advance(bounds[min(g + kLanes, count)] - bounds[g]);
-      const Totals totals = add_up<kLanes>(x, chunk, g);
+      Totals totals = add_up<kLanes>(x, chunk, g);
+      F64 size = totals.squares;
+      if constexpr (std::is_same_v<T, double>) size = norms(x, bounds + g, totals);
       const F64 effective = totals.magnitudes * totals.magnitudes / totals.squares;
       signals -= totals.squares > 0;
       const F64 scaled = (effective < 0x1p42 ? effective : F64{}) * kUnitsPerRollout;
@@ -93,9 +101,9 @@ class Summarizer {
       const F64 left = scaled - __builtin_convertvector(whole, F64);
       fixed += whole, rest += __builtin_convertvector(left * kPartsPerUnit, I64);
       if (g + kLanes <= count) {
-        store(squares + g, totals.squares);
+        store(sizes + g, size);
       } else {
-        for (int lane = 0; g + lane < count; ++lane) squares[g + lane] = totals.squares[lane];
+        for (int lane = 0; g + lane < count; ++lane) sizes[g + lane] = size[lane];
       }
     }
     rollouts += kept_rollouts, present += kept_groups;
@@ -106,33 +114,68 @@ class Summarizer {
   int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
 
  private:
+  // Adds up again, scaled, the groups whose squares are out of range.
+  static TAILRL_INLINE F64 norms(const double* x, const int64_t* bounds, Totals& totals) {
+    F64 scales = splat(1);
+    const F64 sums = totals.magnitudes;
+    const bool are_in_range =
+        same_bits((sums > 0x1p400) | ((sums > 0) & (sums < 0x1p-400)), I64{} != 0);
+    for (int lane = 0; !are_in_range && lane < kLanes; ++lane) {
+      const double scale = scales[lane] = scale_for(sums[lane]);
+      if (scale == 1) continue;
+      double magnitudes = 0, squares = 0;
+      for (int64_t i = bounds[lane]; i < bounds[lane + 1]; ++i) {
+        const double value = x[i] * scale;
+        magnitudes += __builtin_fabs(value), squares += value * value;
+      }
+      totals.magnitudes[lane] = magnitudes, totals.squares[lane] = squares;
+    }
+    const F64 roots = build<F64>([&](int lane) { return __builtin_sqrt(totals.squares[lane]); });
+    return are_in_range ? roots : roots / scales;
+  }
+
   Buffer<T> value_buffer_, kept_buffer_;
   Buffer<uint8_t> mask_buffer_;
 };
 
+template <class Square>
+double root_of_sum(const double* values, int64_t count, Square square) {
+  F64 lanes = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) lanes += square(load<F64>(values + i));
+  double total = sum_lanes(lanes)[0];
+  for (; i < count; ++i) total += square(values[i]);
+  return __builtin_sqrt(total);
+}
+
+double norm_of(const double* norms, int64_t count) {
+  int64_t largest = 0;  // Bits, which order as the norms do.
+  for (int64_t i = 0; i < count; ++i) largest = max(largest, bit_cast<int64_t>(norms[i]));
+  const double scale = scale_for(bit_cast<double>(largest));
+  return root_of_sum(norms, count, [=](auto x) { return (x * scale) * (x * scale); }) / scale;
+}
+
 }  // namespace
 
 Summary summarize(const Array& values, const Groups& groups, int threads) {
-  Buffer<double> square_buffer;
-  double* const squares = square_buffer.reserve(groups.count);
+  Buffer<double> size_buffer;
+  double* const sizes = size_buffer.reserve(groups.count);
   int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
   in_parallel(groups.rollouts, threads, [&](Spans& spans) {
     auto drain = [&](auto&& own) {
       for_each_chunk(groups, spans, [&](const Chunk& chunk) {
-        own.run(values, groups, chunk, squares + chunk.first_group);
+        own.run(values, groups, chunk, sizes + chunk.first_group);
       });
       add_to(rollouts, own.rollouts), add_to(present, own.present);
       add_to(with_signal, own.with_signal), add_to(units, own.units), add_to(parts, own.parts);
     };
     fits_float32(values.dtype) ? drain(Summarizer<float>()) : drain(Summarizer<double>());
   });
-  F64 lanes = {};
-  int64_t g = 0;
-  for (; g + kLanes <= groups.count; g += kLanes) lanes += load<F64>(squares + g);
-  double total = sum_lanes(lanes)[0];
-  for (; g < groups.count; ++g) total += squares[g];
+  const double norm = fits_float32(values.dtype)
+                          ? root_of_sum(sizes, groups.count, [](auto squares) { return squares; })
+                          : norm_of(sizes, groups.count);
   const double effective = static_cast<double>(units) + static_cast<double>(parts) / kPartsPerUnit;
-  return {rollouts, present, with_signal, effective / kUnitsPerRollout, total};
+  return {rollouts, present, with_signal, effective / kUnitsPerRollout, norm};
 }
 
 }  // namespace tailrl::TAILRL_ISA

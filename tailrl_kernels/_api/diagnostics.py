@@ -8,11 +8,6 @@ from .._ops.diagnostics import summarize
 from .._ops.library import GROUP_KEYWORDS, public_op
 
 
-def _mean(values: Tensor, mask: Tensor | None, like: Tensor) -> Tensor:
-    mean = values.mean() if mask is None else values.where(mask, 0).sum() / mask.sum()
-    return mean.to(like.dtype)
-
-
 @public_op(
     "(Tensor advantages, *, Tensor? rewards=None, Tensor? base_rewards=None, "
     f"{GROUP_KEYWORDS.replace('validate=True', 'validate=False')}) -> (Tensor no_signal_share, "
@@ -39,10 +34,5 @@ def diagnostics(
     advantages = check.values("advantages", advantages).detach()
     layout = check.layout(advantages, offsets, group_ids, mask, max_group_size)
     shaped, base = check.shaped_rewards(rewards, base_rewards, advantages)
-    figures = Diagnostics(*summarize(advantages, layout, check.flag("validate", validate)).unbind())
-    if shaped is None:
-        return figures
-    reward, penalty = _mean(shaped, mask, figures[0]), figures.mean_penalty
-    if base is not None:
-        penalty = _mean(base - shaped, mask, figures[0])
-    return Diagnostics(*figures[:3], reward, penalty)
+    figures = summarize(advantages, layout, shaped, base, check.flag("validate", validate))
+    return Diagnostics(*figures.unbind())

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import reference
 from .._backends import lacks_kernels
 from .._core import arguments as check
+from .._core.sums import row_sums
 from .._core.types import GroupIds, result_dtype
 from .._ops import measures as ops
 from .._ops.library import GROUP_KEYWORDS, public_op
@@ -106,7 +107,7 @@ def tail_likelihood(
     log_tails = logcumsumexp(log_probs.double().gather(-1, order.expand_as(log_probs)))
     if floor > 0:
         log_tails = log_tails.clamp(min=math.log(floor))
-    total = (_gaps_to_next(falling) * log_tails).sum(-1)
+    total = row_sums(_gaps_to_next(falling) * log_tails)
     total = total.masked_fill((bad_logs | bad_rewards).any(-1), math.nan)
     return total.to(result_dtype(log_probs, rewards))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import reference
 from .._backends import lacks_kernels
 from .._core import arguments as check
+from .._core.sums import row_sums
 from .._core.types import GroupIds, RLCPRResult, result_dtype
 from .._ops import measures, rlcpr
 from .._ops.library import GROUP_KEYWORDS, public_op
@@ -110,6 +111,6 @@ def probability_reward(
     bad_logs, bad_floor = measures.find_bad(
         [log_probs, floor], "log_probs baseline", [-float("inf"), 0.0], [0.0, 1.0], validate
     )
-    score = torch.where(kept, log_probs.double().exp(), 0).sum(-1) / tokens.clamp(min=1)
+    score = row_sums(torch.where(kept, log_probs.double().exp(), 0)) / tokens.clamp(min=1)
     reward = (score - floor.double()).clamp(0, 1).to(result_dtype(log_probs))
     return reward.masked_fill(bad_logs.any(-1) | bad_floor, math.nan)

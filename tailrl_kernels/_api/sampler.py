@@ -147,7 +147,8 @@ class RetentionSampler(Sampler[int]):
             check.integer("state['position']", state["position"], 0, self._num_samples),
         )
         self._drawn, self._resuming = 0, True
-        self._is_finished = not self._share(self._start)
+        # Where a step is left for only some ranks, the others have finished. All must agree.
+        self._is_finished = self._start > max(self._num_samples - self._world_size, 0)
 
     def _share(self, start: int) -> range:
         dropped = (self._num_samples - start) % self._world_size if self._drop_last else 0

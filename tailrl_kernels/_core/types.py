@@ -119,7 +119,7 @@ class Summary(NamedTuple):
     groups: Any  # That are not empty.
     with_signal: Any
     effective: Any  # Rollouts, summed over those groups.
-    squares: Any  # Not finite if a value or the layout is bad.
+    norm: Any  # Euclidean, of all the advantages. Not finite if a value or the layout is bad.
 
 
 def result_dtype(*inputs: Tensor | None) -> torch.dtype:

@@ -2,23 +2,13 @@
 
 import math
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._core.bad_values import Domain, check_domain, layout_fault
 from .._core.limits import LARGEST_FLOAT32
+from .._core.sums import row_norms
 from .._core.types import Layout
 from .library import constant_op
-
-_BLOCK = 1024
-
-
-def _row_sums(values: Tensor) -> Tensor:
-    """By blocks. torch would split one long sum among its threads, and so round it their way."""
-    while values.shape[1] > _BLOCK:
-        values = pad(values, (0, -values.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK)).sum(-1)
-    return values.sum(-1)
 
 
 @constant_op(lambda source, layout, rows, *_: rows.new_empty(rows.shape[0]))
@@ -30,9 +20,7 @@ def norms(
     Args:
         source: The argument `name`, which the rows derive from. The layout's mask has its shape.
     """
-    rows = rows.contiguous()
-    unit = pad(rows.abs(), (0, 1)).amax(1).clamp(min=torch.finfo(rows.dtype).tiny)
-    result = unit * _row_sums((rows / unit[:, None]).square()).sqrt()
+    result = row_norms(rows.contiguous())
     own = Domain(name, source)
     factors = Domain("weights", weights, -LARGEST_FLOAT32, LARGEST_FLOAT32)
     is_bad = result.isnan().any() | own.violations(layout.mask).any().to(result.device)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._backends import backend_for
 from .._core.bad_values import explain, token_domains
+from .._core.sums import row_sums
 from .._core.types import Layout, result_dtype
 from .derivatives import differentiate
 from .library import PrivateOp
@@ -24,7 +25,7 @@ def broadcast_to_tokens(advantages: Tensor, response_mask: Tensor, validate: boo
 
 
 def _backward(_: str, grad: Tensor, advantages: Tensor, mask: Tensor, *__: Any) -> Tensor:
-    return torch.where(mask != 0, grad * mask.to(grad.dtype), 0).sum(-1)
+    return row_sums(torch.where(mask != 0, grad * mask.to(grad.dtype), 0))
 
 
 def _jvp(_: str, tangent: Tensor, advantages: Tensor, mask: Tensor, *__: Any) -> Tensor:

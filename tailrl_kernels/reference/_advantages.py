@@ -34,7 +34,7 @@ def _omega(rows: Tensor, weights: list[float] | Tensor, center: bool = False) ->
         c = torch.cat([c[:1] * 0, c[1:]])
     omega = (gaps(ascending) * c).cumsum(-1)
     if center:
-        omega = omega - omega.mean(-1, keepdim=True)
+        omega = omega - (omega / omega.shape[-1]).sum(-1, keepdim=True)
     return omega.gather(-1, order.argsort())
 
 

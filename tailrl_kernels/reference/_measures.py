@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core import arguments as check
 from .._core import bad_values
 from .._core.bad_values import Domain
+from .._core.sums import row_sums
 from .._core.types import Diagnostics, GroupIds, Layout, Summary, result_dtype
 from ._groups import Groups, exact, gaps
 
@@ -72,6 +73,18 @@ def tail_probability(
     return result if levels.dim() else result.squeeze(-1)
 
 
+def _log_tails(logs: Tensor) -> Tensor:
+    """The log of each suffix's sum of exponentials, by doubling the reach of each entry.
+
+    torch.logcumsumexp would do, but its second derivative is wrong where a gap is 0.
+    """
+    reach = 1
+    while reach < logs.shape[-1]:
+        joined = torch.stack([logs[..., :-reach], logs[..., reach:]]).logsumexp(0)
+        logs, reach = torch.cat([joined, logs[..., -reach:]], -1), 2 * reach
+    return logs
+
+
 def tail_likelihood(
     log_probs: Tensor, rewards: Tensor, *, min_tail_probability: float = 0.0, validate: bool = True
 ) -> Tensor:
@@ -83,7 +96,7 @@ def tail_likelihood(
     if check.flag("validate", validate):
         bad_values.check(Layout(), *domains)
     ascending, order = exact(rewards).expand(log_probs.shape).sort()
-    log_tails = exact(log_probs).double().gather(-1, order).flip(-1).logcumsumexp(-1).flip(-1)
+    log_tails = _log_tails(exact(log_probs).double().gather(-1, order))
     total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)
     bad = (domains[0].violations() | domains[1].violations()).any(-1).cpu()
     total = total.masked_fill(bad, math.nan)
@@ -95,9 +108,11 @@ def totals(advantages: Tensor, layout: tuple[Any, ...], validate: bool) -> Summa
     flat = exact(advantages.detach()).double().reshape(-1)
     rows = [row for _, positions in groups.by_size() for row in flat[positions]]
     moving = [row for row in rows if row.any()]
-    effective = sum(float(row.abs().sum() ** 2 / row.square().sum()) for row in moving)
-    squares = math.nan if groups.is_broken else sum(float(row.square().sum()) for row in rows)
-    return Summary(sum(map(len, rows)), len(rows), len(moving), effective, squares)
+    units = [row / row.abs().max() for row in moving]
+    effective = sum(float(row.abs().sum() ** 2 / row.square().sum()) for row in units)
+    norm = math.hypot(*(math.hypot(*row.tolist()) for row in moving))
+    norm = math.nan if groups.is_broken else norm
+    return Summary(sum(map(len, rows)), len(rows), len(moving), effective, norm)
 
 
 def diagnostics(
@@ -117,13 +132,14 @@ def diagnostics(
     shaped, base = check.shaped_rewards(rewards, base_rewards, advantages)
 
     def mean(values: Tensor) -> float:
-        return float(exact(values if mask is None else values[mask]).mean())
+        kept = exact(values if mask is None else values[mask]).double().reshape(-1)
+        return float(row_sums(kept) / len(kept))
 
     figures = [math.nan] * 5
-    if total.rollouts and math.isfinite(total.squares):
+    if total.rollouts and math.isfinite(total.norm):
         figures[0] = (total.groups - total.with_signal) / total.groups
         figures[1] = total.effective / max(total.with_signal, 1)
-        figures[2] = math.sqrt(total.squares / total.rollouts)
+        figures[2] = total.norm / math.sqrt(total.rollouts)
     if shaped is not None:
         figures[3:] = mean(shaped), math.nan if base is None else mean(base) - mean(shaped)
     return Diagnostics(*advantages.new_tensor(figures, dtype=result_dtype(advantages)))

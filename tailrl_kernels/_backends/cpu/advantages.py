@@ -95,7 +95,10 @@ def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tenso
 def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, bool]:
     floats, count = thresholds.is_floating_point(), len(thresholds)
     levels = (thresholds.double() if floats else thresholds.long()).contiguous()
-    order = levels.argsort() if count > _FEW_THRESHOLDS else None
+    order = None
+    if count > _FEW_THRESHOLDS:  # A NaN among them would mislead the search for the others.
+        levels = levels.nan_to_num(math.inf, math.inf, -math.inf)
+        order = levels.argsort()
 
     def kernel(values: Any, groups: Any, *rest: Any) -> bool:
         given = levels.data_ptr(), floats, count, 0 if order is None else order.data_ptr()

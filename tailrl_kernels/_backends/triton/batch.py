@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     order: tl.tensor  # The position of each slot, where ids scatter the groups.
     mask: tl.tensor
     lists: tl.tensor  # These two are explained in listing.py.
-    ledger: tl.tensor
+    counters: tl.tensor
     status: tl.tensor  # Set to 1 if anything is bad.
     scratch: tl.tensor  # int64.
     groups: Int64

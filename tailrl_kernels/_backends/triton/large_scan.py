@@ -28,6 +28,7 @@ from .rank_weights import (
     is_bad_size,
     rank_weights,
     suffix_sums,
+    surviving_share,
     to_fixed,
     within,
 )
@@ -36,7 +37,7 @@ from .tiles import load_by_thread, store_by_thread, value_at
 # The rows of the summaries. Best-of-k has a row for each k instead.
 TOTAL = tl.constexpr(0)  # Of the terms, or of the incoming gradient.
 MAGNITUDE = tl.constexpr(1)
-MOMENT = tl.constexpr(2)
+MEAN = tl.constexpr(2)
 LOWEST_TERM = tl.constexpr(3)
 SUMMARY_ROWS = 4
 
@@ -91,7 +92,7 @@ def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -
                 total = tl.sum(value_at(partial, 0))
                 lowest_term = tl.where(place + 1 == n, weights * values.to(tl.float64), 0)
                 tl.store(summary + MAGNITUDE * scan.room, tl.sum(magnitude))
-                tl.store(summary + MOMENT * scan.room, tl.sum(terms * (place + 1).to(tl.float64)))
+                tl.store(summary + MEAN * scan.room, tl.sum(terms * surviving_share(place, n)))
                 tl.store(summary + LOWEST_TERM * scan.room, tl.sum(lowest_term))
             else:
                 tl.static_assert(job.PASS == GRADIENTS)
@@ -128,8 +129,8 @@ def _advantages(
     steps = _add_up(scan, TOTAL, number + 1, end, magnitude) + to_fixed(partial, magnitude)
     lowest_run = first + tl.maximum(n - 1, 0) // WIDEST
     lowest_term = tl.load(scan.summaries + LOWEST_TERM * scan.room + lowest_run)
-    moment = _add_up(scan, MOMENT, first, end)
-    return first_term(job, lowest_term, moment, n) + from_fixed(steps, magnitude)
+    mean = _add_up(scan, MEAN, first, end)
+    return first_term(job, lowest_term, mean) + from_fixed(steps, magnitude)
 
 
 @triton.jit

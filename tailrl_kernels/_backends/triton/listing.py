@@ -17,11 +17,11 @@ BOUNDS = tl.constexpr((16, 64, 256, WIDEST.value, LARGEST_GROUP))  # Each class'
 LARGE = tl.constexpr(len(BOUNDS.value) - 1)
 GROUPS_PER_PROGRAM = tl.constexpr(1024)
 
-# The ledger is a call's int64 counters, which start at 0. These are its entries.
+# A call's int64 counters, which start at 0.
 BAD_LAYOUT = tl.constexpr(0)
 LISTED = tl.constexpr(1)  # Per class, its groups; above bit 32 of the last, their runs.
 STATUS = LISTED.value + len(BOUNDS.value)
-LEDGER_SIZE = STATUS + 1
+COUNTERS = STATUS + 1
 
 
 def list_room(groups: int, rollouts: int) -> int:
@@ -47,7 +47,9 @@ def _append(
         adds = tl.where(member, tl.cdiv(size.to(tl.int64), WIDEST) * 2**32 + 1, 0)
     else:
         adds = member.to(tl.int32)
-    before = tl.atomic_add(batch.ledger + LISTED + INDEX, tl.sum(adds).to(tl.int64), sem="relaxed")
+    before = tl.atomic_add(
+        batch.counters + LISTED + INDEX, tl.sum(adds).to(tl.int64), sem="relaxed"
+    )
     before += tl.cumsum(adds, 0) - adds
     listed, room = class_list(batch, INDEX)
     entry = before & 0xFFFFFFFF if INDEX == LARGE else before
@@ -64,7 +66,12 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @kernel
 def list_groups(batch: Batch, smallest: tl.int64) -> None:
     """Checks the offsets and appends each group to its class's list. Programs come in any order."""
-    offsets, ledger, groups, rollouts = batch.offsets, batch.ledger, batch.groups, batch.rollouts
+    offsets, counters, groups, rollouts = (
+        batch.offsets,
+        batch.counters,
+        batch.groups,
+        batch.rollouts,
+    )
     first = tl.program_id(0).to(tl.int64) * GROUPS_PER_PROGRAM
     if batch.order is not None:  # Ids have room for a group per rollout; spare ones come last.
         if tl.load(offsets + first) == rollouts:
@@ -84,13 +91,13 @@ def list_groups(batch: Batch, smallest: tl.int64) -> None:
     present = tl.reduce(bit, 0, _either)
     if bad | (present >= 4 * 2**LARGE):
         tl.store(batch.status, 1)
-        tl.store(ledger + BAD_LAYOUT, 1)
+        tl.store(counters + BAD_LAYOUT, 1)
     else:
         for index in tl.static_range(LARGE + 1):
             if present & 1 << index != 0:
                 if index < LARGE and present & present - 1 == 0:  # As is usual. It needs no scan.
                     count = tl.minimum(groups - first, GROUPS_PER_PROGRAM)
-                    before = tl.atomic_add(ledger + LISTED + index, count, sem="relaxed")
+                    before = tl.atomic_add(counters + LISTED + index, count, sem="relaxed")
                     listed, room = class_list(batch, index)
                     fits = tl.where(before + count <= room, live, False)
                     tl.store(listed + before + lane, group, fits)
@@ -101,8 +108,8 @@ def list_groups(batch: Batch, smallest: tl.int64) -> None:
 @triton.jit
 def count_listed(batch: Batch, INDEX: tl.constexpr) -> tl.tensor:
     """A class's counter. Bad offsets leave no groups, so nothing is read or written by them."""
-    count = tl.load(batch.ledger + LISTED + INDEX)
-    return tl.where(tl.load(batch.ledger + BAD_LAYOUT) != 0, 0, count)
+    count = tl.load(batch.counters + LISTED + INDEX)
+    return tl.where(tl.load(batch.counters + BAD_LAYOUT) != 0, 0, count)
 
 
 class Run(NamedTuple):

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .batch import Batch, count_kept, find_rollouts, tile_depth
 from .numbers import INT64_MAX, beyond, is_good, log2, widen
-from .tiles import dealt_slots, load_by_thread, partner
+from .tiles import load_by_thread, partner, strided_slots
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def sort_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The sorted keys and tags of WIDTH slots of each group, and how many of them are kept."""
     DEPTH: tl.constexpr = tile_depth(WIDTH)
-    slot = first_slot + dealt_slots(WIDTH, DEPTH)
+    slot = first_slot + strided_slots(WIDTH, DEPTH)
     at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
     keys = to_keys(load_by_thread(rewards, at, inside, DEPTH), kept)
     tags = tl.where(kept, slot, -1 - slot)

@@ -73,7 +73,7 @@ def resources(batch: Batch, job: RankJob) -> tuple[int, int]:
 
 
 @triton.jit
-def _dealt_cell(table: tl.tensor, place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+def _strided_cell(table: tl.tensor, place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
     """`ptx.cell`, split so that the compiler sees one address per thread, plus constants."""
     return ptx.cell(table, place % THREADS) + ptx.cell(0, place // THREADS * THREADS)
 
@@ -96,13 +96,13 @@ def _locate(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """An origin, each place's position from there, and whether it exists.
 
-    They are flat, which makes Triton deal them to the threads in turn.
+    They are flat, which makes Triton stride them: neighbouring threads get neighbouring ones.
     """
     THREADS: tl.constexpr = program_threads(WIDTH)
     if batch.offsets is None:  # Positions are then int32.
         row, slot = tl.arange(0, GROUPS)[:, None], tl.arange(0, WIDTH)[None, :]
         size, start = find_groups(batch, rows, row)[2], row * batch.width.to(tl.int32)
-        own, turn = slot % THREADS, slot // THREADS * THREADS  # Split as in `_dealt_cell`.
+        own, turn = slot % THREADS, slot // THREADS * THREADS  # Split as in `_strided_cell`.
         return rows.first * batch.width, tl.ravel(start + own + turn), tl.ravel(turn < size - own)
     else:
         place = tl.arange(0, GROUPS * WIDTH)
@@ -174,7 +174,7 @@ def _visit(
 
     # By rollout.
     origin, at, inside = _locate(batch, rows, directory, WIDTH, GROUPS)
-    rewards, cells = _read(batch, job, origin, at, inside), _dealt_cell(table, place, THREADS)
+    rewards, cells = _read(batch, job, origin, at, inside), _strided_cell(table, place, THREADS)
     if batch.order is not None:
         tl.debug_barrier()  # And these.
     ptx.store_shared(cells, rewards)
@@ -192,7 +192,7 @@ def _visit(
     bad = live & (is_bad_size(job, n) | ((n > 0) & ~(is_good(lowest) & is_good(highest))))
     raise_flag(batch.status, bad)
     factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float32))
-    own_row = _dealt_cell(table, place // WIDTH * WIDTH, THREADS)
+    own_row = _strided_cell(table, place // WIDTH * WIDTH, THREADS)
 
     if job.PASS == BEST_OF_K:
         column = tl.zeros((), tl.int64)

@@ -23,6 +23,7 @@ from .rank_weights import (
     from_fixed,
     is_bad_size,
     rank_weights,
+    surviving_share,
     to_fixed,
     within,
 )
@@ -120,7 +121,7 @@ def _visit(
         before, factor = one, tl.where(job.scale != 0, n, 1).to(tl.float64)
         if job.PASS == ADVANTAGES:
             # The term at a place is that of the gap below it. The lowest place's is `first_term`.
-            magnitude, moment = zero, zero
+            magnitude, means = zero, zero
             while first < n:
                 place = first + lane
                 weights, before = _weights(job, place, n, job.k, before)
@@ -130,11 +131,11 @@ def _visit(
                 tl.store(terms + place, term, place < n)
                 term = tl.where(is_gap, term, 0)
                 magnitude += tl.abs(term)
-                moment += term * (place + 1).to(tl.float64)
+                means += term * surviving_share(place, n)
                 first += STEP
             tl.debug_barrier()
             unit, passed = tl.sum(magnitude), tl.full((), 0, tl.int64)
-            base = first_term(job, tl.load(terms + n - 1, n > 0, 0), tl.sum(moment), n)
+            base = first_term(job, tl.load(terms + n - 1, n > 0, 0), tl.sum(means))
         else:
             tl.static_assert(job.PASS == GRADIENTS)
             passed = one * 0

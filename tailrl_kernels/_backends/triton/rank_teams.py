@@ -70,12 +70,14 @@ def table_terms(
     lower = tl.where((turn == 0) & ((lane == 0) & (job.center == 0))[None, :], 0, lower)
     counted = turn < (tl.where(start >= 0, n, 0) - lane)[None, :]
     weights = ptx.load_global((job.table + start + (n - 1 - lane))[None, :] - turn, counted)
-    dealt = ((ptx.load_shared(here) - lower).to(tl.float64) * weights).to(tl.float32)
-    ptx.store_shared(here + SECOND, dealt)
-    moment = team_sums(tl.sum(dealt * survivors.to(tl.float32), 0), lane, LANES)[2]
+    strided = ((ptx.load_shared(here) - lower).to(tl.float64) * weights).to(tl.float32)
+    ptx.store_shared(here + SECOND, strided)
+    # By shares of the group, since a term times its survivors could overflow.
+    shares = survivors.to(tl.float32) * ptx.reciprocal(tl.maximum(n, 1).to(tl.float32))[None, :]
+    mean = team_sums(tl.sum(strided * shares, 0), lane, LANES)[2]
     tl.debug_barrier()
     terms = ptx.load_registers(ptx.cell(row, lane * DEPTH) + SECOND, DEPTH)
-    return terms, tl.where(job.center != 0, (0 - moment) * ptx.reciprocal(n.to(tl.float32)), 0)
+    return terms, tl.where(job.center != 0, 0 - mean, 0)
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from .rank_weights import (
     is_bad_size,
     rank_weights,
     suffix_sums,
+    surviving_share,
     within,
 )
 from .schedule import for_each_tile
@@ -54,7 +55,7 @@ def _visit(
             gaps = tl.where(place + 1 < n, minus(values, neighbours(values, 1, DEPTH)), 0)
             terms = gaps * weights
             lowest_term = row_sum(tl.where(place + 1 == n, weights, 0)) * lowest.to(tl.float64)
-            first = first_term(job, lowest_term, row_sum(terms * (place + 1).to(tl.float64)), n)
+            first = first_term(job, lowest_term, row_sum(terms * surviving_share(place, n)))
             result = first + suffix_sums(terms, row_sum(tl.abs(terms)), DEPTH)
         else:
             tl.static_assert(job.PASS == GRADIENTS)

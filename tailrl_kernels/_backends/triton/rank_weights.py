@@ -143,13 +143,19 @@ def suffix_sums(terms: tl.tensor, magnitude: tl.tensor, DEPTH: tl.constexpr) -> 
 
 
 @triton.jit
-def first_term(job: RankJob, lowest_term: tl.tensor, moment: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """What the lowest reward gets. `moment` is the sum of each gap's term times its survivors.
+def surviving_share(place: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """The part of a gap's term that goes to the group's mean. Times n, it could overflow."""
+    return (place + 1).to(tl.float64) * (1 / tl.maximum(n, 1).to(tl.float64))
+
+
+@triton.jit
+def first_term(job: RankJob, lowest_term: tl.tensor, mean: tl.tensor) -> tl.tensor:
+    """What the lowest reward gets. `mean` is the sum of each gap's term times its surviving share.
 
     Centring only moves this term, and the mean is made of gaps alone. So equal rewards get exact
     zeros, and a large common offset costs nothing.
     """
-    return tl.where(job.center != 0, (0 - moment) / tl.maximum(n, 1).to(tl.float64), lowest_term)
+    return tl.where(job.center != 0, 0 - mean, lowest_term)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from ..._core.types import GateOptions, Layout, RLCPRResult, result_dtype
 from . import small, thresholds
 from .devices import Device, on_own_device
 from .launch import cdiv, flat, striding_programs
-from .listing import LEDGER_SIZE
+from .listing import COUNTERS
 from .rlcpr_gate import SMALL_BLOCK, Gate, penalize, penalize_small
 from .rlcpr_survey import EMPTY_RANGE, SHARED, Survey, survey_groups
 from .schedule import Schedule
@@ -69,14 +69,14 @@ def rlcpr(
     if is_small := _is_small(posteriors, layout):
         schedule = Schedule(device, posteriors, layout, validate)
         owners = torch.empty_like(rewards, dtype=torch.int32)
-    else:  # The selections' counters follow the ledger's, so that one launch clears them all.
+    else:  # The selections' counters follow the schedule's, so that one launch clears them all.
         digits = [
             thresholds.most_digits(values.dtype) if threshold is None else 0
             for values, threshold in ((lengths, given_length), (rewards, given_range))
         ]
         sizes = [1, *(thresholds.counters_for(count) if count else 0 for count in digits)]
-        schedule = Schedule(device, posteriors, layout, validate, counters=sum(sizes))
-        parts = schedule.batch.ledger[LEDGER_SIZE:].split(sizes)[1:]
+        schedule = Schedule(device, posteriors, layout, validate, more_counters=sum(sizes))
+        parts = schedule.batch.counters[COUNTERS:].split(sizes)[1:]
         length_counters, range_counters = (part if len(part) else None for part in parts)
         if digits[0] and lengths.dtype in (torch.int32, torch.int64):
             narrow = torch.empty_like(lengths, dtype=torch.uint16)

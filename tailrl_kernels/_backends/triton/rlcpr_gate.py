@@ -160,7 +160,7 @@ def _visit(
 def penalize(batch: Batch, gate: Gate, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
     delta = _selected(gate.length_counters, VALUE).to(tl.float64, bitcast=True)
     alpha = _selected(gate.range_counters, VALUE).to(tl.float64, bitcast=True)
-    has_bad_range = tl.load(batch.ledger + BAD_GATE) != 0
+    has_bad_range = tl.load(batch.counters + BAD_GATE) != 0
     spoilt = _announce(batch, gate, has_bad_layout(batch), has_bad_range, delta, alpha)
     if for_each_tile(_visit, batch, gate, spoilt, CLASSES, GROUPS):
         fill(gate.rewards, batch.rollouts, float("nan"))

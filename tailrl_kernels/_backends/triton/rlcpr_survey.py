@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .batch import Batch, Rows, find_groups, raise_flag
 from .launch import kernel
-from .listing import LEDGER_SIZE
+from .listing import COUNTERS
 from .numbers import any_in_row, beyond, is_good, minus, to_key, widen
 from .pieces import combine
 from .schedule import for_each_tile
@@ -18,7 +18,7 @@ from .walk import Slots, find_slots, finishes, read, survey_length, write
 EMPTY_RANGE = tl.constexpr(-1.0)
 BAD_RANGE = tl.constexpr(2.0)  # A posterior or a length is bad.
 BAD_BASE = tl.constexpr(-2)  # In place of the longest.
-BAD_GATE = tl.constexpr(LEDGER_SIZE)  # In a large batch's ledger: whether any range is bad.
+BAD_GATE = tl.constexpr(COUNTERS)  # A large batch's counter: whether any range is bad.
 SHARED = 5  # Numbers per piece.
 
 
@@ -88,7 +88,7 @@ def _visit(
     bad, live = (low_p < 0) | (high_p > 1) | (low < 0), finishes(batch, rows, live)
     raise_flag(batch.status, bad | bad_base)
     if survey.owners is None:
-        raise_flag(batch.ledger + BAD_GATE, bad)
+        raise_flag(batch.counters + BAD_GATE, bad)
     spread = tl.where(high_p < 0, EMPTY_RANGE, minus(high_p, low_p))
     tl.store(survey.ranges + group, tl.where(bad, BAD_RANGE, spread), live)
     longest = _length_key(high, survey.lengths)

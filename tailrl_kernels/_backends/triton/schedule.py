@@ -54,7 +54,7 @@ def has_bad_layout(batch: Batch) -> tl.tensor:
     elif batch.UNIT == GROUP:
         return small.has_bad_offsets(batch)
     else:
-        return tl.load(batch.ledger + BAD_LAYOUT) != 0
+        return tl.load(batch.counters + BAD_LAYOUT) != 0
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def _visit_listed(
         chosen, first, end, passed = 0, tile, tile, tile * 0
         is_broken = has_bad_layout(batch)  # Here, it shares the counters' trip to memory.
         for index in tl.static_range(len(CLASSES)):
-            count, is_reached = tl.load(batch.ledger + LISTED + index), tile >= passed
+            count, is_reached = tl.load(batch.counters + LISTED + index), tile >= passed
             chosen, end = tl.where(is_reached, 1 << index, chosen), tl.where(is_reached, count, end)
             first = tl.where(is_reached, (tile - passed) * GROUPS[index], first)
             passed += count + GROUPS[index] - 1 >> log2(GROUPS[index])
@@ -98,7 +98,7 @@ def _visit_class_by_class(
 ) -> None:
     """A trip to memory for each class, but ptxas holds one class's loop invariants at a time."""
     for index in tl.static_range(len(CLASSES)):
-        end = tl.where(has_bad_layout(batch), 0, tl.load(batch.ledger + LISTED + index))
+        end = tl.where(has_bad_layout(batch), 0, tl.load(batch.counters + LISTED + index))
         first = tl.program_id(0).to(tl.int64) * GROUPS[index]
         while first < end:
             rows = Rows(class_list(batch, index)[0], first, end)
@@ -136,12 +136,12 @@ def for_each_tile(
             tl.debug_barrier()
             if size > 0:
                 tl.store(batch.status, 1, size > batch.width)
-                tl.store(batch.ledger + BAD_LAYOUT, 1, size > batch.width)
+                tl.store(batch.counters + BAD_LAYOUT, 1, size > batch.width)
                 visit(batch, job, held, Span(start, start, size, 0, 1, 0), small.STEP, 1)
             start, is_first = tl.where(is_first, before, start + size), False
     elif batch.UNIT == GROUP:
         tl.store(batch.status, 1, is_broken)
-        tl.store(batch.ledger + BAD_LAYOUT, 1, is_broken)
+        tl.store(batch.counters + BAD_LAYOUT, 1, is_broken)
         group = tl.program_id(0)
         while group < tl.where(is_broken, 0, batch.groups):
             visit(batch, job, held, small.group_at(batch, group), small.STEP, 1)
@@ -194,14 +194,14 @@ class Schedule:
         validate: bool | None = None,
         *,
         per_group: bool = False,
-        counters: int = 0,
+        more_counters: int = 0,
         scratch: int = 0,
     ) -> None:
         """
         Args:
             validate: Whether `verdict` is wanted. With None, `status` may be read on the device.
             per_group: The count of groups is exact, and empty groups are visited too.
-            counters: How many to add to the ledger.
+            more_counters: How many to add after those of listing.py.
             scratch: In a small flat batch, the int64 to set aside per rollout, after the order.
         """
         ids, offsets, order, groups, bound = _arrange(values, layout, per_group)
@@ -219,13 +219,13 @@ class Schedule:
         elif is_small and (scratch or ids is not None):
             room = values.new_empty((1 + scratch) * rollouts, dtype=torch.int64)
             order = order if ids is None else room
-        if lists is not None or counters or validate is None or self._may_spoil:
-            ledger = values.new_zeros(listing.LEDGER_SIZE + counters, dtype=torch.int64)
-            status = ledger[listing.STATUS]
-        else:  # Of a ledger, only BAD_LAYOUT would be written, and only with the status.
+        if lists is not None or more_counters or validate is None or self._may_spoil:
+            counters = values.new_zeros(listing.COUNTERS + more_counters, dtype=torch.int64)
+            status = counters[listing.STATUS]
+        else:  # Of the counters, only BAD_LAYOUT would be written, and only with the status.
             status = self._borrow(values) if validate else values.new_empty((), dtype=torch.int64)
-            ledger = status
-        tensors = ids, offsets, order, flat(layout.mask), lists, ledger, status, room
+            counters = status
+        tensors = ids, offsets, order, flat(layout.mask), lists, counters, status, room
         self.batch = Batch(*tensors, groups, rollouts, bound, 1, GROUP if is_small else TILES)
         self.status = status
         if lists is not None:
@@ -253,7 +253,7 @@ class Schedule:
     def spoil(self, *results: Tensor) -> None:
         """In a small batch by ids, only one program sees a group that is above `max_group_size`."""
         if self._may_spoil:
-            is_broken = self.batch.ledger[BAD_LAYOUT.value] != 0
+            is_broken = self.batch.counters[BAD_LAYOUT.value] != 0
             for result in results:
                 result.masked_fill_(is_broken, result.is_floating_point() and math.nan)
 

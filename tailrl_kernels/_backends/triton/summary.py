@@ -1,4 +1,4 @@
-"""The totals behind the diagnostics: one read of the advantages, and three numbers per group."""
+"""The totals behind the diagnostics: one read of the advantages, and a few numbers per group."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._core.sums import row_norms
 from ..._core.types import Layout, Summary
 from .batch import Batch, Rows, count_kept, find_groups
 from .devices import Device, on_own_device
@@ -16,30 +17,43 @@ from .pieces import combine
 from .schedule import Schedule, for_each_tile
 from .walk import find_slots, finishes, read, survey_length
 
+# Squares of float64 values can leave its range, so those are summed at three scales.
+_SHIFT = tl.constexpr(2.0**600)
+_LARGEST_SQUARES = 2.0**800
+
 
 class SummaryJob(NamedTuple):
     advantages: tl.tensor
-    norms: tl.tensor  # Three rows: each group's N, and its sums of magnitudes and of squares.
+    sums: tl.tensor  # A row for each group's N. Then, per scale, its magnitudes and its squares.
 
 
 @triton.jit
 def _visit(
     batch: Batch, job: SummaryJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    SCALES: tl.constexpr = 3 if job.advantages.dtype.element_ty == tl.float64 else 1
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    n, magnitude = tl.zeros_like(size), tl.zeros((GROUPS, 1), tl.float64)
-    square, first, end = magnitude, 0, survey_length(batch, rows)
+    n = tl.zeros_like(size)
+    sums = ()  # type: tuple[tl.tensor, ...]
+    for _row in tl.static_range(2 * SCALES):
+        sums += (tl.zeros((GROUPS, 1), tl.float64),)
+    first, end = 0, survey_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
-        values = widen(read(batch, job.advantages, slots)).to(tl.float64)
-        magnitude, square = magnitude + row_sum(tl.abs(values)), square + row_sum(values * values)
+        values = tl.abs(widen(read(batch, job.advantages, slots)).to(tl.float64))
+        scaled = (values, values * (1 / _SHIFT), values * _SHIFT)
+        more = ()  # type: tuple[tl.tensor, ...]
+        for i in tl.static_range(SCALES):
+            more += (sums[2 * i] + row_sum(scaled[i]),)
+            more += (sums[2 * i + 1] + row_sum(scaled[i] * scaled[i]),)
+        sums = more
         n += count_kept(batch, slots.kept, size - first)
         first += WIDTH
-    norms = n.to(tl.float64), magnitude, square
-    for row in tl.static_range(3):
-        total = combine(batch, rows, row, norms[row], "sum")
+    columns = (n.to(tl.float64),) + sums
+    for row in tl.static_range(1 + 2 * SCALES):
+        total = combine(batch, rows, row, columns[row], "sum")
         at = row * batch.groups.to(tl.int64) + group
-        tl.store(job.norms + at, total, finishes(batch, rows, live))
+        tl.store(job.sums + at, total, finishes(batch, rows, live))
 
 
 @kernel
@@ -52,9 +66,17 @@ def measure_groups(
 @on_own_device
 def summarize(device: Device, advantages: Tensor, layout: Layout) -> Summary:
     schedule = Schedule(device, advantages, layout)
-    norms = advantages.new_zeros(3, schedule.batch.groups, dtype=torch.float64)
-    schedule.walk(measure_groups, SummaryJob(flat(advantages), norms), len(norms))
-    sizes, magnitudes, squares = norms
-    total = squares.sum().masked_fill(schedule.status != 0, torch.nan)
+    is_wide = advantages.dtype is torch.float64
+    sums = advantages.new_zeros(7 if is_wide else 3, schedule.batch.groups, dtype=torch.float64)
+    schedule.walk(measure_groups, SummaryJob(flat(advantages), sums), len(sums))
+    sizes, magnitudes, squares = sums[:3]
+    if is_wide:
+        is_huge, is_tiny = squares > _LARGEST_SQUARES, squares < 1 / _LARGEST_SQUARES
+        magnitudes, squares = sums[3:5].where(is_huge, sums[5:].where(is_tiny, sums[1:3]))
+        unit = torch.ones_like(squares).masked_fill(is_huge, _SHIFT.value)
+        norm = row_norms((squares.sqrt() * unit.masked_fill(is_tiny, 1 / _SHIFT.value))[None])[0]
+    else:
+        norm = squares.sum().sqrt()
     effective = (magnitudes.square() / squares).nansum()
-    return Summary(sizes.sum(), sizes.count_nonzero(), squares.count_nonzero(), effective, total)
+    norm = norm.masked_fill(schedule.status != 0, torch.nan)
+    return Summary(sizes.sum(), sizes.count_nonzero(), squares.count_nonzero(), effective, norm)

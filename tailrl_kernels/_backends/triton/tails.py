@@ -93,5 +93,5 @@ def tail_probability(
     shares = rewards.new_empty(shape, dtype=result_dtype(rewards))
     schedule.walk(count_tails, TailJob(flat(rewards), flat(thresholds), shares, count), 2 + count)
     bad_columns = Domain("thresholds", thresholds).violations()
-    shares.masked_fill_(bad_columns | (schedule.batch.ledger[BAD_LAYOUT.value] != 0), torch.nan)
+    shares.masked_fill_(bad_columns | (schedule.batch.counters[BAD_LAYOUT.value] != 0), torch.nan)
     return shares, schedule.status | bad_columns.any()

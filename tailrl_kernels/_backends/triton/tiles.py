@@ -1,7 +1,7 @@
 """Tiles ``[GROUPS, WIDTH]`` in which each thread holds DEPTH neighbouring places of one group.
 
 Triton has no way to ask for a layout: it follows from the loads. A flat load that cannot be
-vectorised deals its values to the threads in turn, and reshapes, transposes, splits and joins
+vectorised hands its values to the threads in turn, and reshapes, transposes, splits and joins
 then only rename registers. With 2 threads and a DEPTH of 2, the tile [[a, b, c, d]] is loaded as
 the flat [a, c, b, d], so thread 0 gets a and b. A DEPTH of 1 is the layout of an ordinary load.
 
@@ -38,7 +38,7 @@ def _by_place(x: tl.tensor, SHAPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def dealt_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+def strided_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
     """A slot for each place, when any order will do. Neighbouring threads get neighbouring ones."""
     place = tl.arange(0, WIDTH)[None, :]
     return place % DEPTH * (WIDTH // DEPTH) + place // DEPTH

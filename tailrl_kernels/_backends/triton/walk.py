@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .batch import PIECES, TILES, Batch, Span, find_positions, find_rollouts
 from .pieces import is_gathering
-from .tiles import THREADS, dealt_slots, load_by_thread, store_by_thread
+from .tiles import THREADS, load_by_thread, store_by_thread, strided_slots
 
 
 class Slots(NamedTuple):
@@ -50,7 +50,7 @@ def find_slots(
     batch: Batch, start: tl.tensor, size: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
 ) -> Slots:
     DEPTH: tl.constexpr = start.shape[0] * WIDTH // THREADS
-    slot = dealt_slots(WIDTH, DEPTH)
+    slot = strided_slots(WIDTH, DEPTH)
     if batch.UNIT == TILES:
         at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
     else:  # Spare lanes repeat the last slot, so no load needs a predicate. Short of those, ptxas
