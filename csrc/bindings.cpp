@@ -25,7 +25,9 @@ using PyGroups = std::tuple<int64_t, int64_t, int64_t, Address, Address, PyArray
 using PyIds = std::tuple<Address, int64_t, int64_t, PyArray>;
 using PyLayout = std::variant<PyGroups, PyIds>;
 using PyOutput = std::tuple<Address, int64_t, bool>;
-using PyWeights = std::tuple<int, double, Integers, Address, Address, int64_t>;
+using PyTable = std::tuple<Address, Address, int64_t>;
+using PyRankOptions =
+    std::tuple<int, double, std::optional<Integers>, std::optional<PyTable>, bool, bool, bool>;
 using PySurvey = std::tuple<int64_t, int64_t, bool>;
 
 template <class T>
@@ -76,29 +78,34 @@ PySurvey tuple_of(Survey survey) { return {survey.count, survey.largest, survey.
 
 int64_t size_of(const Integers& values) { return static_cast<int64_t>(values.size()); }
 
+RankOptions options_of(const PyRankOptions& given) {
+  const auto& [kind, floor, ks, table, center, scale, best_of_k] = given;
+  const auto [values, starts, size] = table.value_or(PyTable{});
+  return {static_cast<WeightKind>(kind),
+          floor,
+          ks ? ks->data() : nullptr,
+          ks ? size_of(*ks) : 0,
+          {at<double>(values), at<int64_t>(starts), size},
+          center,
+          scale,
+          best_of_k};
+}
+
 void bind_kernels(py::module_ module, const Kernels& kernels) {
   auto def = [&](const char* name, auto function) {
     module.def(name, function, py::call_guard<py::gil_scoped_release>());
   };
-  def("rank", [&](PyArray rewards, PyArray grad, PyLayout layout, const PyWeights& weights,
-                  bool center, bool scale, bool best_of_k, PyOutput out, int threads) {
-    const auto& [kind, floor, ks, values, starts, size] = weights;
-    const WeightTable table{at<double>(values), at<int64_t>(starts), size};
-    const RankOptions options{static_cast<WeightKind>(kind),
-                              floor,
-                              ks.data(),
-                              size_of(ks),
-                              table,
-                              center,
-                              scale,
-                              best_of_k};
+  def("rank", [&](PyArray rewards, PyArray grad, PyLayout layout, const PyRankOptions& given,
+                  PyOutput out, int threads) {
+    const RankOptions options = options_of(given);
     return run(rewards, grad, layout, out, threads,
                [&](auto& own, auto& own_grad, auto& groups, Output to, int team) {
                  return kernels.rank(own, own_grad, groups, options, to, team);
                });
   });
-  def("moments", [&](PyArray rewards, PyArray grad, PyLayout layout, int estimator, double eps,
-                     double correction, PyOutput out, int threads) {
+  def("moments", [&](PyArray rewards, PyArray grad, PyLayout layout,
+                     std::tuple<int, double, double> given, PyOutput out, int threads) {
+    const auto [estimator, eps, correction] = given;
     const MomentOptions options{static_cast<Estimator>(estimator), eps, correction};
     return run(rewards, grad, layout, out, threads,
                [&](auto& own, auto& own_grad, auto& groups, Output to, int team) {

@@ -17,6 +17,15 @@ constexpr int64_t kRolloutsPerThread = 16384;
 
 // torch.set_flush_denormal reaches some threads and not others, and results must not show which.
 class DefaultArithmetic {
+#ifdef __x86_64__  // The x87's state is of no use here, and is slow to save.
+ public:
+  DefaultArithmetic() { __builtin_ia32_ldmxcsr(kDefault); }
+  ~DefaultArithmetic() { __builtin_ia32_ldmxcsr(saved_); }
+
+ private:
+  static constexpr unsigned kDefault = 0x1F80;
+  const unsigned saved_ = __builtin_ia32_stmxcsr();
+#else
  public:
   DefaultArithmetic() {
     std::fegetenv(&saved_);
@@ -26,6 +35,7 @@ class DefaultArithmetic {
 
  private:
   std::fenv_t saved_;
+#endif
 };
 
 void place_between(int64_t* keys, int64_t begin, int64_t end, const int64_t* first,
@@ -78,7 +88,9 @@ void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* cont
 
 Scratch::Scratch() = default;
 
-Scratch::~Scratch() { release(); }
+Scratch::~Scratch() {
+  if (data_) release();  // Most of a small call's are never used.
+}
 
 void Scratch::release() {
   std::free(data_);

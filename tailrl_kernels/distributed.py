@@ -20,6 +20,7 @@ from ._api import registry
 from ._api import rlcpr as _rlcpr
 from ._api import scales as _scales
 from ._api.rank import rank_advantage as _rank_advantage
+from ._core.docstrings import with_arguments_of, with_shared_arguments
 from ._core.tables import WeightFunction
 from ._core.types import RLCPRResult
 from ._ranks.quantiles import global_thresholds
@@ -40,6 +41,7 @@ __all__ = [
 ]
 
 
+@with_shared_arguments
 def advantage(
     rewards: Tensor,
     estimator: str | Callable[..., Tensor] = "tailrl",
@@ -47,7 +49,18 @@ def advantage(
     process_group: dist.ProcessGroup | None = None,
     **options: Any,
 ) -> Tensor:
-    """Any estimator: a name, an objective, a weight or advantage function, or an import path."""
+    """Any estimator, over the shards of all ranks.
+
+    Args:
+        rewards: {shared}
+        estimator: A name in ``ESTIMATORS``, an objective or its text, a weight function, an
+            advantage function, or the import path of either.
+        process_group: {shared}
+        **options: The estimator's options and group arguments.
+
+    Returns:
+        This rank's advantages, in the shape of its `rewards`.
+    """
 
     def compute(rewards: Tensor, **arguments: Any) -> Tensor:
         return registry.resolve(estimator)(rewards, **arguments)
@@ -62,7 +75,7 @@ def _across_ranks(name: str) -> Callable[..., Tensor]:
 
     function.__name__ = function.__qualname__ = f"{name}_advantage"
     function.__doc__ = f":func:`tailrl_kernels.{name}_advantage` over the shards of all ranks."
-    return function
+    return with_arguments_of(registry.ESTIMATORS[name], "process_group")(function)
 
 
 tailrl_advantage = _across_ranks("tailrl")
@@ -72,11 +85,13 @@ grpo_advantage = _across_ranks("grpo")
 maxrl_advantage = _across_ranks("maxrl")
 
 
+@with_arguments_of(registry.ESTIMATORS["pkpo"], "process_group")
 def pkpo_advantage(rewards: Tensor, k: int, **options: Any) -> Tensor:
     """:func:`tailrl_kernels.pkpo_advantage` over the shards of all ranks."""
     return advantage(rewards, "pkpo", k=k, **options)
 
 
+@with_arguments_of(_rank_advantage, "process_group")
 def rank_advantage(rewards: Tensor, weights: WeightFunction | Tensor, **options: Any) -> Tensor:
     """:func:`tailrl_kernels.rank_advantage` over the shards of all ranks."""
     return advantage(rewards, _rank_advantage, weights=weights, **options)
@@ -91,6 +106,7 @@ def _on_the_whole_batch(
     return shards.own_part(function(**shards.join()))
 
 
+@with_arguments_of(_scales.combine_rewards, "process_group")
 def combine_rewards(
     rewards: Tensor,
     weights: Any = None,
@@ -103,6 +119,7 @@ def combine_rewards(
     return _on_the_whole_batch(_scales.combine_rewards, arguments, process_group)
 
 
+@with_arguments_of(_scales.normalize_advantages, "process_group")
 def normalize_advantages(
     advantages: Tensor, *, process_group: dist.ProcessGroup | None = None, **options: Any
 ) -> Tensor:
@@ -111,6 +128,7 @@ def normalize_advantages(
     return _on_the_whole_batch(_scales.normalize_advantages, arguments, process_group)
 
 
+@with_arguments_of(_rlcpr.rlcpr_rewards, "process_group")
 def rlcpr_rewards(
     posteriors: Tensor,
     lengths: Tensor,

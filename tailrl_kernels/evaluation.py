@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ._core import arguments as check
+from ._core.docstrings import with_shared_arguments
 from ._evaluation import bands, inputs, plots, signal
 from ._evaluation.bands import Range
 from ._evaluation.runs import Run, pair
@@ -37,7 +38,14 @@ _FLAT_SHARE = 0.01
 
 
 class Curve(NamedTuple):
-    """The mean over problems of Best-of-k, with its band."""
+    """What :func:`best_of_k_curve` returns: CPU tensors with an entry for each of K values of k.
+
+    Attributes:
+        k: ``[K]``, the numbers of samples.
+        mean: ``[K]``, Best-of-k averaged over the problems.
+        low: ``[K]``, the lower edge of the confidence band.
+        high: ``[K]``, its upper edge.
+    """
 
     k: Tensor
     mean: Tensor
@@ -46,10 +54,18 @@ class Curve(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """A run's Best-of-k minus the other's, with its band, and the samples that match the other.
+    """What :func:`compare_runs` returns: CPU tensors with an entry for each of K values of k.
 
-    The other run needs `other_samples` to score `level`, which is as good as its score at k. This
-    run needs `samples`, which is inf if all that it has are too few. `saving` is their ratio.
+    Attributes:
+        k: ``[K]``, the numbers of samples.
+        difference: ``[K]``, the first run's Best-of-k minus the other's.
+        low: ``[K]``, the lower edge of the difference's confidence band.
+        high: ``[K]``, its upper edge.
+        level: ``[K]``, the other run's score with `other_samples`.
+        samples: ``[K]``, the fewest with which the first run reaches `level`, or inf if all that
+            it has are too few.
+        other_samples: ``[K]``, the fewest with which the other run does about as well as at k.
+        saving: ``[K]``, ``other_samples / samples``.
     """
 
     k: Tensor
@@ -94,6 +110,7 @@ def _curve(scores: Tensor, ks: list[int], possible: Range, confidence: float) ->
     return Curve(k, mean, *bands.rising(k, low, high))
 
 
+@with_shared_arguments
 def best_of_k_curve(
     rewards: Any,
     ks: Sequence[int] | None = None,
@@ -121,9 +138,14 @@ def best_of_k_curve(
             [0, 1] or [-1, 1] are taken to range over it, and others to show their own range.
         interval: With ``"standard_error"``, `low` and `high` are the mean ± one standard error, as
             in published tables. That is no confidence band.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
 
     Returns:
-        `k`, `mean`, `low` and `high`, each ``[len(ks)]``.
+        A :class:`Curve`, whose fields are each ``[len(ks)]``.
+
+    Example:
+        >>> best_of_k_curve({"a": [0, 0, 0, 1], "b": [0, 0, 0, 0]}, ks=[1, 4]).mean
+        tensor([0.1250, 0.5000], dtype=torch.float64)
     """
     run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size, validate)
     run.report_unused("rewards")
@@ -134,6 +156,7 @@ def best_of_k_curve(
     return _curve(scores, chosen, bands.reward_range([run], bounds), confidence)
 
 
+@with_shared_arguments
 def compare_runs(
     rewards: Any,
     other: Any,
@@ -156,12 +179,20 @@ def compare_runs(
     score at k = 1024 costs it 64. A problem that either run has no sample of is left out of both.
 
     Args:
-        rewards: One run's, in any form that :func:`best_of_k_curve` takes, as are `ks`,
-            `confidence`, `bounds` and `interval`.
-        other: The run to compare with.
+        rewards: The first run's: ``[problems, samples]``, or any other form that
+            :func:`best_of_k_curve` takes.
+        other: The run to compare with, in any of those forms.
+        ks, confidence, bounds, interval: As for :func:`best_of_k_curve`.
+        offsets, group_ids, mask: {shared}
+        other_offsets, other_group_ids, other_mask: The same three, for `other`.
 
     Returns:
         A :class:`Comparison`, whose fields are each ``[len(ks)]``.
+
+    Example:
+        >>> new, old = [[0, 0, 1, 1], [0, 0, 0, 1]], [[0, 0, 0, 1], [0, 0, 0, 0]]
+        >>> compare_runs(new, old, ks=[1, 4]).difference
+        tensor([0.2500, 0.5000], dtype=torch.float64)
     """
     run = Run("rewards", rewards, offsets, group_ids, mask)
     rival = Run("other", other, other_offsets, other_group_ids, other_mask)
@@ -206,8 +237,9 @@ def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any,
     Returns:
         Each problem's rewards: a dictionary if there are ids, or else a list.
 
-    >>> best_of_k_curve(from_counts(samples=4, successes=[1, 3, 0])).mean
-    tensor([0.3333, 0.5000, 0.6667], dtype=torch.float64)
+    Example:
+        >>> best_of_k_curve(from_counts(samples=4, successes=[1, 3, 0])).mean
+        tensor([0.3333, 0.5000, 0.6667], dtype=torch.float64)
     """
     if np.ndim(successes) == 0 and not isinstance(successes, Mapping):
         raise TypeError(f"successes must have a count for each problem, got {successes!r}")
@@ -226,6 +258,7 @@ def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any,
     return rows if ids is None else dict(zip(ids, rows, strict=True))
 
 
+@with_shared_arguments
 def preview(
     rewards: Any,
     estimators: Sequence[Any] | None = None,
@@ -240,13 +273,19 @@ def preview(
     It cannot tell whether a model would train better: the policy, and so its rewards, would differ.
 
     Args:
-        rewards: In any form that :func:`best_of_k_curve` takes. A group is the rollouts of one
-            prompt in one step.
+        rewards: ``[groups, N]``, or any other form that :func:`best_of_k_curve` takes. A group is
+            the rollouts of one prompt in one step.
         estimators: Names, objectives, their text, or your own functions. GRPO is always shown. By
             default also RLOO, TailRL and, if the groups allow it, Best-of-k for a k of up to 4.
+        offsets, group_ids, mask, max_group_size: {shared}
 
     Returns:
         A :class:`Preview`. Print it for the table, or call its `plot`.
+
+    Example:
+        >>> report = preview([[0, 0, 0, 1], [0, 1, 1, 1]], ["tailrl"])
+        >>> round(report.figures["tailrl"]["largest"], 2)
+        3.0
     """
     run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size)
     run.report_unused("rewards")
@@ -254,10 +293,14 @@ def preview(
 
 
 def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
-    """Draws named curves with their bands, and returns the axes. Needs the ``plot`` extra.
+    """Draws Best-of-k curves with their bands. Needs the ``plot`` extra.
 
     Args:
-        axes: Matplotlib's. By default those of a new pyplot figure.
+        curves: A label for each result of :func:`best_of_k_curve`.
+        axes: Matplotlib axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
     """
     if not isinstance(curves, Mapping) or not all(isinstance(c, Curve) for c in curves.values()):
         raise TypeError("curves must map names to results of best_of_k_curve")

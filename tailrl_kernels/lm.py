@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ._core import arguments as check
+from ._core.docstrings import with_shared_arguments
 from ._core.text import Marker, final_answer
 from ._lm import entropies, posteriors
 from ._lm.models import CausalModel
@@ -33,6 +34,7 @@ def _column(name: str, values: Any, size: int | None = None) -> list[Any]:
     return list(values)
 
 
+@with_shared_arguments
 def answer_posteriors(
     model: Any,
     tokenizer: Any,
@@ -53,13 +55,12 @@ def answer_posteriors(
     it has none. An open thinking block is closed first.
 
     Args:
-        model: A Hugging Face causal language model. It may have a PEFT adapter.
-        tokenizer: Its fast tokenizer, or its processor.
+        model, tokenizer: {shared}
         prompts: ``[B]``, one per rollout: text, chat messages or token ids.
         completions: ``[B]``: text or token ids.
         answers: ``[B]``: text, a number, or a list of acceptable answers, of which the most
             probable counts.
-        marker: How answers are marked.
+        marker: {shared}
         score: ``"mean"`` is RLPR's mean of the tokens' probabilities, which cannot tell 25 from
             250. ``"closed"`` first multiplies the last by the probability that the answer ends
             there. ``"joint"`` is the product of those, and is recommended for short answers.
@@ -67,7 +68,7 @@ def answer_posteriors(
         batch_size: The most rollouts in one forward pass.
         max_length: The most tokens in a scored text; by default, the model's context length.
             Longer reasoning loses its middle, and a warning says how often.
-        chat_template_kwargs: Options of the tokenizer's ``apply_chat_template``.
+        chat_template_kwargs: {shared}
 
     Returns:
         ``[B]`` scores in [0, 1], in float32 on the model's device.
@@ -98,6 +99,7 @@ def answer_posteriors(
     return scores.to(network.device)
 
 
+@with_shared_arguments
 def direct_entropies(
     model: Any,
     tokenizer: Any,
@@ -117,13 +119,12 @@ def direct_entropies(
     continued greedily until the marker closes.
 
     Args:
-        model: A Hugging Face causal language model. It may have a PEFT adapter.
-        tokenizer: Its fast tokenizer, or its processor.
+        model, tokenizer: {shared}
         prompts: ``[P]``: text, chat messages or token ids.
-        marker: How answers are marked.
+        marker: {shared}
         max_new_tokens: The most tokens of an answer.
         batch_size: The most prompts in one forward pass.
-        chat_template_kwargs: Options of the tokenizer's ``apply_chat_template``.
+        chat_template_kwargs: {shared}
         progress: Show a progress bar.
         distributed: If torch.distributed is initialised, the ranks share the prompts out. Every
             rank must then call, with the same prompts, and each gets all the entropies.
@@ -168,6 +169,7 @@ def direct_entropies(
     return torch.tensor(values, dtype=torch.float32, device=network.device)
 
 
+@with_shared_arguments
 def format_reward(
     completions: Sequence[str | Sequence[Mapping[str, Any]]], *, marker: Marker = _BOXED, **_: Any
 ) -> list[float]:
@@ -177,7 +179,7 @@ def format_reward(
 
     Args:
         completions: ``[B]``: text, or chat messages of which the last is read.
-        marker: How answers are marked.
+        marker: {shared}
 
     Returns:
         ``[B]`` rewards: 1.0 for a reply with such an answer, and else 0.0.

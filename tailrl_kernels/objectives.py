@@ -79,6 +79,9 @@ class Objective:
 
     Objectives add, subtract, and multiply or divide by numbers. `repr` gives the text that the
     adapters take in a config. Called as ``objective(survivors, n)``, it is a weight function.
+
+    Args:
+        terms: Private. Make objectives with :func:`best_of` and the other functions.
     """
 
     def __init__(self, terms: tuple[tuple[float, _Statistic | _Truncated], ...]) -> None:

@@ -1,11 +1,11 @@
-"""Advantage estimators. The package's docstring has the keyword arguments that they share."""
+"""The advantage estimators."""
 
 from torch import Tensor
 
 from .._core import arguments as check
 from .._core.types import GroupIds, Layout
 from .._ops import advantages as ops
-from .._ops.library import GROUP_KEYWORDS, public_op
+from .._ops.public import GROUP_KEYWORDS, public_op
 
 _NO_OPTIONS = f"(Tensor rewards, *, {GROUP_KEYWORDS}) -> Tensor"
 
@@ -18,9 +18,7 @@ def _mean_based(
     eps: float,
     correction: float,
 ) -> Tensor:
-    return ops.moments(
-        rewards, layout, None, divisor, eps, correction, check.flag("validate", validate)
-    )
+    return ops.moments(rewards, layout, divisor, eps, correction, check.flag("validate", validate))
 
 
 @public_op(
@@ -39,18 +37,27 @@ def tailrl_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """TailRL advantages: each gap between sorted rewards is shared by the rollouts above it.
+    """TailRL advantages, which give rare high rewards more weight than GRPO's do.
 
-    Differentiable in ``rewards``; among ties, the earlier position counts as lower.
+    The rewards of a group are sorted, and each gap between neighbours is shared equally by the
+    rollouts above it. In the gradient, the earlier of two tied rewards counts as the lower.
 
     Args:
-        center: Subtract the group's mean weight.
-        scale_by_group_size: Multiply by the group's size N. Set this if the loss averages over
-            rollouts, as most trainers' do; the default is for a loss that sums over a group.
-        min_tail_probability: Ignore gaps that less than this share of the group is above.
+        rewards: {shared}
+        center: Subtract the group's mean, as a baseline.
+        scale_by_group_size: {shared}
+        min_tail_probability: Ignore a gap if less than this fraction of the group is above it.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
 
-    >>> tailrl_advantage(torch.tensor([0.0, 1.0, 3.0]))
-    tensor([-1.0000, -0.5000,  1.5000])
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> tailrl_advantage(torch.tensor([[0.0, 1.0, 3.0]]), scale_by_group_size=True)
+        tensor([[-3.0000, -1.5000,  4.5000]])
+        >>> tailrl_advantage(torch.tensor([0, 5, 1, 5]), group_ids=["a", "b", "a", "b"])
+        tensor([-0.5000,  0.0000,  0.5000,  0.0000])
     """
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
     center = check.flag("center", center)
@@ -58,7 +65,7 @@ def tailrl_advantage(
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     return ops.harmonic_rank(
-        rewards, layout, None, floor, center, scale, check.flag("validate", validate)
+        rewards, layout, floor, center, scale, check.flag("validate", validate)
     )
 
 
@@ -76,17 +83,27 @@ def pkpo_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Pass@K Policy Optimization, in its leave-one-out-minus-one form. Not centred.
+    """Pass@K Policy Optimization (PKPO), in its leave-one-out-minus-one form. Not centred.
 
     Args:
-        k: At least 2. A non-empty group smaller than k is a bad value.
-        scale_by_group_size: Multiply by the group's size, for a loss that averages.
+        rewards: {shared}
+        k: The k of Pass@k, at least 2. A non-empty group smaller than k is a bad value.
+        scale_by_group_size: {shared}
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> pkpo_advantage(torch.tensor([[0.0, 1.0, 4.0]]), k=2)
+        tensor([[0.0000, 0.3333, 2.3333]])
     """
     k = check.integer("k", k, 2)
     scale = check.flag("scale_by_group_size", scale_by_group_size)
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
-    return ops.binomial_rank(rewards, layout, None, k, scale, check.flag("validate", validate))
+    return ops.binomial_rank(rewards, layout, k, scale, check.flag("validate", validate))
 
 
 @public_op(_NO_OPTIONS)
@@ -99,7 +116,20 @@ def reinforce_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Each reward minus its group's mean."""
+    """REINFORCE with a baseline: each reward minus its group's mean.
+
+    Args:
+        rewards: {shared}
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> reinforce_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
+        tensor([[-2., -1.,  3.]])
+    """
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     return _mean_based("REINFORCE", rewards, layout, validate, 0.0, 0.0)
@@ -115,7 +145,20 @@ def rloo_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Each reward minus the mean of the others in its group; 0 for a group of one."""
+    """REINFORCE leave-one-out: each reward minus the mean of the others; 0 for a group of one.
+
+    Args:
+        rewards: {shared}
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> rloo_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
+        tensor([[-3.0000, -1.5000,  4.5000]])
+    """
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     return _mean_based("RLOO", rewards, layout, validate, 0.0, 0.0)
@@ -133,11 +176,22 @@ def grpo_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """``(reward - mean) / (std + eps)``; 0 for equal rewards, even with an ``eps`` of 0.
+    """GRPO: ``(reward - mean) / (std + eps)`` within each group.
 
     Args:
+        rewards: {shared}
+        eps: Added to the standard deviation. Equal rewards get 0, even if this is 0.
         correction: The variance divides by ``N - correction``. A group for which that is not
             positive gets 0.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> grpo_advantage(torch.tensor([[0, 0, 0, 1]]))
+        tensor([[-0.5000, -0.5000, -0.5000,  1.5000]])
     """
     eps, correction = check.number("eps", eps), check.number("correction", correction)
     rewards = check.values("rewards", rewards)
@@ -155,7 +209,20 @@ def maxrl_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """``(reward - mean) / mean``, and 0 where the mean is 0. Negative rewards are bad values."""
+    """MaxRL: ``(reward - mean) / mean``, or 0 if the mean is 0. Negative rewards are bad values.
+
+    Args:
+        rewards: {shared}
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> maxrl_advantage(torch.tensor([[0, 0, 0, 1]]))
+        tensor([[-1., -1., -1.,  3.]])
+    """
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     return _mean_based("MAXRL", rewards, layout, validate, 0.0, 0.0)

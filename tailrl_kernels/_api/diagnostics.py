@@ -5,7 +5,7 @@ from torch import Tensor
 from .._core import arguments as check
 from .._core.types import Diagnostics, GroupIds
 from .._ops.diagnostics import summarize
-from .._ops.library import GROUP_KEYWORDS, public_op
+from .._ops.public import GROUP_KEYWORDS, public_op
 
 
 @public_op(
@@ -24,12 +24,22 @@ def diagnostics(
     max_group_size: int | None = None,
     validate: bool = False,
 ) -> Diagnostics:
-    """Sums up a batch, in scalars on its device. It waits for the device only to validate.
+    """Metrics that show how much learning signal a batch's advantages carry.
 
     Args:
-        advantages: From any estimator, with the group arguments that it was given.
-        rewards: RLCPR's rewards, for ``shaped_reward``.
-        base_rewards: What they were before the gate, for ``mean_penalty``.
+        advantages: ``[..., N]`` or ``[M]``, from any estimator. Pass the same group arguments that
+            the estimator got.
+        rewards: RLCPR's rewards, in the same shape, for ``shaped_reward``.
+        base_rewards: The rewards before RLCPR's penalty, in the same shape, for ``mean_penalty``.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        A :class:`Diagnostics` of scalars on the input's device.
+
+    Example:
+        >>> advantages = tailrl_advantage(torch.tensor([[0, 0, 0, 1], [1, 1, 1, 1]]))
+        >>> diagnostics(advantages).no_signal_share.item()
+        0.5
     """
     advantages = check.values("advantages", advantages).detach()
     layout = check.layout(advantages, offsets, group_ids, mask, max_group_size)

@@ -6,12 +6,24 @@ from torch import Tensor
 
 from .._core import arguments as check
 from .._ops import rlcpr as ops
-from .._ops.library import public_op
+from .._ops.public import public_op
 
 
 @public_op("(Tensor entropies, *, bool validate=True) -> Tensor")
 def entropy_cdf(entropies: Tensor, *, validate: bool = True) -> Tensor:
-    """For each of ``[n]`` entropies, the share that is strictly smaller, so that ties agree."""
+    """The empirical CDF of the prompts' entropies.
+
+    Args:
+        entropies: ``[P]``, one per prompt, at least 0, as from ``lm.direct_entropies``.
+        validate: {shared}
+
+    Returns:
+        ``[P]``: the fraction of prompts with a strictly smaller entropy. Ties get the same value.
+
+    Example:
+        >>> entropy_cdf(torch.tensor([0.9, 0.1, 0.5, 0.5]))
+        tensor([0.7500, 0.0000, 0.2500, 0.2500])
+    """
     entropies = check.values("entropies", entropies, dims=1).detach()
     return ops.entropy_cdf(entropies, check.flag("validate", validate))
 
@@ -20,9 +32,20 @@ def entropy_cdf(entropies: Tensor, *, validate: bool = True) -> Tensor:
 def entropy_bins(
     entropies: Tensor, *, quantiles: Sequence[float] = (0.33, 0.67), validate: bool = True
 ) -> Tensor:
-    """For each of ``[n]`` entropies, how many of the quantiles are at most its :func:`entropy_cdf`.
+    """Bins the prompts by the quantile of their entropy.
 
-    The result is int64. With ``validate=False``, a bad value makes all of it -1.
+    Args:
+        entropies: ``[P]``, one per prompt, at least 0, as from ``lm.direct_entropies``.
+        quantiles: The edges between the bins, ascending, in [0, 1].
+        validate: Raise a ValueError on a bad value, which synchronises with the GPU. With False,
+            one makes every bin -1.
+
+    Returns:
+        ``[P]`` int64: how many of the quantiles are at most the prompt's :func:`entropy_cdf`.
+
+    Example:
+        >>> entropy_bins(torch.tensor([0.9, 0.1, 0.5, 0.3]))
+        tensor([2, 0, 1, 0])
     """
     entropies = check.values("entropies", entropies, dims=1).detach()
     return ops.entropy_bins(entropies, check.quantiles(quantiles), check.flag("validate", validate))
@@ -39,7 +62,21 @@ def retention_probabilities(
     filter_rates: Sequence[float] = (0.0, 0.3, 0.7),
     validate: bool = True,
 ) -> Tensor:
-    """The chance of drawing each prompt: ``1 - filter_rates[bin]``, normalised to sum to 1."""
+    """RLCPR's sampling distribution, which favours the prompts that the model is sure about.
+
+    Args:
+        entropies: ``[P]``, one per prompt, at least 0, as from ``lm.direct_entropies``.
+        quantiles: The edges between the bins, ascending, in [0, 1].
+        filter_rates: For each bin, from the lowest entropy up, how much less often it is drawn.
+        validate: {shared}
+
+    Returns:
+        ``[P]`` probabilities: ``1 - filter_rates[bin]``, normalised to sum to 1.
+
+    Example:
+        >>> retention_probabilities(torch.tensor([0.9, 0.1, 0.5, 0.3]))
+        tensor([0.1000, 0.3333, 0.2333, 0.3333])
+    """
     entropies = check.values("entropies", entropies, dims=1).detach()
     edges = check.quantiles(quantiles)
     rates = check.filter_rates(filter_rates, len(edges) + 1)

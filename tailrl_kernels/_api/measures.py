@@ -12,8 +12,8 @@ from .._core import arguments as check
 from .._core.sums import row_sums
 from .._core.types import GroupIds, result_dtype
 from .._ops import measures as ops
-from .._ops.library import GROUP_KEYWORDS, public_op
 from .._ops.log_tails import logcumsumexp
+from .._ops.public import GROUP_KEYWORDS, public_op
 
 
 @public_op(
@@ -30,10 +30,21 @@ def best_of_k(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Per group, the unbiased estimate of the best of k rollouts: Pass@k on 0/1 rewards.
+    """The unbiased estimate of the best reward among k rollouts: Pass@k on 0/1 rewards.
 
-    A sequence of k adds a last dimension and costs one sort. A group smaller than k, an empty one
-    too, is a bad value. The result carries no gradient.
+    Args:
+        rewards: {shared}
+        k: An integer, or a sequence of K integers, which share one sort. A group smaller than k,
+            even an empty one, is a bad value.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        One value per group, ``[...]`` or ``[G]``, without a gradient. Groups given by id are in the
+        order of their sorted ids. A sequence of k adds a last dimension of K.
+
+    Example:
+        >>> best_of_k(torch.tensor([[0, 0, 0, 1]]), k=[1, 2, 4])
+        tensor([[0.2500, 0.5000, 1.0000]])
     """
     rewards = check.values("rewards", rewards).detach()
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
@@ -58,9 +69,20 @@ def tail_probability(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Per group and threshold, the share of rewards strictly above it; 0 for an empty group.
+    """The fraction of each group's rewards that is strictly above a threshold.
 
-    A sequence or vector of thresholds adds a last dimension. The result carries no gradient.
+    Args:
+        rewards: {shared}
+        thresholds: A number, or ``[K]`` as a sequence or a tensor.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        One value per group, ``[...]`` or ``[G]``, without a gradient; 0 for an empty group. Groups
+        given by id are in the order of their sorted ids. K thresholds add a last dimension.
+
+    Example:
+        >>> tail_probability(torch.tensor([[0.1, 0.4, 0.6, 0.9]]), [0.5, 0.8])
+        tensor([[0.5000, 0.2500]])
     """
     rewards = check.values("rewards", rewards).detach()
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
@@ -77,14 +99,21 @@ def tail_probability(
 def tail_likelihood(
     log_probs: Tensor, rewards: Tensor, *, min_tail_probability: float = 0.0, validate: bool = True
 ) -> Tensor:
-    """TailRL's exact objective, for a policy over the finitely many outcomes of the last dimension.
-
-    Differentiable in ``log_probs``.
+    """TailRL's exact objective, for a policy over K outcomes whose rewards are all known.
 
     Args:
-        log_probs: Normalised log-probabilities ``[..., K]``.
-        rewards: Each outcome's reward, in a shape that broadcasts to that of ``log_probs``.
-        min_tail_probability: Tail probabilities below this count as this.
+        log_probs: ``[..., K]`` normalised log-probabilities.
+        rewards: Each outcome's reward, in a shape that broadcasts to that of `log_probs`.
+        min_tail_probability: Tail probabilities are clamped to at least this.
+        validate: {shared}
+
+    Returns:
+        ``[...]``: the integral over t of log P(reward > t). It is differentiable in `log_probs`;
+        maximise it.
+
+    Example:
+        >>> tail_likelihood(torch.tensor([0.75, 0.25]).log(), torch.tensor([0.0, 1.0]))
+        tensor(-1.3863)
     """
     log_probs = check.values("log_probs", log_probs)
     rewards = check.broadcast_to("rewards", rewards, log_probs).detach()

@@ -11,7 +11,8 @@ from .._core import tables
 from .._core.tables import WeightFunction
 from .._core.types import GroupIds, Layout, float64_device
 from .._ops import advantages as ops
-from .._ops.library import GROUP_KEYWORDS, is_exporting, public_op
+from .._ops.internals import is_exporting, is_static
+from .._ops.public import GROUP_KEYWORDS, public_op
 from .._ops.shortcut import is_plain
 from ..objectives import Objective
 
@@ -41,17 +42,11 @@ def _from_kept_rows(objective: Objective, rewards: Tensor, layout: Layout) -> tu
     elif (bound := layout.size_bound(rewards)) is not None and bound <= _ALL_SIZES_UP_TO:
         sizes = torch.arange(bound + 1, device="cpu")
     else:
-        sizes = ops.distinct_sizes(rewards.detach(), layout, False)[0]
+        sizes = ops.distinct_sizes(rewards.detach(), layout)[0]
     rows = [
         (_short_row if n <= _LONGEST_SHORT_ROW else _long_row)(objective, n) for n in sizes.tolist()
     ]
     return torch.cat([sizes.new_empty(0, dtype=torch.float64), *rows]), sizes
-
-
-def _is_static(size: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return has_static_value(size)
 
 
 def _tabulate(
@@ -68,16 +63,12 @@ def _tabulate(
         ), None
     room: Any
     # An export whose width may vary cannot branch on it.
-    if (
-        bound is not None
-        and (not is_exporting() or _is_static(bound))
-        and bound <= _ALL_SIZES_UP_TO
-    ):
+    if bound is not None and (not is_exporting() or is_static(bound)) and bound <= _ALL_SIZES_UP_TO:
         sizes, room = torch.arange(1, bound + 1, device=device), bound * (bound + 1) // 2
     elif is_exporting():
         sizes, room = tables.traceable_sizes(rewards, layout).to(device), rewards.numel()
     else:
-        sizes, spare = ops.distinct_sizes(rewards.detach(), layout, False)
+        sizes, spare = ops.distinct_sizes(rewards.detach(), layout)
         sizes, room = sizes.to(device), spare.shape[0]
     return tables.evaluate(weights, *tables.entries(sizes, room)), sizes
 
@@ -114,22 +105,32 @@ def rank_advantage(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """Your own estimator: a rollout gets the sum of gap * weight over the gaps below it.
+    """Advantages for an objective such as Pass@k, or for rank weights of your own.
 
-    Differentiable in ``rewards``, as :func:`tailrl_advantage` is.
+    The rewards of a group are sorted, and a rollout gets the sum of gap * weight over the gaps
+    below it. A gap's survivors are the rollouts above it; TailRL's weight is 1 / survivors.
 
     Args:
-        weights: An objective from ``tailrl_kernels.objectives``.
-            Or an elementwise function ``weights(survivors, n)`` of float64 tensors: how many
-            rollouts are above a gap, and the group's size. It is called afresh in every call, and
-            may be asked about sizes that no group has. Or a table of the weights of 1 to n
-            survivors, which is what the op takes.
-        center: Subtract the group's mean.
-        scale_by_group_size: Multiply by the group's size, for a loss that averages.
-        table_sizes: For a table with several rows, one after another, the n of each.
+        rewards: {shared}
+        weights: An objective from ``tailrl_kernels.objectives``. Or an elementwise function
+            ``weights(survivors, n)`` of float64 tensors, where n is the group's size. It is called
+            again in every call, and may get sizes that no group has. Or a table ``[n]`` with the
+            weights of 1 to n survivors, which is the form that ``torch.ops`` takes.
+        center: Subtract the group's mean, as a baseline.
+        scale_by_group_size: {shared}
+        table_sizes: ``[rows]``. For a table that joins the rows of several group sizes, the n of
+            each row.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
 
-    >>> rank_advantage(torch.tensor([0.0, 1.0, 3.0]), lambda survivors, n: 1 / survivors)
-    tensor([-1.0000, -0.5000,  1.5000])
+    Returns:
+        The advantages, in the shape of `rewards` and differentiable in them: float64 for float64
+        rewards, and else float32.
+
+    Example:
+        >>> rank_advantage(torch.tensor([0.0, 1.0, 3.0, 7.0]), objectives.best_of(2))
+        tensor([-1.0000, -1.0000, -0.3333,  2.3333])
+        >>> rank_advantage(torch.tensor([0.0, 1.0, 3.0]), lambda survivors, n: 1 / survivors)
+        tensor([-1.0000, -0.5000,  1.5000])
     """
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
@@ -139,7 +140,7 @@ def rank_advantage(
     validate = check.flag("validate", validate)
     if isinstance(weights, Tensor):
         table, sizes = check.weight_table(weights, table_sizes, rewards)
-        return ops.table_rank(rewards, layout, None, table, sizes, center, scale, validate)
+        return ops.table_rank(rewards, layout, table, sizes, center, scale, validate)
     check.weight_function(weights, table_sizes)
     is_unbounded = layout.group_ids is not None and layout.max_group_size is None
     if isinstance(weights, Objective) and is_unbounded and _is_eager_on_the_cpu(rewards):
@@ -147,8 +148,8 @@ def rank_advantage(
         # One that is not has no row, and shows as NaN, as does anything bad.
         small = layout._replace(max_group_size=_ALL_SIZES_UP_TO)
         table, rows = _from_kept_rows(weights, rewards, small)
-        result = ops.table_rank(rewards, layout, None, table, rows, center, scale, False)
+        result = ops.table_rank(rewards, layout, table, rows, center, scale, False)
         if not result.detach().sum().isnan():
             return result
     table, sizes = _tabulate(weights, rewards, layout)
-    return ops.table_rank(rewards, layout, None, table, sizes, center, scale, validate)
+    return ops.table_rank(rewards, layout, table, sizes, center, scale, validate)

@@ -11,7 +11,7 @@ from .._core import arguments as check
 from .._core.sums import row_sums
 from .._core.types import GroupIds, RLCPRResult, result_dtype
 from .._ops import measures, rlcpr
-from .._ops.library import GROUP_KEYWORDS, public_op
+from .._ops.public import GROUP_KEYWORDS, public_op
 
 
 def _schema(overload: str, length_type: str, range_type: str) -> str:
@@ -47,19 +47,33 @@ def rlcpr_rewards(
     max_group_size: int | None = None,
     validate: bool = True,
 ) -> RLCPRResult:
-    """Penalises length in the groups that are long throughout and whose posteriors nearly agree.
+    """RLCPR's rewards: a length penalty in the groups that are long and whose rewards nearly agree.
 
     A group is gated when its shortest rollout is longer than the length threshold and the range of
-    its posteriors is below the range threshold. There, a rollout loses
-    ``strength * (L - min L) / max(max L - min L, 1)``. Nothing carries a gradient.
+    its posteriors is below the range threshold. There, a rollout of length L loses
+    ``strength * (L - min L) / max(max L - min L, 1)``.
 
     Args:
-        posteriors: The probability of the reference answer after each rollout, in [0, 1].
-        lengths: Each rollout's length, at least 0.
-        length_quantile: The length threshold is this exact quantile of the batch's lengths.
-        range_quantile: The range threshold is this exact quantile of the groups' ranges.
-        length_threshold, range_threshold: A number or a scalar tensor that replaces its quantile.
-        base_rewards: What the penalty is taken from, in place of the posteriors.
+        posteriors: ``[..., N]``, or ``[M]`` with `offsets` or `group_ids`: the probability of the
+            reference answer after each rollout's reasoning, in [0, 1].
+        lengths: Each rollout's length in tokens, in the same shape.
+        length_quantile: The length threshold is this quantile of the batch's lengths.
+        range_quantile: The range threshold is this quantile of the groups' ranges.
+        strength: The penalty of a gated group's longest rollout.
+        length_threshold: A number or a scalar tensor, in place of `length_quantile`.
+        range_threshold: A number or a scalar tensor, in place of `range_quantile`.
+        base_rewards: What to subtract the penalty from, in the same shape; by default, the
+            posteriors.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        An :class:`RLCPRResult`, without a gradient. Pass its `rewards` to any estimator.
+
+    Example:
+        >>> posteriors = torch.tensor([[0.1, 0.9], [0.50, 0.51]])
+        >>> rlcpr_rewards(posteriors, torch.tensor([[1, 2], [100, 200]])).rewards
+        tensor([[ 0.1000,  0.9000],
+                [ 0.5000, -0.4900]])
     """
     posteriors = check.values("posteriors", posteriors).detach()
     if base_rewards is not None:
@@ -90,15 +104,21 @@ def probability_reward(
     baseline: Tensor | float | None = None,
     validate: bool = True,
 ) -> Tensor:
-    """RLPR's reward: the mean probability of the reference answer's tokens, 0 if it has none.
-
-    The result carries no gradient.
+    """RLPR's reward: the mean probability of the reference answer's tokens.
 
     Args:
-        log_probs: ``[..., T]`` log-probabilities of the answer's tokens, at most 0.
-        mask: Non-zero at the answer's tokens.
-        baseline: The same score without reasoning, broadcast to ``[...]``. The result is then
+        log_probs: ``[..., T]`` log-probabilities of the tokens, at most 0.
+        mask: ``[..., T]``, non-zero at the answer's tokens.
+        baseline: The same score without reasoning, as a number or ``[...]``. The result is then
             ``clamp(score - baseline, 0, 1)``.
+        validate: {shared}
+
+    Returns:
+        ``[...]`` rewards in [0, 1], without a gradient; 0 for an answer without tokens.
+
+    Example:
+        >>> probability_reward(torch.tensor([[0.9, 0.5, 0.1]]).log(), torch.tensor([[1, 1, 0]]))
+        tensor([0.7000])
     """
     log_probs = check.values("log_probs", log_probs).detach()
     kept = check.values_like("mask", mask, log_probs) != 0

@@ -21,18 +21,27 @@ _LARGEST_KEY = 2**64 - 1
 
 
 class RetentionSampler(Sampler[int]):
-    """Draws prompts, with replacement, from :func:`retention_probabilities`.
+    """A DataLoader sampler that draws prompts from :func:`retention_probabilities`.
 
-    An epoch is one stream of ``num_samples`` draws that depends only on ``seed`` and the epoch.
-    Rank r takes draws r, r + world_size, and so on.
+    An epoch is one sequence of `num_samples` draws, with replacement, that depends only on `seed`
+    and the epoch. Rank r takes draws r, r + world_size, and so on.
 
     Args:
-        entropies: One entropy per prompt.
+        entropies: ``[P]``, one per prompt, at least 0, as from ``lm.direct_entropies``.
         num_samples: Draws per epoch, over all ranks.
-        drop_last: Shorten the stream to a multiple of ``world_size``, so that every rank takes the
+        seed: The same on every rank.
+        rank: This process's rank.
+        world_size: The number of ranks.
+        quantiles: The edges between the bins, ascending, in [0, 1].
+        filter_rates: For each bin, from the lowest entropy up, how much less often it is drawn.
+        drop_last: Shorten the epoch to a multiple of `world_size`, so that every rank takes the
             same number of steps.
         advance_epochs: Go on to the next epoch after a finished one, for a trainer that never
             calls ``set_epoch``. Otherwise such a pass repeats the same draws, with a warning.
+
+    Example:
+        >>> list(RetentionSampler(torch.tensor([0.9, 0.1, 0.5, 0.3]), num_samples=6))
+        [1, 3, 1, 3, 3, 1]
     """
 
     # Defaults, which samplers that release 0.1.0 pickled rely on.
@@ -97,7 +106,11 @@ class RetentionSampler(Sampler[int]):
         return self._draw_share()
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the stream. Naming the epoch of a state just loaded keeps its position."""
+        """Chooses the epoch's draws. Call it before each epoch, as for ``DistributedSampler``.
+
+        Args:
+            epoch: From 0. Passing the epoch of a state that was just loaded keeps its position.
+        """
         self._named = check.integer("epoch", epoch, 0, _LARGEST_KEY)
         if self._named != self._epoch:
             self._begin(self._named)
@@ -107,11 +120,14 @@ class RetentionSampler(Sampler[int]):
         self._resuming = self._is_finished = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        """The position in the epoch, in plain Python values.
+        """The position in the epoch, to save with a checkpoint.
 
         Args:
             consumed: How many prompts this rank has trained on since the pass began or resumed.
-                Pass it with a DataLoader that has workers, which draws ahead of the loop.
+                Pass it with a DataLoader that has workers, which prefetch.
+
+        Returns:
+            A dictionary of plain Python values, for :meth:`load_state_dict`.
         """
         drawn = self._drawn
         if consumed is not None:
@@ -126,7 +142,11 @@ class RetentionSampler(Sampler[int]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next pass resume from a state saved on any rank, at any world size."""
+        """Makes the next pass resume where a saved one stopped.
+
+        Args:
+            state: From :meth:`state_dict`, on any rank and at any world size.
+        """
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be what state_dict returned, got {type(state).__name__}")
         if state.get("version") != _STATE_VERSION:

@@ -9,7 +9,7 @@ from .._core import arguments as check
 from .._core.types import GroupIds, Layout, float64_device, result_dtype
 from .._ops import scales as ops
 from .._ops.advantages import moments
-from .._ops.library import GROUP_KEYWORDS, public_op
+from .._ops.public import GROUP_KEYWORDS, public_op
 
 
 def _divisors(rows: Tensor, norms: Tensor, counts: Tensor | int) -> Tensor:
@@ -28,7 +28,7 @@ def _divisors(rows: Tensor, norms: Tensor, counts: Tensor | int) -> Tensor:
 
 
 def _centred(values: Tensor, layout: Layout) -> Tensor:
-    centred = moments(values, layout, None, "REINFORCE", 0.0, 0.0, False)
+    centred = moments(values, layout, "REINFORCE", 0.0, 0.0, False)
     return centred.to(float64_device(values)).double()
 
 
@@ -57,12 +57,14 @@ def combine_rewards(
         mask: In the shape of the result, or in that of ``rewards`` where single values are missing.
             A missing value counts as that function's mean over the rest of its group, so it
             neither helps nor harms. A rollout without any value is left out, and gets 0.
+        offsets, group_ids, max_group_size, validate: {shared}
 
     Returns:
         One reward per rollout, ``[..., N]`` or ``[M]``, for any estimator.
 
-    >>> combine_rewards(torch.tensor([[0, 40], [1, 60]]))
-    tensor([4., 8.])
+    Example:
+        >>> combine_rewards(torch.tensor([[0, 40], [1, 60]]))
+        tensor([4., 8.])
     """
     rewards, factors, layout, present = check.several_rewards(
         rewards,
@@ -112,15 +114,15 @@ def normalize_advantages(
 
     Args:
         advantages: Of any shape, one per rollout.
-        mask: Bool, in the same shape. False leaves a rollout out, and it gets 0.
-        validate: Raise on a bad value. With False, one makes the whole result NaN.
+        mask, validate: {shared}
 
     Returns:
         The advantages in the same shape, with a root mean square of 1 unless all are 0.
 
-    >>> normalize_advantages(torch.tensor([[-1.0, 1.0], [-7.0, 7.0]]))
-    tensor([[-0.2000,  0.2000],
-            [-1.4000,  1.4000]])
+    Example:
+        >>> normalize_advantages(torch.tensor([[-1.0, 1.0], [-7.0, 7.0]]))
+        tensor([[-0.2000,  0.2000],
+                [-1.4000,  1.4000]])
     """
     advantages = check.values("advantages", advantages)
     layout = check.layout(advantages, None, None, mask, None)

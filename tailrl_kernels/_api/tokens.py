@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._core import arguments as check
-from .._ops.library import public_op
+from .._ops.public import public_op
 from .._ops.tokens import broadcast
 
 
@@ -11,10 +11,21 @@ from .._ops.tokens import broadcast
 def broadcast_to_tokens(
     advantages: Tensor, response_mask: Tensor, *, validate: bool = True
 ) -> Tensor:
-    """``advantages[:, None] * response_mask`` in one pass, from ``[B]`` and ``[B, T]``.
+    """Gives each token its rollout's advantage: ``advantages[:, None] * response_mask``, fused.
 
-    The mask may be bool, integer or float. Where it is 0 the result is 0, so a row without tokens
-    may have any advantage. The result's type follows ``advantages``, in which it is differentiable.
+    Args:
+        advantages: ``[B]``, one per rollout.
+        response_mask: ``[B, T]``: bool, integer or float. Where it is 0 the result is 0, even if
+            the advantage is NaN.
+        validate: {shared}
+
+    Returns:
+        ``[B, T]``, differentiable in `advantages`: float64 if they are, and else float32.
+
+    Example:
+        >>> broadcast_to_tokens(torch.tensor([2.0, 3.0]), torch.tensor([[1, 1], [1, 0]]))
+        tensor([[2., 2.],
+                [3., 0.]])
     """
     advantages = check.values("advantages", advantages, dims=1)
     mask = check.response_mask(response_mask, advantages).detach()

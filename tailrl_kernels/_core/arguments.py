@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .limits import LARGEST_FLOAT32, LARGEST_FLOAT64, LARGEST_INT64
-from .types import GroupIds, Layout, float64_device, result_dtype
+from .types import PLAIN_ROWS, GroupIds, Layout, float64_device, result_dtype
 
 _FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
-_DENSE = Layout()
+_STRIDED = torch.strided
 _INT64_MIN = -LARGEST_INT64 - 1
 _INTEGER_TYPES = (int, np.integer, torch.SymInt)
 _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
@@ -24,14 +24,14 @@ _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
 def tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.layout is not torch.strided or value.is_nested:
+    if value.layout is not _STRIDED or value.is_nested:
         raise TypeError(f"{name} must be an ordinary strided tensor, not a sparse or nested one")
     return value
 
 
 def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
     """A real tensor with `dims` dimensions, or at least one, in a type that the kernels read."""
-    found = tensor(name, value).dim()
+    found = tensor(name, value).ndim
     if found == 0 if dims is None else found != dims:
         expected = "at least 1" if dims is None else dims
         raise ValueError(
@@ -67,6 +67,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = LARGEST_FLOAT32) -> float:
+    if type(value) is float and low <= value <= high:
+        return value
     if isinstance(value, bool) or not isinstance(value, _NUMBER_TYPES):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not low <= value <= high:
@@ -234,7 +236,7 @@ def layout(
     max_group_size: int | None,
 ) -> Layout:
     if offsets is None and labels is None and mask is None and max_group_size is None:
-        return _DENSE
+        return PLAIN_ROWS
     ids = None
     if offsets is not None:
         if labels is not None:

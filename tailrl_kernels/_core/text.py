@@ -14,9 +14,12 @@ _LONGEST_UNCLOSED = 80
 
 
 class Marker(NamedTuple):
-    """How an answer is marked. `lead_in` comes first where the marker has to be appended.
+    """How an answer is marked in a reply.
 
-    With an empty `closing`, the answer ends with its line.
+    Attributes:
+        opening: The text before the answer.
+        closing: The text after it. If this is empty, the answer ends with its line.
+        lead_in: What comes before the opening, where the marker has to be appended to a reply.
     """
 
     opening: str = "\\boxed{"

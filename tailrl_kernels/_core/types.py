@@ -39,6 +39,9 @@ class Layout(NamedTuple):
         return tuple(values.shape[:-1]) if self.is_dense else (groups,)
 
 
+PLAIN_ROWS = Layout()  # Dense, without a mask. The quick paths know it by its identity.
+
+
 class Harmonic(NamedTuple):
     """TailRL's rank weights, 1 / survivors, and 0 where survivors / n is below the floor."""
 
@@ -94,7 +97,14 @@ class GateOptions(NamedTuple):
 
 
 class RLCPRResult(NamedTuple):
-    """What :func:`tailrl_kernels.rlcpr_rewards` returns."""
+    """What :func:`tailrl_kernels.rlcpr_rewards` returns.
+
+    Attributes:
+        rewards: After the length penalty, in the shape of the posteriors.
+        gated: Bool, in the same shape: whether the rollout's group was penalised.
+        length_threshold: A float64 scalar. A gated group's rollouts are all longer.
+        range_threshold: A float64 scalar. A gated group's posteriors differ by less.
+    """
 
     rewards: Tensor
     gated: Tensor
@@ -103,7 +113,16 @@ class RLCPRResult(NamedTuple):
 
 
 class Diagnostics(NamedTuple):
-    """What :func:`tailrl_kernels.diagnostics` returns: scalars, NaN where one is not defined."""
+    """What :func:`tailrl_kernels.diagnostics` returns. A metric that is not defined is NaN.
+
+    Attributes:
+        no_signal_share: A scalar: the fraction of groups whose advantages are all 0.
+        effective_rollouts: A scalar: how many rollouts share a group's update. It is
+            ``sum(|A|)**2 / sum(A**2)``, averaged over the groups with a signal.
+        advantage_rms: A scalar: the advantages' root mean square. GRPO's is about 1.
+        shaped_reward: A scalar: the mean of `rewards`.
+        mean_penalty: A scalar: the mean of ``base_rewards - rewards``.
+    """
 
     no_signal_share: Tensor
     effective_rollouts: Tensor

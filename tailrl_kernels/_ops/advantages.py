@@ -1,7 +1,6 @@
-"""The advantage ops. Each is its own backward pass, when it is given an incoming gradient."""
+"""The advantage ops, each after the op that is its backward pass."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,24 +12,21 @@ from .._core.bad_values import Domain, check, explain
 from .._core.notices import warn_once
 from .._core.types import Binomial, Divisor, Harmonic, Layout, MomentOptions, RankOptions
 from . import batching, fakes
-from .derivatives import differentiate, no_forward_mode, no_second_derivative
-from .library import Arguments, PrivateOp, constant_op
+from .derivatives import NO_SECOND_DERIVATIVE, Gradient
+from .private import PrivateOp, private_op, when_validating
+from .schema import LAYOUT
 
-_GRAD = 1 + len(Layout._fields)  # Its place among an op's arguments.
+
+def _like_rewards(rewards: Tensor, **_: Any) -> Tensor:
+    return fakes.per_value(rewards)
 
 
-def _advantage_op(function: Callable[Arguments, Tensor]) -> PrivateOp[Arguments, Tensor]:
-    """For ``function(rewards, layout, grad, *options, validate)``, which callers give no `grad`."""
-    forward = PrivateOp(function, fakes.per_value, batching.as_more_groups)
-    adjoint = PrivateOp(function, fakes.per_value, batching.as_more_groups, suffix="_backward")
-
-    def backward(variant: str, grad: Tensor, *arguments: Any) -> Tensor:
-        op = adjoint.variants["default" if variant == "waiting" else variant]
-        return op(*arguments[:_GRAD], grad, *arguments[_GRAD + 1 : -1], False)
-
-    differentiate(forward, backward=backward, jvp=no_forward_mode)
-    differentiate(adjoint, backward=no_second_derivative, jvp=no_second_derivative)
-    return forward
+def _in_rewards(backward_op: PrivateOp[..., Tensor]) -> Gradient:
+    return Gradient(
+        of="rewards",
+        backward=lambda grad, validate, **arguments: backward_op(grad, **arguments),
+        jvp=None,
+    )
 
 
 def _warn_of_a_column(rewards: Tensor, layout: Layout) -> None:
@@ -42,57 +38,112 @@ def _warn_of_a_column(rewards: Tensor, layout: Layout) -> None:
         )
 
 
-@_advantage_op
+@private_op(
+    f"(Tensor grad, Tensor rewards, {LAYOUT}, float floor, bool center, bool scale) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("grad", "rewards"),
+    gradient=NO_SECOND_DERIVATIVE,
+    synchronizes=None,
+)
+def harmonic_rank_backward(
+    grad: Tensor, rewards: Tensor, layout: Layout, floor: float, center: bool, scale: bool
+) -> Tensor:
+    options = RankOptions(Harmonic(floor), center, scale)
+    return backend_for(rewards).rank(rewards, layout, options, grad, validate=False)[0]
+
+
+@private_op(
+    f"(Tensor rewards, {LAYOUT}, float floor, bool center, bool scale, bool validate) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("rewards"),
+    gradient=_in_rewards(harmonic_rank_backward),
+    synchronizes=when_validating,
+)
 def harmonic_rank(
-    rewards: Tensor,
-    layout: Layout,
-    grad: Tensor | None,
-    floor: float,
-    center: bool,
-    scale_by_group_size: bool,
-    validate: bool,
+    rewards: Tensor, layout: Layout, floor: float, center: bool, scale: bool, validate: bool
 ) -> Tensor:
     if center:
         _warn_of_a_column(rewards, layout)
-    options = RankOptions(Harmonic(floor), center, scale_by_group_size)
-    result, bad = backend_for(rewards).rank(rewards, layout, options, grad, validate)
+    options = RankOptions(Harmonic(floor), center, scale)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, None, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards))
     return result
 
 
-@_advantage_op
-def binomial_rank(
-    rewards: Tensor,
-    layout: Layout,
-    grad: Tensor | None,
-    k: int,
-    scale_by_group_size: bool,
-    validate: bool,
+@private_op(
+    f"(Tensor grad, Tensor rewards, {LAYOUT}, SymInt k, bool scale) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("grad", "rewards"),
+    gradient=NO_SECOND_DERIVATIVE,
+    synchronizes=None,
+)
+def binomial_rank_backward(
+    grad: Tensor, rewards: Tensor, layout: Layout, k: int, scale: bool
 ) -> Tensor:
-    options = RankOptions(Binomial(k), center=False, scale_by_group_size=scale_by_group_size)
-    result, bad = backend_for(rewards).rank(rewards, layout, options, grad, validate)
+    options = RankOptions(Binomial(k), center=False, scale_by_group_size=scale)
+    return backend_for(rewards).rank(rewards, layout, options, grad, validate=False)[0]
+
+
+@private_op(
+    f"(Tensor rewards, {LAYOUT}, SymInt k, bool scale, bool validate) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("rewards"),
+    gradient=_in_rewards(binomial_rank_backward),
+    synchronizes=when_validating,
+)
+def binomial_rank(rewards: Tensor, layout: Layout, k: int, scale: bool, validate: bool) -> Tensor:
+    options = RankOptions(Binomial(k), center=False, scale_by_group_size=scale)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, None, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=k)
     return result
 
 
-@_advantage_op
-def table_rank(
+@private_op(
+    f"(Tensor grad, Tensor rewards, {LAYOUT}, Tensor weights, Tensor? table_sizes, bool center, "
+    "bool scale) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("grad", "rewards"),
+    gradient=NO_SECOND_DERIVATIVE,
+    synchronizes=None,
+)
+def table_rank_backward(
+    grad: Tensor,
     rewards: Tensor,
     layout: Layout,
-    grad: Tensor | None,
     weights: Tensor,
     table_sizes: Tensor | None,
     center: bool,
-    scale_by_group_size: bool,
+    scale: bool,
+) -> Tensor:
+    table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
+    options = RankOptions(table, center, scale)
+    return backend_for(rewards).rank(rewards, layout, options, grad, validate=False)[0]
+
+
+@private_op(
+    f"(Tensor rewards, {LAYOUT}, Tensor weights, Tensor? table_sizes, bool center, bool scale, "
+    "bool validate) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("rewards"),
+    gradient=_in_rewards(table_rank_backward),
+    synchronizes=when_validating,
+)
+def table_rank(
+    rewards: Tensor,
+    layout: Layout,
+    weights: Tensor,
+    table_sizes: Tensor | None,
+    center: bool,
+    scale: bool,
     validate: bool,
 ) -> Tensor:
     if center:
         _warn_of_a_column(rewards, layout)
     table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
-    options = RankOptions(table, center, scale_by_group_size)
-    result, bad = backend_for(rewards).rank(rewards, layout, options, grad, validate)
+    options = RankOptions(table, center, scale)
+    result, bad = backend_for(rewards).rank(rewards, layout, options, None, validate)
     if validate and bad:
         check(layout, Domain("rewards", rewards))
         tables.check_rows(rewards, layout, weights, table_sizes)
@@ -100,38 +151,54 @@ def table_rank(
     return result
 
 
-@_advantage_op
+@private_op(
+    f"(Tensor grad, Tensor rewards, {LAYOUT}, str divisor, float eps, float correction) -> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("grad", "rewards"),
+    gradient=NO_SECOND_DERIVATIVE,
+    synchronizes=None,
+)
+def moments_backward(
+    grad: Tensor, rewards: Tensor, layout: Layout, divisor: str, eps: float, correction: float
+) -> Tensor:
+    options = MomentOptions(Divisor[divisor], eps, correction)
+    return backend_for(rewards).moments(rewards, layout, options, grad, validate=False)[0]
+
+
+@private_op(
+    f"(Tensor rewards, {LAYOUT}, str divisor, float eps, float correction, bool validate) "
+    "-> Tensor",
+    fake=_like_rewards,
+    vmap=batching.as_more_groups("rewards"),
+    gradient=_in_rewards(moments_backward),
+    synchronizes=when_validating,
+)
 def moments(
-    rewards: Tensor,
-    layout: Layout,
-    grad: Tensor | None,
-    divisor: str,
-    eps: float,
-    correction: float,
-    validate: bool,
+    rewards: Tensor, layout: Layout, divisor: str, eps: float, correction: float, validate: bool
 ) -> Tensor:
     _warn_of_a_column(rewards, layout)
     options = MomentOptions(Divisor[divisor], eps, correction)
-    result, bad = backend_for(rewards).moments(rewards, layout, options, grad, validate)
+    result, bad = backend_for(rewards).moments(rewards, layout, options, None, validate)
     if validate and bad:
         lowest = 0 if options.divisor is Divisor.MAXRL else -math.inf
         explain(layout, Domain("rewards", rewards, lowest))
     return result
 
 
-def _fake_sizes(rewards: Tensor, layout: Layout, _: bool) -> tuple[Tensor, Tensor]:
-    return tables.fake_distinct_sizes(rewards)
-
-
-def _sizes_of_all(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+def _sizes_of_all(call: batching.BatchedCall) -> tuple[Any, Any]:
     """Under vmap, one table has the rows of every sample."""
-    pairs = list(zip(arguments, dims, strict=True))
-    samples = range(info.batch_size if any(dim is not None for dim in dims[1:]) else 1)
-    found = [op(*(x if dim is None else x.select(dim, i) for x, dim in pairs)) for i in samples]
+    samples = call.size if any(map(call.is_batched, Layout._fields)) else 1
+    found = [call.run_sample(i) for i in range(samples)]
     return tuple(map(torch.cat, zip(*found, strict=True))), (None, None)
 
 
-@constant_op(_fake_sizes, batch=_sizes_of_all)
-def distinct_sizes(rewards: Tensor, layout: Layout, validate: bool) -> tuple[Tensor, Tensor]:
+@private_op(
+    f"(Tensor rewards, {LAYOUT}) -> (Tensor, Tensor)",
+    fake=lambda rewards, **_: tables.fake_distinct_sizes(rewards),
+    vmap=_sizes_of_all,
+    gradient=None,
+    synchronizes=None,
+)
+def distinct_sizes(rewards: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """The N that the batch's groups have, and a tensor as long as their table."""
     return tables.distinct_sizes(rewards, layout, backend_for(rewards).group_by_id)

@@ -1,52 +1,82 @@
-"""Rules for torch.vmap. Each takes the op, then what torch.library.register_vmap passes."""
+"""Rules for torch.vmap. Each returns the op's results, and their batched dimensions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Rule = Callable[..., tuple[Any, Any]]
+from .schema import Schema
 
 
-def one_by_one(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+class BatchedCall(NamedTuple):
+    """A call under vmap, with its arguments in the flat form."""
+
+    op: Any
+    size: int
+    arguments: dict[str, Any]
+    dims: dict[str, Any]  # The batched dimension of each argument, or None.
+
+    def is_batched(self, name: str) -> bool:
+        return isinstance(self.dims[name], int)
+
+    def run_sample(self, i: int) -> Any:
+        pairs = self.arguments.items()
+        return self.op(*(x.select(self.dims[k], i) if self.is_batched(k) else x for k, x in pairs))
+
+    def run_with_leading(self, names: tuple[str, ...]) -> Any:
+        """Gives the named tensors the batch as a first dimension."""
+
+        def moved(x: Tensor, dim: int | None) -> Tensor:
+            return x.expand(self.size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+        pairs = self.arguments.items()
+        return self.op(
+            *(moved(x, self.dims[k]) if k in names and x is not None else x for k, x in pairs)
+        )
+
+
+Rule = Callable[[BatchedCall], tuple[Any, Any]]
+
+
+def for_op(rule: Rule, op: Any, schema: Schema) -> Callable[..., tuple[Any, Any]]:
+    """The rule, as torch.library.register_vmap calls it."""
+
+    def run(info: Any, dims: tuple[Any, ...], *flat: Any) -> tuple[Any, Any]:
+        named = (dict(zip(schema.flat_names, x, strict=True)) for x in (flat, dims))
+        return rule(BatchedCall(op, info.batch_size, *named))
+
+    return run
+
+
+def one_by_one(call: BatchedCall) -> tuple[Any, Any]:
     """For results that depend on a whole batch, which must not mix with its neighbours."""
-    if info.batch_size == 0:
+    if call.size == 0:
         raise ValueError("vmap over a dimension of size 0 is not supported for this function")
-    pairs = list(zip(arguments, dims, strict=True))
-    results = [
-        op(*(x.select(dim, i) if isinstance(dim, int) else x for x, dim in pairs))
-        for i in range(info.batch_size)
-    ]
+    results = [call.run_sample(i) for i in range(call.size)]
     if isinstance(results[0], Tensor):
         return torch.stack(results), 0
     return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
 
 
-def _with_leading(x: Tensor, dim: int | None, size: int) -> Tensor:
-    return x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0)
+def as_more_rows(*tensors: str) -> Rule:
+    """For an op along the last dimension of these tensors, which have one shape."""
+    return lambda call: (call.run_with_leading(tensors), 0)
 
 
-def as_more_rows(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-    """For ops along the last dimension of tensors of one shape."""
-    pairs = zip(arguments, dims, strict=True)
-    return op(
-        *(_with_leading(x, d, info.batch_size) if torch.is_tensor(x) else x for x, d in pairs)
-    ), 0
+def as_more_groups(*per_rollout: str) -> Rule:
+    """For an op on independent groups. In a dense batch, these and the mask gain a dimension."""
+    names = (*per_rollout, "mask")
+
+    def rule(call: BatchedCall) -> tuple[Any, Any]:
+        is_dense = call.arguments["offsets"] is None and call.arguments["group_ids"] is None
+        if is_dense and not any(call.is_batched(k) for k in call.dims if k not in names):
+            return call.run_with_leading(names), 0
+        return one_by_one(call)
+
+    return rule
 
 
-def as_more_groups(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-    """For ops on independent groups: a dense batch only gains a leading dimension."""
-    batched = []
-    for parameter, x, dim in zip(op._schema.arguments, arguments, dims, strict=True):
-        if parameter.name in ("rewards", "mask", "grad") and x is not None:
-            x = _with_leading(x, dim, info.batch_size)
-        elif isinstance(dim, int) or (parameter.name in ("offsets", "group_ids") and x is not None):
-            return one_by_one(op, info, dims, *arguments)
-        batched.append(x)
-    return op(*batched), 0
-
-
-def elementwise(op: Any, info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-    """For an op whose results have the shapes of its first argument's tensors."""
-    return op(*arguments), dims[0]
+def elementwise(name: str) -> Rule:
+    """For an op whose results have the shapes of this argument's tensors."""
+    return lambda call: (call.op(*call.arguments.values()), call.dims[name])

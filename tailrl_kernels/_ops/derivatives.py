@@ -3,23 +3,39 @@
 They are attached at the op's Autograd key, one level at a time, so every transform, however
 nested, goes through them. Neither public way does that: torch.library.register_autograd fails under
 torch.func and drops forward-mode tangents, and torch.compile traces an autograd.Function under
-torch.func as a constant. So this file uses private names of PyTorch's autograd.
+torch.func as a constant.
 """
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from .library import PrivateOp, private_library
+from . import internals
+from .schema import Schema
 
-# Takes the name of the variant that ran, a gradient or a tangent, and the op's arguments.
-Derivative = Callable[..., Tensor]
-_BELOW = torch._C._after_autograd_keyset
+
+class Gradient(NamedTuple):
+    """The derivatives in one argument. Asking for one in any other argument raises."""
+
+    of: str
+    backward: Callable[..., Tensor]  # Takes the incoming gradient, then the arguments by name.
+    jvp: (
+        Callable[..., Tensor] | None
+    )  # Takes the tangent, likewise. With None, forward mode raises.
+
+
+class Refusal(NamedTuple):
+    """For an op in which any derivative raises."""
+
+    lacking: str
+
+
+NO_SECOND_DERIVATIVE = Refusal(
+    "second derivative in the rewards, which differentiating them twice needs"
+)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -27,14 +43,6 @@ def _refuse(what: str) -> NoReturn:
         f"the fused kernels of tailrl_kernels have no {what}. Detach the input if it is meant to "
         "be constant, or call the same function of tailrl_kernels.reference, which is plain PyTorch"
     )
-
-
-def no_forward_mode(*_: Any) -> NoReturn:
-    _refuse("forward-mode derivative (jvp) in the rewards")
-
-
-def no_second_derivative(*_: Any) -> NoReturn:
-    _refuse("second derivative in the rewards, which differentiating them twice needs")
 
 
 def _is_tracked(value: Any) -> bool:
@@ -46,23 +54,22 @@ def _is_tracked(value: Any) -> bool:
     return forward_ad.unpack_dual(value, level=0).tangent is not None
 
 
-def _attach(
-    owner: PrivateOp[..., Tensor], variant: str, backward: Derivative, jvp: Derivative
-) -> None:
-    op = owner.variants[variant]
-    names = [argument.name for argument in op._schema.arguments]
-    tensors = [i for i, a in enumerate(op._schema.arguments) if "Tensor" in str(a.type)]
+def kernel(
+    gradient: Gradient | Refusal, op: Any, schema: Schema, tensors: Sequence[int]
+) -> Callable[..., Tensor]:
+    """The op's kernel for the Autograd key. `tensors` index the arguments that may be one."""
+    names = schema.flat_names
 
-    def arguments_of(ctx: Any, moving: Any) -> list[Any]:
-        """Only the first argument has a derivative. No other's may be dropped in silence."""
-        if backward is not no_second_derivative:
-            for name, moves in zip(names[1:], moving[1:], strict=False):
-                if moves:
-                    _refuse(f"derivative in {name}")
+    def rules_and_arguments(ctx: Any, moving: Sequence[bool]) -> tuple[Gradient, dict[str, Any]]:
+        if isinstance(gradient, Refusal):
+            _refuse(gradient.lacking)
+        for name, moves in zip(names, moving, strict=False):
+            if moves and name != gradient.of:
+                _refuse(f"derivative in {name}")
         saved = dict(zip(tensors, ctx.saved_tensors, strict=True))
-        return [saved.get(i, value) for i, value in enumerate(ctx.constants)]
+        return gradient, schema.by_name([saved.get(i, x) for i, x in enumerate(ctx.constants)])
 
-    class Fused(_SingleLevelFunction):
+    class Fused(internals.SingleLevelFunction):
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Tensor:
             *arguments, (keys, has_grad_mode) = arguments  # type: ignore[assignment]
@@ -73,39 +80,36 @@ def _attach(
             # A Function turns both modes off, but outer levels of torch.func still need them.
             with (
                 torch.set_grad_enabled(has_grad_mode),
-                forward_ad._set_fwd_grad_enabled(True),
-                torch._C._AutoDispatchBelowAutograd(),
+                internals.set_forward_mode(True),
+                internals.below_autograd(),
             ):
                 return op.redispatch(keys, *arguments)
 
         @staticmethod
         def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-            if grad is None:
-                return (None,) * (len(names) + 1)
-            arguments = arguments_of(ctx, ctx.needs_input_grad)
-            return backward(variant, grad, *arguments).to(arguments[0].dtype), *[None] * len(names)
+            results: list[Tensor | None] = [None] * (len(names) + 1)
+            if grad is not None:
+                rules, arguments = rules_and_arguments(ctx, ctx.needs_input_grad)
+                found = rules.backward(grad, **arguments)
+                results[names.index(rules.of)] = found.to(arguments[rules.of].dtype)
+            return tuple(results)
 
         @staticmethod
         def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-            moving = [tangent is not None for tangent in tangents]
-            with forward_ad._set_fwd_grad_enabled(True):
-                return jvp(variant, tangents[0], *arguments_of(ctx, moving))
+            rules, arguments = rules_and_arguments(ctx, [x is not None for x in tangents])
+            if rules.jvp is None:
+                _refuse(f"forward-mode derivative (jvp) in the {rules.of}")
+            with internals.set_forward_mode(True):
+                return rules.jvp(tangents[names.index(rules.of)], **arguments)
 
-    def kernel(keys: Any, *arguments: Any) -> Tensor:
-        keys = keys & _BELOW
+    def autograd_kernel(keys: Any, *arguments: Any) -> Tensor:
+        keys = keys & internals.KEYS_BELOW_AUTOGRAD
         for i in tensors:
             if _is_tracked(arguments[i]):
-                with enable_single_level_autograd_function():
-                    return fused.apply(*arguments, (keys, torch.is_grad_enabled()))
-        with torch._C._AutoDispatchBelowAutograd():
+                with internals.allow_single_level():
+                    return Fused.apply(*arguments, (keys, torch.is_grad_enabled()))
+        with internals.below_autograd():
             return op.redispatch(keys, *arguments)
 
-    fused: Any = Fused
-    fused.__name__ = owner.name
-    private_library.impl(op, kernel, "Autograd", with_keyset=True)
-
-
-def differentiate(op: PrivateOp[..., Tensor], *, backward: Derivative, jvp: Derivative) -> None:
-    """In the op's first argument."""
-    for variant in op.variants:
-        _attach(op, variant, backward, jvp)
+    Fused.__name__ = op.name().rpartition(":")[2]
+    return autograd_kernel

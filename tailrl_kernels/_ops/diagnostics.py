@@ -10,7 +10,9 @@ from .._backends import backend_for
 from .._core.bad_values import Domain, check
 from .._core.sums import row_sums
 from .._core.types import Layout, Summary, result_dtype
-from .library import constant_op
+from . import batching
+from .private import private_op, when_validating
+from .schema import LAYOUT
 
 
 def _figures(total: Summary) -> list[float]:
@@ -33,7 +35,13 @@ def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
     return row_sums(kept.double().reshape(-1)) / (values.numel() if mask is None else mask.sum())
 
 
-@constant_op(lambda advantages, *_: advantages.new_empty(5, dtype=result_dtype(advantages)))
+@private_op(
+    f"(Tensor advantages, {LAYOUT}, Tensor? shaped, Tensor? base, bool validate) -> Tensor",
+    fake=lambda advantages, **_: advantages.new_empty(5, dtype=result_dtype(advantages)),
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=when_validating,
+)
 def summarize(
     advantages: Tensor, layout: Layout, shaped: Tensor | None, base: Tensor | None, validate: bool
 ) -> Tensor:

@@ -12,13 +12,26 @@ import torch
 from torch import Tensor
 
 from . import batching
-from .derivatives import differentiate
-from .library import PrivateOp
+from .derivatives import Gradient
+from .private import private_op
 
 
-def weighted_sums(
-    values: Tensor, inner: Tensor, outer: Tensor, reverse: bool, validate: bool
-) -> Tensor:
+def _backward(grad: Tensor, inner: Tensor, outer: Tensor, reverse: bool, **_: Any) -> Tensor:
+    return weighted_sums(grad, inner=outer, outer=inner, reverse=not reverse)
+
+
+def _jvp(tangent: Tensor, inner: Tensor, outer: Tensor, reverse: bool, **_: Any) -> Tensor:
+    return weighted_sums(tangent, inner, outer, reverse)
+
+
+@private_op(
+    "(Tensor values, Tensor inner, Tensor outer, bool reverse) -> Tensor",
+    fake=lambda values, **_: values.new_empty(values.shape),
+    vmap=batching.as_more_rows("values", "inner", "outer"),
+    gradient=Gradient(of="values", backward=_backward, jvp=_jvp),
+    synchronizes=None,
+)
+def weighted_sums(values: Tensor, inner: Tensor, outer: Tensor, reverse: bool) -> Tensor:
     """exp(outer) times the running sums of exp(inner) * values, none of which need fit float64."""
 
     def of(part: Tensor) -> Tensor:
@@ -29,24 +42,8 @@ def weighted_sums(
     return (of(values) - of(-values)).contiguous()
 
 
-def _backward(
-    _: str, grad: Tensor, values: Tensor, inner: Tensor, outer: Tensor, reverse: bool, *__: Any
-) -> Tensor:
-    return _sums(grad, outer, inner, not reverse, False)
-
-
-def _jvp(_: str, tangent: Tensor, values: Tensor, *constants: Any) -> Tensor:
-    return _sums(tangent, *constants)
-
-
-_sums = PrivateOp(
-    weighted_sums, lambda values, *_: values.new_empty(values.shape), batching.as_more_rows
-)
-differentiate(_sums, backward=_backward, jvp=_jvp)
-
-
 def logcumsumexp(logs: Tensor) -> Tensor:
     """Along the last dimension."""
     fixed = logs.detach()
     totals = torch.logcumsumexp(fixed, -1)
-    return totals + _sums((logs - fixed).exp(), fixed, -totals, False, False).log()
+    return totals + weighted_sums((logs - fixed).exp(), fixed, -totals, reverse=False).log()

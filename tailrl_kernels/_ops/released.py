@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._core.types import Divisor, Layout
 from . import advantages, measures, rlcpr, tokens
-from .library import public_library
+from .public import public_library
 
 _LAYOUT = "Tensor? offsets, Tensor? group_ids, Tensor? mask, int? max_group_size"
 
@@ -18,12 +18,12 @@ _LAYOUT = "Tensor? offsets, Tensor? group_ids, Tensor? mask, int? max_group_size
 def _rank(rewards: Tensor, _: None, *rest: Any) -> Tensor:
     layout, (k, floor, center, scale, validate) = Layout(*rest[:4]), rest[4:]
     if k:
-        return advantages.binomial_rank(rewards, layout, None, k, scale, validate)
-    return advantages.harmonic_rank(rewards, layout, None, floor, center, scale, validate)
+        return advantages.binomial_rank(rewards, layout, k, scale, validate)
+    return advantages.harmonic_rank(rewards, layout, floor, center, scale, validate)
 
 
 def _moments(rewards: Tensor, _: None, *rest: Any) -> Tensor:
-    return advantages.moments(rewards, Layout(*rest[:4]), None, Divisor(rest[4]).name, *rest[5:])
+    return advantages.moments(rewards, Layout(*rest[:4]), Divisor(rest[4]).name, *rest[5:])
 
 
 def _rlcpr(posteriors: Tensor, *rest: Any) -> Any:

@@ -8,22 +8,29 @@ from torch import Tensor
 from .._backends import backend_for
 from .._core.bad_values import NOTHING_RETAINED, Domain, check_domain, explain, rlcpr_domains
 from .._core.types import GateOptions, Layout, result_dtype
-from . import fakes
-from .library import constant_op
+from . import batching, fakes
+from .private import private_op, when_validating
+from .schema import LAYOUT
 
 
-def _fake_gate(
-    posteriors: Tensor, _: Layout, lengths: Tensor, base: Tensor | None, *__: Any
-) -> Any:
+def _fake_gate(posteriors: Tensor, base_rewards: Tensor | None, **_: Any) -> Any:
     return (
-        posteriors.new_empty(posteriors.shape, dtype=result_dtype(posteriors, base)),
+        posteriors.new_empty(posteriors.shape, dtype=result_dtype(posteriors, base_rewards)),
         posteriors.new_empty(posteriors.shape, dtype=torch.bool),
         posteriors.new_empty((), dtype=torch.float64),
         posteriors.new_empty((), dtype=torch.float64),
     )
 
 
-@constant_op(_fake_gate)
+@private_op(
+    f"(Tensor posteriors, {LAYOUT}, Tensor lengths, Tensor? base_rewards, float length_quantile, "
+    "float range_quantile, float strength, Tensor? length_threshold, Tensor? range_threshold, "
+    "bool validate) -> (Tensor, Tensor, Tensor, Tensor)",
+    fake=_fake_gate,
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=when_validating,
+)
 def gate(
     posteriors: Tensor,
     layout: Layout,
@@ -46,7 +53,13 @@ def gate(
     return result
 
 
-@constant_op(fakes.per_value)
+@private_op(
+    "(Tensor entropies, bool validate) -> Tensor",
+    fake=lambda entropies, **_: fakes.per_value(entropies),
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=when_validating,
+)
 def entropy_cdf(entropies: Tensor, validate: bool) -> Tensor:
     result, bad = backend_for(entropies).entropy_cdf(entropies)
     if validate and bad:
@@ -54,7 +67,13 @@ def entropy_cdf(entropies: Tensor, validate: bool) -> Tensor:
     return result
 
 
-@constant_op(lambda entropies, *_: entropies.new_empty(entropies.shape, dtype=torch.int64))
+@private_op(
+    "(Tensor entropies, float[] quantiles, bool validate) -> Tensor",
+    fake=lambda entropies, **_: entropies.new_empty(entropies.shape, dtype=torch.int64),
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=when_validating,
+)
 def entropy_bins(entropies: Tensor, quantiles: list[float], validate: bool) -> Tensor:
     result, bad = backend_for(entropies).entropy_bins(entropies, quantiles)
     if validate and bad:
@@ -62,7 +81,13 @@ def entropy_bins(entropies: Tensor, quantiles: list[float], validate: bool) -> T
     return result
 
 
-@constant_op(fakes.per_value)
+@private_op(
+    "(Tensor entropies, float[] quantiles, float[] filter_rates, bool validate) -> Tensor",
+    fake=lambda entropies, **_: fakes.per_value(entropies),
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=when_validating,
+)
 def retention(
     entropies: Tensor, quantiles: list[float], filter_rates: list[float], validate: bool
 ) -> Tensor:

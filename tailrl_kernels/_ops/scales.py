@@ -8,10 +8,18 @@ from .._core.bad_values import Domain, check_domain, layout_fault
 from .._core.limits import LARGEST_FLOAT32
 from .._core.sums import row_norms
 from .._core.types import Layout
-from .library import constant_op
+from . import batching
+from .private import private_op, when_validating
+from .schema import LAYOUT
 
 
-@constant_op(lambda source, layout, rows, *_: rows.new_empty(rows.shape[0]))
+@private_op(
+    f"(Tensor source, {LAYOUT}, Tensor rows, Tensor? weights, str name, bool validate) -> Tensor",
+    fake=lambda rows, **_: rows.new_empty(rows.shape[0]),
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=when_validating,
+)
 def norms(
     source: Tensor, layout: Layout, rows: Tensor, weights: Tensor | None, name: str, validate: bool
 ) -> Tensor:

@@ -7,40 +7,31 @@ subclass, a mode, a tracer, a transform, a lazy negation. So those are compared 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
 from torch.overrides import has_torch_function_unary
 
-_keys_of, _keys_of_thread = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
+from .._core.types import PLAIN_ROWS, Layout
+from .internals import dispatcher
 
 
-def _bits(*names: str) -> int:
-    keys = DispatchKeySet(getattr(DispatchKey, names[0]))
-    for name in names[1:]:
-        keys = keys.add(getattr(DispatchKey, name))
-    return keys.raw_repr()
-
-
-_PLAIN_THREAD = _bits("BackendSelect", "ADInplaceOrView")
-_PLAIN_TENSORS = {
-    _bits(device, "ADInplaceOrView", f"Autograd{device}", f"Autocast{device}")
-    for device in ("CPU", "CUDA")
-}
-
-
-def is_plain(arguments: Sequence[Any], tensors: Sequence[int]) -> bool:
-    """Whether an op may run without the dispatcher. `tensors` are the places that may hold one."""
-    if _keys_of_thread().raw_repr() != _PLAIN_THREAD or torch.autograd._profiler_enabled():
+def is_plain(arguments: Sequence[Any], indices: Sequence[int]) -> bool:
+    """Whether an op may run without the dispatcher. `indices` are of its tensors and layouts."""
+    if dispatcher is None:
         return False
-    for place in tensors:
-        value = arguments[place]
-        if value is not None and (
-            type(value) is not Tensor
-            or value.requires_grad
-            or has_torch_function_unary(value)
-            or _keys_of(value).raw_repr() not in _PLAIN_TENSORS
-            or torch._unpack_dual(value, 0)[1] is not None
-        ):
-            return False
+    keys_of, keys_of_thread, is_profiling, unpack_dual, plain_tensors, plain_thread = dispatcher
+    if keys_of_thread().raw_repr() != plain_thread or is_profiling():
+        return False
+    for index in indices:
+        argument = arguments[index]
+        if argument is PLAIN_ROWS:
+            continue
+        for value in argument[:3] if type(argument) is Layout else (argument,):
+            if value is not None and (
+                type(value) is not Tensor
+                or value.requires_grad
+                or has_torch_function_unary(value)
+                or keys_of(value).raw_repr() not in plain_tensors
+                or unpack_dual(value, 0)[1] is not None
+            ):
+                return False
     return True

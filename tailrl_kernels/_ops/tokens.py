@@ -9,29 +9,33 @@ from .._backends import backend_for
 from .._core.bad_values import explain, token_domains
 from .._core.sums import row_sums
 from .._core.types import Layout, result_dtype
-from .derivatives import differentiate
-from .library import PrivateOp
+from . import batching
+from .derivatives import Gradient
+from .private import private_op, when_validating
 
 
-def _fake(advantages: Tensor, response_mask: Tensor, _: bool) -> Tensor:
+def _fake(advantages: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
     return response_mask.new_empty(response_mask.shape, dtype=result_dtype(advantages))
 
 
-def broadcast_to_tokens(advantages: Tensor, response_mask: Tensor, validate: bool) -> Tensor:
+def _backward(grad: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
+    return row_sums(torch.where(response_mask != 0, grad * response_mask.to(grad.dtype), 0))
+
+
+def _jvp(tangent: Tensor, advantages: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
+    dtype = result_dtype(advantages)
+    return torch.where(response_mask != 0, tangent.to(dtype)[:, None] * response_mask.to(dtype), 0)
+
+
+@private_op(
+    "(Tensor advantages, Tensor response_mask, bool validate) -> Tensor",
+    fake=_fake,
+    vmap=batching.one_by_one,
+    gradient=Gradient(of="advantages", backward=_backward, jvp=_jvp),
+    synchronizes=when_validating,
+)
+def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> Tensor:
     result, bad = backend_for(advantages).broadcast(advantages, response_mask)
     if validate and bad:
         explain(Layout(), *token_domains(advantages, response_mask))
     return result
-
-
-def _backward(_: str, grad: Tensor, advantages: Tensor, mask: Tensor, *__: Any) -> Tensor:
-    return row_sums(torch.where(mask != 0, grad * mask.to(grad.dtype), 0))
-
-
-def _jvp(_: str, tangent: Tensor, advantages: Tensor, mask: Tensor, *__: Any) -> Tensor:
-    dtype = result_dtype(advantages)
-    return torch.where(mask != 0, tangent.to(dtype)[:, None] * mask.to(dtype), 0)
-
-
-broadcast = PrivateOp(broadcast_to_tokens, _fake)
-differentiate(broadcast, backward=_backward, jvp=_jvp)

@@ -119,7 +119,7 @@ class Recipe:
     """An estimator and RLCPR's gate, with their options.
 
     Args:
-        estimator: None where the trainer applies one of its own to `shape`'s rewards.
+        estimator: None where the trainer applies one of its own after `shape_rewards`.
         lowers_rewards: The trainer's settings that can make a reward negative.
     """
 
@@ -189,10 +189,10 @@ class Recipe:
                 "compare it with: its advantage is 0 and the run learns nothing. Raise it"
             )
 
-    def shape(self, rollouts: Rollouts) -> tuple[Tensor, dict[str, float]]:
+    def shape_rewards(self, rollouts: Rollouts) -> tuple[Tensor, dict[str, float]]:
         """The rewards after the gate, and its figures."""
         groups = _Arrangement(rollouts.groups, rollouts.rewards.device)
-        rewards, figures = self._shape(rollouts, groups, True)
+        rewards, figures = self._apply_gate(rollouts, groups, True)
         return groups.scatter(rewards), figures
 
     def advantages(
@@ -202,7 +202,7 @@ class Recipe:
         groups = _Arrangement(rollouts.groups, rollouts.rewards.device)
         if groups.largest == 1 and is_training and self.fewest == 1:
             self.check_group_size(1)
-        rewards, figures = self._shape(rollouts, groups, is_training)
+        rewards, figures = self._apply_gate(rollouts, groups, is_training)
         kept = None if rollouts.kept is None else groups.gather(rollouts.kept)
         advantages = self._estimate(rewards, groups, kept)
         if self.normalizes:
@@ -234,7 +234,7 @@ class Recipe:
             raise TypeError(f"{self.title} must return a tensor in the shape of its rewards")
         return result.reshape(groups.shape)
 
-    def _shape(
+    def _apply_gate(
         self, rollouts: Rollouts, groups: _Arrangement, is_training: bool
     ) -> tuple[Tensor, dict[str, float]]:
         base = groups.gather(rollouts.rewards)

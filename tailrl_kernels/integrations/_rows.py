@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Rows:
+class RolloutRows:
     """Numbers the rollouts of a batch. A row that is there twice, as padding, counts once."""
 
     def __init__(self, rollouts: Sequence[Hashable], steps: Sequence[int]) -> None:

@@ -58,8 +58,9 @@ def advantages(
     Returns:
         The advantages, in the same kinds of container. They carry no gradient.
 
-    >>> advantages([[0, 1, 3], [True, False]])
-    [[-3.0, -1.5, 4.5], [1.0, -1.0]]
+    Example:
+        >>> advantages([[0, 1, 3], [True, False]])
+        [[-3.0, -1.5, 4.5], [1.0, -1.0]]
     """
     recipe = Recipe(_NAMES, estimator, options, None)
     if not isinstance(groups, list | tuple | Mapping | np.ndarray | Tensor):

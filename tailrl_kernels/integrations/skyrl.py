@@ -12,7 +12,7 @@ from .._api.tokens import broadcast_to_tokens
 from .._core.notices import warn_once
 from .._core.types import result_dtype
 from ._recipe import Names, Recipe, Rollouts
-from ._rows import Rows, in_groups_with_tokens, locals_of_caller
+from ._rows import RolloutRows, in_groups_with_tokens, locals_of_caller
 from ._versions import unsupported
 
 __all__ = ["register"]
@@ -39,7 +39,7 @@ def _lengths(caller: dict[str, Any]) -> Tensor:
     if not caller["self"].cfg.generator.step_wise_trajectories:
         return tokens
     is_last = torch.tensor(data.metadata["is_last_step"], dtype=torch.int64)
-    return Rows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
+    return RolloutRows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
 
 
 @torch.no_grad()
@@ -96,6 +96,7 @@ def register(
     Calling it again with the same arguments does nothing.
 
     Args:
+        name: The name to register in SkyRL.
         estimator: As for TailRLTrainer; by default, the one that `name` names.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
         rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate first.

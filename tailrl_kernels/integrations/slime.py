@@ -8,7 +8,7 @@ import torch
 
 from .._core.notices import warn_once
 from ._recipe import Names, Recipe, Rollouts
-from ._rows import Rows, locals_of_caller
+from ._rows import RolloutRows, locals_of_caller
 
 __all__ = ["advantages"]
 
@@ -59,10 +59,15 @@ def _log(args: Any, figures: dict[str, float]) -> None:
 
 
 def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[float]]:
-    """slime's hook: each sample's raw reward, and its rollout's advantage.
+    """slime's reward post-processing hook. Without settings, it gives TailRL scaled by group size.
 
-    Settings come from the key ``tailrl`` of the file that ``--custom-config-path`` names. Without
-    any, this is TailRL scaled by group size.
+    Args:
+        args: slime's arguments. Settings come from the key ``tailrl`` of the file that
+            ``--custom-config-path`` names.
+        samples: slime's B samples.
+
+    Returns:
+        Two lists of B numbers: each sample's raw reward, and its rollout's advantage.
     """
     settings = _settings(args)
     recipe = Recipe(
@@ -90,7 +95,7 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
         (s.group_index, s.rollout_id, i if s.rollout_id is None else None)
         for i, s in enumerate(samples)
     ]
-    rows = Rows(names, range(len(samples)))
+    rows = RolloutRows(names, range(len(samples)))
 
     def per_rollout(values: list[float]) -> torch.Tensor:
         column = torch.tensor(values, dtype=torch.float64)

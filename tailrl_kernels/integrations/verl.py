@@ -19,15 +19,32 @@ def compute_advantage(
     config: Any = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    """verl's estimator hook, for the estimator `name`: advantages and returns, both ``[B, T]``."""
+    """verl's advantage estimator hook. verl calls it, so you need not.
+
+    Args:
+        name: A name in ``tailrl_kernels.ESTIMATORS``, an objective's text, or an import path.
+        token_level_rewards: ``[B, T]``. A row's sum is its reward.
+        response_mask: ``[B, T]``, non-zero at the model's own tokens.
+        index: ``[B]``, each row's group: verl's ``uid``.
+        config: verl's ``algorithm`` configuration.
+
+    Returns:
+        The advantages and the returns, which are the same ``[B, T]`` tensor.
+    """
     advantages = advantages_of(VerlRecipe(name, config), token_level_rewards, response_mask, index)
     return advantages, advantages
 
 
 def format_reward(solution_str: str, marker: Any = None, **_: Any) -> float:
-    """``lm.format_reward`` for ``reward.custom_reward_function``: 1.0 for a marked answer, or 0.0.
+    """``lm.format_reward``, for verl's ``reward.custom_reward_function``.
 
-    verl's default trainer gives it ``algorithm.rlcpr_marker``.
+    Args:
+        solution_str: The model's reply.
+        marker: The fields of a ``lm.Marker``. verl's default trainer passes
+            ``algorithm.rlcpr_marker``.
+
+    Returns:
+        1.0 if the reply has a final answer in the marker, and else 0.0.
     """
     from .. import lm
 

@@ -2,48 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
 from ..._core.bad_values import Domain
 from ..._core.types import (
+    PLAIN_ROWS,
     Binomial,
     Harmonic,
     Layout,
     MomentOptions,
     RankOptions,
     Summary,
-    WeightTable,
     result_dtype,
 )
 from . import extension
-from .arrays import Call, output
+from .arrays import Call, float32_rows, output
 
 _HARMONIC, _BINOMIAL, _TABLE = range(3)  # WeightKind in csrc/arguments.h.
 _FEW_THRESHOLDS = 48  # Up to here, a comparison with each is quicker than a search among them.
 
 
-class _Weights(NamedTuple):
-    kind: int
-    floor: float = 0.0
-    ks: Sequence[int] = ()
-    values: int = 0  # The addresses of a table.
-    starts: int = 0
-    size: int = 0
-
-
 def _per_rollout(
-    kernel: Callable[..., Any], rewards: Tensor, grad: Tensor | None, layout: Layout, *options: Any
+    kernel: Callable[..., Any], rewards: Tensor, grad: Tensor | None, layout: Layout, options: Any
 ) -> tuple[Tensor, bool]:
+    if layout is PLAIN_ROWS and grad is None and (quick := float32_rows(rewards)):
+        result, values, groups, out = quick
+        return result, kernel(values, None, groups, options, out, get_num_threads())
     result = torch.empty_like(
         rewards, dtype=result_dtype(rewards), memory_format=torch.contiguous_format
     )
     call = Call()
     if (groups := call.groups_or_ids(rewards, layout)) is not None:
         inputs = call.array(rewards), call.array(grad), groups
-        if (bad := kernel(*inputs, *options, output(result), torch.get_num_threads())) is not None:
+        if (bad := kernel(*inputs, options, output(result), get_num_threads())) is not None:
             return result, bad
     return result.fill_(math.nan), True
 
@@ -51,22 +45,22 @@ def _per_rollout(
 def rank(
     rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
-    weights: _Weights
-    match options.weights:
-        case Harmonic(floor):
-            weights = _Weights(_HARMONIC, floor)
-        case Binomial(k):
-            weights = _Weights(_BINOMIAL, ks=[k])
-        case WeightTable(values, starts):
-            weights = _Weights(_TABLE, 0.0, [], values.data_ptr(), starts.data_ptr(), len(starts))
-    flags = options.center, options.scale_by_group_size, False
-    return _per_rollout(extension.kernels.rank, rewards, grad, layout, weights, *flags)
+    weights, center, scale = options
+    own: tuple[Any, ...]  # PyRankOptions in csrc/bindings.cpp.
+    if isinstance(weights, Harmonic):
+        own = _HARMONIC, weights.floor, None, None, center, scale, False
+    elif isinstance(weights, Binomial):
+        own = _BINOMIAL, 0.0, [weights.k], None, center, scale, False
+    else:
+        table = weights.values.data_ptr(), weights.starts.data_ptr(), len(weights.starts)
+        own = _TABLE, 0.0, None, table, center, scale, False
+    return _per_rollout(extension.kernels.rank, rewards, grad, layout, own)
 
 
 def moments(
     rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
-    return _per_rollout(extension.kernels.moments, rewards, grad, layout, *options)
+    return _per_rollout(extension.kernels.moments, rewards, grad, layout, tuple(options))
 
 
 def _per_group(
@@ -80,14 +74,14 @@ def _per_group(
     result = rewards.new_empty(shape, dtype=result_dtype(rewards))
     if groups is None:
         return result.fill_(math.nan), True
-    bad = kernel(call.array(rewards), groups, output(result), torch.get_num_threads())
+    bad = kernel(call.array(rewards), groups, output(result), get_num_threads())
     return call.by_id(result, layout), bad
 
 
 def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, bool]:
     def kernel(values: Any, groups: Any, *rest: Any) -> bool:
-        options = _Weights(_BINOMIAL, ks=ks), False, False, True
-        return extension.kernels.rank(values, None, groups, *options, *rest)
+        options = _BINOMIAL, 0.0, ks, None, False, False, True
+        return extension.kernels.rank(values, None, groups, options, *rest)
 
     return _per_group(kernel, rewards, layout, len(ks))
 
@@ -116,9 +110,7 @@ def summarize(advantages: Tensor, layout: Layout) -> Summary:
     groups = call.groups(advantages, layout)
     if groups is None:
         return Summary(0, 0, 0, 0.0, math.nan)
-    return Summary(
-        *extension.kernels.summarize(call.array(advantages), groups, torch.get_num_threads())
-    )
+    return Summary(*extension.kernels.summarize(call.array(advantages), groups, get_num_threads()))
 
 
 def broadcast(advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, bool]:
@@ -126,5 +118,5 @@ def broadcast(advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, bool]:
     call = Call()
     inputs = call.array(advantages), call.array(response_mask)
     return result, result.numel() > 0 and extension.kernels.broadcast(
-        *inputs, *result.shape, output(result), torch.get_num_threads()
+        *inputs, *result.shape, output(result), get_num_threads()
     )

@@ -1,6 +1,6 @@
 """What a kernel knows of its batch, and how it finds the rollouts of the groups that it is given.
 
-A rollout's *position* is its index in the values, and its *slot* is its index within its group.
+The glossary in docs/kernels.md defines position, slot, place, tag and the other words used here.
 """
 
 from typing import Any, NamedTuple

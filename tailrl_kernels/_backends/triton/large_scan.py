@@ -12,7 +12,7 @@ import triton.language as tl
 from .batch import WIDEST, Batch, find_positions, raise_flag
 from .large_sort import Sorted, find_sorted
 from .launch import Int64, kernel
-from .listing import Run, count_runs, find_run
+from .listing import SortedRun, count_runs, find_run
 from .network import to_slots
 from .numbers import is_good, minus, row_sum
 from .rank_weights import (
@@ -120,7 +120,7 @@ def _add_up(
 
 @triton.jit
 def _advantages(
-    job: RankJob, scan: Scanned, run: Run, number: tl.tensor, n: tl.tensor
+    job: RankJob, scan: Scanned, run: SortedRun, number: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
     """A run's total is its top place's partial sum, so a tie across two runs gets the same bits."""
     first, end, place = run.first_run, run.first_run + tl.cdiv(run.size, WIDEST), _places(run.first)
@@ -134,7 +134,9 @@ def _advantages(
 
 
 @triton.jit
-def _gradients(job: RankJob, scan: Scanned, run: Run, number: tl.tensor, n: tl.tensor) -> tl.tensor:
+def _gradients(
+    job: RankJob, scan: Scanned, run: SortedRun, number: tl.tensor, n: tl.tensor
+) -> tl.tensor:
     """As in rank_tile.py: c * S at each place, less the same at the place above."""
     first, end, place = run.first_run, run.first_run + tl.cdiv(run.size, WIDEST), _places(run.first)
     mean = _add_up(scan, TOTAL, first, end) / tl.maximum(n, 1).to(tl.float64)

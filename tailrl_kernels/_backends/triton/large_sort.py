@@ -13,7 +13,7 @@ import triton.language as tl
 
 from .batch import WIDEST, Batch
 from .launch import Int64, kernel
-from .listing import Run, count_runs, find_run
+from .listing import SortedRun, count_runs, find_run
 from .network import is_above, sort_tile
 from .numbers import bit_length
 
@@ -48,7 +48,9 @@ def _plan_merges(size: tl.tensor, passes: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def find_sorted(batch: Batch, scratch: Sorted, run: Run) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def find_sorted(
+    batch: Batch, scratch: Sorted, run: SortedRun
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """After the last pass: the group's keys and tags, falling, and how many are kept."""
     at = _plan_merges(run.size, scratch.passes)[1] % 2 * batch.rollouts.to(tl.int64) + run.start
     n = run.size if scratch.kept is None else tl.load(scratch.kept + run.first_run).to(tl.int64)

@@ -112,7 +112,7 @@ def count_listed(batch: Batch, INDEX: tl.constexpr) -> tl.tensor:
     return tl.where(tl.load(batch.counters + BAD_LAYOUT) != 0, 0, count)
 
 
-class Run(NamedTuple):
+class SortedRun(NamedTuple):
     """A run, and its group."""
 
     group: Any
@@ -131,7 +131,7 @@ def count_runs(batch: Batch) -> tl.tensor:
 
 
 @triton.jit
-def find_run(batch: Batch, number: tl.tensor) -> Run:
+def find_run(batch: Batch, number: tl.tensor) -> SortedRun:
     if batch.offsets is None:
         size = batch.width.to(tl.int64)
         group = number // tl.cdiv(size, WIDEST)
@@ -146,4 +146,4 @@ def find_run(batch: Batch, number: tl.tensor) -> Run:
         group, first_run = tl.load(listed + entry), tl.load(listed + room + entry)
         start = tl.load(batch.offsets + group)
         size = tl.load(batch.offsets + group + 1) - start
-    return Run(group, start, size, first_run, (number - first_run) * WIDEST)
+    return SortedRun(group, start, size, first_run, (number - first_run) * WIDEST)

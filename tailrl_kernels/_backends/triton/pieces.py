@@ -11,7 +11,7 @@ import triton.language as tl
 
 from .batch import PIECES, WIDEST, Batch, Span
 from .launch import cdiv
-from .listing import Run
+from .listing import SortedRun
 
 SHORTEST = tl.constexpr(4 * WIDEST.value)
 MOST = WIDEST  # Of one group, so that their totals are one tile.
@@ -32,7 +32,7 @@ def programs(rollouts: int) -> int:
 
 
 @triton.jit
-def find(run: Run) -> Span:
+def find(run: SortedRun) -> Span:
     """The piece that has the run's number within its group, if there are that many."""
     piece, size = (run.first // WIDEST).to(tl.int32), run.size.to(tl.int32)
     pieces = tl.maximum(tl.minimum(size // SHORTEST, MOST), 1)

@@ -15,7 +15,7 @@ from ..._core import arguments as check
 from ..._core.notices import warn_once
 from ..._core.types import result_dtype
 from .._recipe import Names, Recipe, Rollouts
-from .._rows import Rows, in_groups_with_tokens
+from .._rows import RolloutRows, in_groups_with_tokens
 from .._versions import unsupported, warn_if_untested
 
 _NAMES = Names(
@@ -124,17 +124,17 @@ def check_settings(config: Any, name: str | None, is_default_trainer: bool) -> N
             raise unsupported("verl", f"algorithm.{key} needs trainer.use_v1=True")
 
 
-def rows_of(keys: Sequence[str]) -> Rows:
+def rows_of(keys: Sequence[str]) -> RolloutRows:
     """A row's key is ``<group>_<rollout>_<step>``."""
     parts = [key.rpartition("_") for key in keys]
     for key, (rollout, _, step) in zip(keys, parts, strict=True):
         if "_" not in rollout or not step.isdigit():
             raise ValueError(f"batch key {key!r} is not of the form <uid>_<session>_<step>")
-    return Rows([part[0] for part in parts], [int(part[2]) for part in parts])
+    return RolloutRows([part[0] for part in parts], [int(part[2]) for part in parts])
 
 
 def _rollouts(
-    recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: Rows | None
+    recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: RolloutRows | None
 ) -> Rollouts:
     """A rollout has the reward of its last row, and the tokens of all."""
     if index is None:
@@ -164,7 +164,7 @@ def _log(figures: Mapping[str, float]) -> None:
 
 
 def advantages_of(
-    recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: Rows | None = None
+    recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: RolloutRows | None = None
 ) -> Tensor:
     advantages, figures = recipe.advantages(_rollouts(recipe, scores, mask, index, rows))
     _log(figures)
@@ -196,7 +196,7 @@ def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callabl
         return data
 
     refuse_gdpo(name)
-    rewards, figures = recipe.shape(_rollouts(recipe, scores, mask, index, rows))
+    rewards, figures = recipe.shape_rewards(_rollouts(recipe, scores, mask, index, rows))
     _log(figures)
     last_token = mask.shape[1] - 1 - mask.flip(-1).long().argmax(-1, keepdim=True)
     per_row = (rewards if rows is None else rows.spread(rewards))[:, None]

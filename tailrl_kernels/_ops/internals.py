@@ -1,0 +1,106 @@
+"""Every private name of PyTorch that the library uses. Each is looked up here, once, at import.
+
+Where a release lacks one, the library takes a slower path and warns, or else refuses to import.
+"""
+
+import pkgutil
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+
+def _required(path: str, purpose: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"tailrl_kernels needs {path} {purpose}, and torch {torch.__version__} lacks it. "
+            "Upgrade tailrl_kernels, or install an earlier torch"
+        ) from error
+
+
+def _warn(error: Exception, consequence: str) -> None:
+    message = f"with torch {torch.__version__}, {consequence}: {error}"
+    warnings.warn(f"tailrl_kernels: {message}", stacklevel=2)
+
+
+_WHY = "for correct gradients"
+SingleLevelFunction = _required("torch.autograd.function._SingleLevelFunction", _WHY)
+allow_single_level = _required("torch._functorch.utils.enable_single_level_autograd_function", _WHY)
+set_forward_mode = _required("torch.autograd.forward_ad._set_fwd_grad_enabled", _WHY)
+below_autograd = _required("torch._C._AutoDispatchBelowAutograd", _WHY)
+KEYS_BELOW_AUTOGRAD = _required("torch._C._after_autograd_keyset", _WHY)
+
+if torch.__version__ >= "2.12":
+    is_exporting = torch.compiler.is_exporting
+else:
+    _required("torch.compiler._is_exporting_flag", "for torch.export")
+
+    def is_exporting() -> bool:
+        """In torch 2.11, the public function is also true under torch.compile."""
+        return torch.compiler._is_exporting_flag
+
+
+class Dispatcher(NamedTuple):
+    """What tells whether a call may skip PyTorch's dispatcher. Key sets are compared as bits."""
+
+    keys_of_tensor: Callable[[torch.Tensor], Any]
+    keys_of_thread: Callable[[], Any]
+    is_profiling: Callable[[], bool]
+    unpack_dual: Callable[[torch.Tensor, int], Any]
+    plain_tensors: frozenset[int]
+    plain_thread: int
+
+
+def _bits(*names: str) -> int:
+    first, *others = (getattr(torch._C.DispatchKey, name) for name in names)
+    keys = torch._C.DispatchKeySet(first)
+    for key in others:
+        keys = keys.add(key)
+    return keys.raw_repr()
+
+
+def _find_dispatcher() -> Dispatcher | None:
+    try:
+        return Dispatcher(
+            torch._C._dispatch_keys,
+            torch._C._dispatch_tls_local_include_set,
+            torch.autograd._profiler_enabled,
+            torch._unpack_dual,
+            frozenset(
+                _bits(device, "ADInplaceOrView", f"Autograd{device}", f"Autocast{device}")
+                for device in ("CPU", "CUDA")
+            ),
+            _bits("BackendSelect", "ADInplaceOrView"),
+        )
+    except AttributeError as error:
+        _warn(error, "small calls are slower, since each goes through the dispatcher")
+        return None
+
+
+dispatcher = _find_dispatcher()
+
+
+def name_for_export(result_type: type, name: str) -> None:
+    """Lets a saved program of torch.export return this named tuple."""
+    try:
+        register = pkgutil.resolve_name("torch.utils._pytree._register_namedtuple")
+    except (ImportError, AttributeError) as error:
+        _warn(error, f"exported programs that return {name} cannot be saved or loaded")
+    else:
+        register(result_type, serialized_type_name=name)
+
+
+# These two are experimental, and load SymPy. So they are looked up on use, which is in tracing.
+def is_static(number: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
+
+
+def as_constant(number: Any) -> Any:
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
