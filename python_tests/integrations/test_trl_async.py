@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import queue
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +14,9 @@ from trl.trainer import async_grpo_trainer as theirs
 
 from tailrl_kernels.integrations.trl import AsyncTailRLTrainer
 
+from ..test_docstrings import check_documented
 from . import tiny
+from .test_trl_card import card_of
 
 
 @pytest.fixture(autouse=True)
@@ -64,3 +67,10 @@ def test_its_samples_carry_our_advantages(tmp_path, options, expected):
 def test_bad_settings_raise_before_the_loop_starts(tmp_path):
     with pytest.raises(ValueError, match="needs groups of 6, but num_generations is 5"):
         trainer_for(tmp_path, estimator="best_of(5)")
+
+
+def test_the_model_card_and_help(tmp_path):
+    sentence, tags, _ = card_of(trainer_for(tmp_path))
+    assert re.search("with TailRL advantages.* in the loop of AsyncGRPO", sentence)
+    assert tags == {"async-grpo", "tailrl_kernels", "tailrl"}
+    check_documented(AsyncTailRLTrainer)

@@ -10,6 +10,7 @@ from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer, AsyncRolloutLoop
 from .. import lists
 from .._recipe import Names, Recipe
 from .._versions import unsupported
+from .card import name_the_method
 
 _NAMES = Names(estimator="estimator", group_size="num_generations")
 
@@ -56,5 +57,6 @@ class AsyncTailRLTrainer(AsyncGRPOTrainer):
         recipe = Recipe(_NAMES, estimator, estimator_options, None)
         own = {"estimator": estimator, "options": dict(estimator_options or {})}
         self._rollout_loop_kwargs: dict[str, Any] = {**super()._rollout_loop_kwargs, **own}
+        name_the_method(self, recipe)
         super().__init__(*arguments, **keywords)
         recipe.check_group_size(self.args.num_generations)

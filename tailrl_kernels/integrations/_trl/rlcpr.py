@@ -69,11 +69,13 @@ def _config_digest(model: Any) -> list[Any]:
 class RLCPRTrainer(TailRLTrainer):
     """Trains without a verifier: the reward is the policy's probability of the reference answer.
 
-    It takes TailRLTrainer's arguments, and these. `reward_funcs` are optional and add to the
-    reward; `reward_weights` lists their weights alone. Include ``lm.format_reward``: the
-    probability alone does not ask the policy for an answer, and it can stop giving one.
+    It takes TailRLTrainer's arguments, and these.
 
     Args:
+        model: As for GRPOTrainer.
+        reward_funcs: Optional, and added to the reward. Include ``lm.format_reward``: the
+            probability alone does not ask the policy for an answer, and it can stop giving one.
+        args: A GRPOConfig. Its ``reward_weights`` are for `reward_funcs` alone.
         answer_column: The dataset's column of reference answers: text, numbers or lists of those.
         drop_bad_answers: Leave out rows without a usable reference. By default they are an error.
         marker: How answers are marked. The prompts should ask for that form.
@@ -81,8 +83,8 @@ class RLCPRTrainer(TailRLTrainer):
         baseline: Subtract each answer's probability without reasoning, as RLPR does.
         rlcpr: The gate: True, False, or options of ``rlcpr_rewards``.
         retention: Sampling by entropy: True, False, or ``quantiles`` and ``filter_rates``.
-        entropies: One per training prompt. By default they are measured once, and kept in
-            ``output_dir`` and in each checkpoint.
+        entropies: ``[P]``, one per training prompt. By default they are measured once, and kept
+            in ``output_dir`` and in each checkpoint.
     """
 
     train_dataset: Any
@@ -110,6 +112,8 @@ class RLCPRTrainer(TailRLTrainer):
         self._score = posteriors.checked_score("score", score)
         self._make_sampler = _entropies.sampler_maker("retention", retention)
         self._retention, self._entropies = retention, entropies
+        sampler = ("entropy sampler",) * (self._make_sampler is not None)
+        self._rlcpr_parts = (f"probability reward (`score={score!r}`)", *sampler)
 
         def format_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
             return self._format_rewards(completion_ids)

@@ -17,6 +17,7 @@ from ..._core.notices import warn_once
 from .._entropies import digest
 from .._recipe import Names, Recipe, Rollouts
 from .._versions import unsupported
+from .card import name_the_method
 
 if not hasattr(trl, "GRPOTrainer"):
     raise unsupported("trl", "it has no GRPOTrainer")
@@ -74,6 +75,8 @@ class TailRLTrainer(trl.GRPOTrainer):
             they are the total reward.
     """
 
+    _rlcpr_parts: tuple[str, ...] = ()  # Besides the gate, for the model card.
+
     def __init__(
         self,
         *arguments: Any,
@@ -88,6 +91,7 @@ class TailRLTrainer(trl.GRPOTrainer):
         self._posterior = rlcpr_posterior
         self._generated: _Generated | None = None
         self._by_function: Tensor | None = None
+        name_the_method(self, self._recipe, self._rlcpr_parts)
         super().__init__(*arguments, **keywords)
 
         aggregation, scaling = self.args.multi_objective_aggregation, self.args.scale_rewards

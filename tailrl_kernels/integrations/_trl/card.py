@@ -1,0 +1,37 @@
+"""Makes TRL's model card and Hub tags name the method that trained the model."""
+
+from typing import Any
+
+from ... import __version__
+from .._recipe import Recipe
+from .._versions import unsupported
+
+_TITLES = {"tailrl": "TailRL", "maxrl": "MaxRL"} | {
+    name: name.upper() for name in ("pkpo", "grpo", "rloo", "reinforce")
+}
+
+
+def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: tuple[str, ...] = ()) -> None:
+    """Call it before TRL's __init__, which tags the model.
+
+    The card says "This model was trained with <name>, a method introduced in <GRPO's paper>".
+    """
+    base, settings = type(trainer), recipe.settings()
+    if not all(hasattr(base, name) for name in ("_name", "_tag_names", "_paper")):
+        raise unsupported("trl", "its trainers no longer say what their model card names")
+    options = {k: v for k, v in settings["estimator_options"].items() if k != "weights"}
+    method = f"{_TITLES.get(recipe.title, f'`{recipe.title}`')} advantages{_listed(options)}"
+    parts = list(rlcpr_parts)
+    if settings["rlcpr"] is not None:
+        parts.append(f"length penalty{_listed(settings['rlcpr'])}")
+    if parts:
+        method = f"RLCPR's {', '.join(parts)} and {method}"
+    trainer._name = f"{method}, from tailrl_kernels {__version__}, in the loop of {base._name}"
+    tags = [recipe.title] * (recipe.title in _TITLES) + ["rlcpr"] * bool(parts)
+    trainer._tag_names = list(dict.fromkeys([*base._tag_names, "tailrl_kernels", *tags]))
+    # The card would offer GRPO's citation as that of the whole name.
+    trainer._paper = {key: value for key, value in base._paper.items() if key != "citation"}
+
+
+def _listed(options: dict[str, str]) -> str:
+    return f" (`{', '.join(f'{k}={v}' for k, v in options.items())}`)" if options else ""
