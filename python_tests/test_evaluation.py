@@ -188,6 +188,39 @@ def test_rewards_that_show_no_range():
     assert (unsolved.high > 0.2).all()
 
 
+def test_pass_or_fail_rewards_give_the_same_bands_on_any_scale():
+    first, second = (solved(p, 8).double() for p in torch.rand(2, 6) ** 2)
+    unit, scaled = compare_runs(first, second), compare_runs(5 + 10 * first, 5 + 10 * second)
+    torch.testing.assert_close((scaled.low, scaled.high), (10 * unit.low, 10 * unit.high))
+    unit, scaled = best_of_k_curve(first), best_of_k_curve(5 + 10 * first)
+    torch.testing.assert_close((scaled.low, scaled.high), (5 + 10 * unit.low, 5 + 10 * unit.high))
+
+
+def test_with_one_pass_or_fail_sample_a_problem_the_band_is_wilsons():
+    curve, n, p, t = best_of_k_curve([[1]] * 2 + [[0]] * 28), 30, 2 / 30, 2.0452
+    reach = t * math.sqrt(p * (1 - p) / n + t * t / (4 * n * n))
+    wilson = [(p + t * t / (2 * n) + side * reach) / (1 + t * t / n) for side in (-1, 1)]
+    assert [curve.low.item(), curve.high.item()] == pytest.approx(wilson, rel=2e-3)
+
+
+def test_pass_or_fail_rewards_need_no_allowance_for_unseen_problems():
+    rewards = torch.tensor([[0.0, 1.0]] * 100)
+    assert best_of_k_curve(rewards, [1]).low > 0.485
+    assert best_of_k_curve(torch.full((100, 2), 0.5), [1], bounds=(0, 1)).low < 0.485
+
+
+def test_bounds_allow_for_the_rounding_of_float32():
+    curve = best_of_k_curve(torch.tensor([[0.0, 0.1], [0.1, 0.1]]), [2], bounds=(0, 0.1))
+    assert curve.high.item() == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_problem_that_either_run_lacks_is_left_out_of_both(sign):
+    runs = [{"a": [1], "b": [0], "c": [1]}, {"a": [0], "b": [0], "c": []}][::sign]
+    with pytest.warns(UserWarning, match="1 of 3 problems have no sample"):
+        assert compare_runs(*runs).difference.tolist() == [sign / 2]
+
+
 def test_neither_edge_falls_as_k_grows():
     for rewards in (*(solved(p**3) for p in torch.rand(40, 6)), *torch.randn(40, 5, 32).exp()):
         curve = best_of_k_curve(rewards, [32, *range(1, 32)])

@@ -271,3 +271,9 @@ def test_eager_calls_still_reach_whatever_watches_the_dispatcher():
     with torch.profiler.profile() as profile:
         tk.tailrl_advantage(rewards)
     assert any("harmonic_rank" in event.name for event in profile.events())
+
+
+def test_a_layout_that_is_negated_lazily_is_read_by_its_values():
+    offsets = torch._neg_view(torch.tensor([0, -2, -4]))
+    advantages = tk.reinforce_advantage(torch.tensor([0.0, 2, 1, 5]), offsets=offsets)
+    assert advantages.tolist() == [-1, 1, -2, 2]

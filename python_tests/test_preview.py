@@ -36,11 +36,16 @@ def test_prompts_of_equal_difficulty_share_alike():
     assert own["by_rank"] == pytest.approx([1 / 4] * 4)
 
 
+def test_the_largest_advantage_may_be_a_negative_one():
+    assert preview([[1, 1, 1, 0]]).figures["tailrl"]["largest"] == pytest.approx(1)
+
+
 def test_it_says_when_switching_would_change_little():
     pairs = torch.rand(500, 2)
     assert "tailrl: Switching from RLOO would change little" in str(preview(pairs))
     assert "tailrl: Switching from GRPO or RLOO would change little" in str(preview(pairs > 0.5))
     assert "tailrl: Its" in str(preview(torch.rand(500, 16) < torch.rand(500, 1) ** 3))
+    assert "rloo: Its" in str(preview(torch.rand(500, 16) * torch.rand(500, 1) ** 3))
     assert "switching would change nothing" in str(preview(torch.ones(4, 4)))
 
 

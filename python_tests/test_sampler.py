@@ -70,6 +70,16 @@ def test_resumes_on_any_rank_and_world_size():
     assert list(resumed) == list(whole)[2::3]
 
 
+@pytest.mark.parametrize("position", [1, 2, 3])
+def test_drop_last_keeps_the_shares_even_after_resuming_at_another_world_size(position):
+    saver, stream = sampler(), list(sampler())
+    list(islice(saver, position))
+    for rank in range(3):
+        resumed = sampler(rank=rank, world_size=3, drop_last=True)
+        resumed.load_state_dict(saver.state_dict())
+        assert list(resumed) == stream[position + rank :: 3][: (50 - position) // 3]
+
+
 def test_resumes_twice_in_a_data_loader_with_workers():
     stream, seen, state = list(sampler()), [], None
     for batches in (3, 2, None):

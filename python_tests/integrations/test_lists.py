@@ -1,11 +1,12 @@
 import math
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from tailrl_kernels import objectives
+from tailrl_kernels import objectives, tailrl_advantage
 from tailrl_kernels.integrations.lists import advantages
 
 
@@ -66,3 +67,9 @@ def test_other_estimators():
 def test_bad_input(groups, error, message):
     with pytest.raises(error, match=message):
         advantages(groups)
+
+
+def test_a_choice_in_the_users_own_partial_stands_unless_an_option_overrides_it():
+    for_a_sum = partial(tailrl_advantage, scale_by_group_size=False)
+    assert advantages([[0, 1, 3]], for_a_sum) == [[-1, -0.5, 1.5]]
+    assert advantages([[0, 1, 3]], for_a_sum, scale_by_group_size=True) == [[-3, -1.5, 4.5]]

@@ -14,6 +14,7 @@ from verl.trainer.ppo.v1 import trainer_base
 
 import _tailrl_verl_plugin as plugin
 import tailrl_kernels as tk
+from tailrl_kernels.integrations._verl.batch import Step, current_step
 
 from .. import exact
 from ..processes import python
@@ -42,12 +43,14 @@ def check(rows, name, config=None, multi=True, tolerance=0, **options):
         {"uid": np.array([key.rsplit("_", 2)[0] for key in keys], dtype=object)},
     )
     config = OmegaConf.create(config) if isinstance(config, dict) else config
+    scores = data.batch["token_level_rewards"].clone()
     if multi:
         data = multi_trajectory(
             data, batch_keys=list(keys), adv_estimator=name, config=config, **options
         )
     else:
         data = compute_advantage(data, adv_estimator=name, config=config)
+    assert torch.equal(data.batch["token_level_rewards"], scores)
     for field in ("advantages", "returns"):
         wanted = torch.tensor(expected)[:, None] * mask  # verl's own GRPO adds 1e-6 to the std.
         torch.testing.assert_close(data.batch[field], wanted, rtol=1e-6, atol=1e-7 + tolerance)
@@ -98,6 +101,15 @@ def test_rlcpr_adds_up_a_rollouts_rows_and_ignores_padding():
     check(rows, "tailrl", {"rlcpr": {"strength": 0.5}})
 
 
+def test_padding_does_not_count_in_the_diagnostics():
+    token = current_step.set(step := Step())
+    try:
+        check([("a_0_0", 0.0, 1, -1.0), ("a_1_0", 1.0, 2, 1.0)], "tailrl")
+    finally:
+        current_step.reset(token)
+    assert (step.figures["tailrl/no_signal_share"], step.figures["tailrl/advantage_rms"]) == (0, 1)
+
+
 def test_a_group_smaller_than_k_gets_zero_and_a_warning():
     rows = [("a_0_0", 1.0, 2, 2.0), ("a_1_0", 0.0, 2, 0.0), ("b_0_0", 1.0, 2, 0.0)]
     with pytest.warns(UserWarning, match="fewer than k=2"):
@@ -108,6 +120,7 @@ def test_a_group_smaller_than_k_gets_zero_and_a_warning():
     ("name", "config", "message"),
     [
         ("tailrl", {"tailrl": {"centre": False}}, "tailrl has no option 'centre'"),
+        ("gdpo", {"rlcpr": True}, "gdpo reads rewards of its own"),
         ("pkpo", {}, "pkpo needs the option k"),
         ("pkpo", {"pkpo": {"k": 5}}, "no group has that many rollouts"),
         ("tailrl", {"rlcpr": True, "use_kl_in_reward": True}, "use_kl_in_reward must be off"),
@@ -169,6 +182,22 @@ def test_the_gate_reaches_verls_own_estimators(name, size, multi):
     ]
     config = {"rlcpr": {"range_threshold": 0.5}}
     check(rows, name, config, multi, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(("weight", "second"), [(None, -0.5), (0.25, 0.0), (2, 3.5)])
+def test_the_reward_functions_score_is_added_to_the_posterior_by_its_weight(weight, second):
+    batch = {
+        "token_level_rewards": torch.tensor([[0.0], [2.0]]),
+        "response_mask": torch.ones(2, 1),
+        "index": ["a", "a"],
+        "config": {"rlcpr_posterior": "policy", "rlcpr_reward_weight": weight},
+    }
+    token = current_step.set(Step(posteriors=torch.tensor([0.75, 0.25])))
+    try:
+        advantages, _ = ADV_ESTIMATOR_REGISTRY["tailrl"](**batch)
+    finally:
+        current_step.reset(token)
+    assert advantages.flatten().tolist() == [-second, second]
 
 
 def test_a_row_copied_as_padding_counts_once():
