@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .harness import report
 from .harness.lab import Entrant, Lab, Scores, Trial
-from .harness.training import METHODS, Setting
+from .harness.training import METHODS, ORDERS, Setting
 from .tasks import localization as task
 
 STEPS = 3000
 RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
 KS = [1, 2, 4, 8, 16, 32, 64, 128, 256]
 GROUP_SIZES = [4, 16, 64, 256, 1024, 4096]
-SUPERVISED = {"L1": task.l1, "GIoU": task.giou}
+SUPERVISED = {"L1": task.l1, "GIoU": task.giou, "L1 + GIoU": task.l1_and_giou}
 
 # The condition is the number of rollouts.
 ENTRANTS = [
@@ -24,6 +24,9 @@ ENTRANTS = [
     *(Entrant(n, method) for method in ("GRPO", "RLOO") for n in (16, 64)),
     Entrant(16, "PKPO", ks=(4, 2, 8)),
     Entrant(64, "PKPO", ks=(8, 4, 16)),
+    Entrant(16, "RLOO + entropy"),
+    Entrant(16, "TailRL + entropy", bonuses=(0.06, 0.02, 0.12)),  # Its advantages are larger.
+    *(Entrant(16, order) for order in list(ORDERS)[1:]),  # The first is RLOO.
     *(Entrant(None, method) for method in ("exact objective", *SUPERVISED)),
 ]
 
@@ -33,19 +36,21 @@ _splits = cache(task.make_splits)
 def run(trial: Trial) -> Scores:
     torch.manual_seed(trial.seed)
     train, validation, test = _splits()
-    scenes, (method, rate, _) = test if trial.split == "test" else validation, trial.setting
+    scenes = test if trial.split == "test" else validation
+    method, rate = trial.setting.method, trial.setting.rate
     if method in SUPERVISED:
         regressor = task.Regressor()
         task.train(regressor, train, SUPERVISED[method], rate, trial.steps)
         boxes = regressor(scenes.images).detach()
-        ious = scenes.rewards(task.nearest_on_grid(boxes))
-        return {
-            "mean IoU": ious.mean().item(),
-            "IoU >= 0.5": (ious >= 0.5).float().mean().item(),
-            "off the grid": task.overlaps(boxes, scenes.boxes)[0].mean().item(),
+        free = task.summary(task.overlaps(boxes, scenes.boxes)[0])
+        return task.summary(scenes.rewards(task.nearest_on_grid(boxes))) | {
+            "off the grid": free.pop("mean IoU"),
+            **{f"{score}, off the grid": value for score, value in free.items()},
         }
     policy, rollouts = task.Policy(), trial.condition
-    objective = task.exact if rollouts is None else task.sampled(trial.setting.advantages, rollouts)
+    objective = (
+        task.exact if rollouts is None else task.on_samples(trial.setting.surrogate, rollouts)
+    )
     task.train(policy, train, objective, rate, trial.steps)
     ks = KS if trial.split == "test" else [16]
     return task.evaluate(policy, scenes.sample(8) if trial.quick else scenes, ks)
@@ -88,19 +93,27 @@ def _label(row: report.Row) -> str:
 
 
 def tables(results: dict[str, Any]) -> list[str]:
-    columns, lines = ["mean IoU", "IoU >= 0.5", "best of 256"], []
+    def line(label: str, row: report.Row, scores: list[str]) -> list[str]:
+        return [
+            label,
+            *(
+                report.spread(report.by_seed(row, score), ".3f") if score in row["runs"][0] else ""
+                for score in scores
+            ),
+        ]
+
+    scores, lines = ["mean IoU", "IoU >= 0.5", "IoU >= 0.75", "best of 256"], []
     for row in results["rows"]:
-        scores = [c for c in columns if c in row["runs"][0]]
-        cells = [report.spread(report.by_seed(row, score), ".3f") for score in scores]
-        lines.append([_label(row), *cells, *[""] * (len(columns) - len(cells))])
+        lines.append(line(_label(row), row, scores))
         if row["method"] in SUPERVISED:
-            free = report.spread(report.by_seed(row, "off the grid"), ".3f")
-            lines.append([f"{row['method']}, off the grid", free, "", ""])
-    return [report.table(["method", *columns], lines)]
+            free = ["off the grid", *(f"{score}, off the grid" for score in scores[1:])]
+            lines.append(line(f"{row['method']}, off the grid", row, free))
+    head = ["method", "mean IoU", "CorLoc at 0.5", "CorLoc at 0.75", "best of 256"]
+    return [report.table(head, lines)]
 
 
 def draw(results: dict[str, Any]) -> Figure:
-    figure, (angles, means, curves) = report.panels(1, 3, width=3.9, height=3.6)
+    figure, (angles, means, curves) = report.panels(1, 3, width=4.1, height=4.2)
     for method in METHODS:
         report.line(angles, GROUP_SIZES, [seed[method] for seed in results["cosines"]], method)
     angles.set(xlabel="rollouts per image, N", ylabel="cosine with the exact gradient")

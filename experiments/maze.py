@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .harness import report
 from .harness.lab import Entrant, Lab, Scores, Trial
-from .harness.training import METHODS, ascend
+from .harness.training import METHODS, WITH_BONUS, ascend
 from .tasks import maze
 
 STEPS = 2000
 PROMPTS = ROLLOUTS = 16
 RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+BONUSES = (0.01, 0.003, 0.03)
 
 
 class Start(NamedTuple):
@@ -67,7 +68,9 @@ def run(trial: Trial) -> Scores:
 
 def study(lab: Lab) -> dict[str, Any]:
     entrants = [Entrant(start, method) for start in STARTS for method in METHODS]
-    return {"rows": lab.compare(run, entrants, RATES, "success")}
+    entrants += [Entrant(s, m, bonuses=BONUSES) for s in ("very weak", "weak") for m in WITH_BONUS]
+    # The best rates lie next to ones that collapse, so every method is refined twice.
+    return {"rows": lab.compare(run, entrants, RATES, "success", refinements=2)}
 
 
 def _start(row: report.Row) -> str:
@@ -75,12 +78,9 @@ def _start(row: report.Row) -> str:
 
 
 def tables(results: dict[str, Any]) -> list[str]:
-    lines = []
-    for start in STARTS:
-        rows = report.select(results["rows"], condition=start)
-        cells = [report.spread(report.by_seed(row, "success"), ".0f") for row in rows]
-        lines.append([start, _start(rows[0]), *cells, str(rows[-1]["k"])])
-    return [report.table(["start", "its success", *METHODS, "PKPO's k"], lines)]
+    rows = results["rows"]
+    before = ["before training", *(_start(report.select(rows, condition=s)[0]) for s in STARTS)]
+    return [report.table(["start", *STARTS], [before, *report.by_method(rows, "success", ".0f")])]
 
 
 def draw(results: dict[str, Any]) -> Figure:
@@ -90,5 +90,5 @@ def draw(results: dict[str, Any]) -> Figure:
             report.line(axes, row["runs"][0]["steps"], report.by_seed(row, "curve"), row["method"])
         axes.set(title=f"{start}: starts at {_start(row)}", xlabel="steps")
     panels[0].set_ylabel("shortest paths on unseen mazes, %")
-    panels[0].legend()
+    report.legend_below(figure)
     return figure

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import tempfile
+from collections.abc import Mapping
 from functools import cache
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,8 @@ from torch import Tensor
 from tailrl_kernels.integrations.trl import RLCPRTrainer
 
 from .harness import report
-from .harness.lab import Entrant, Lab, Scores, Trial, row
-from .harness.training import METHODS
+from .harness.lab import Entrant, Lab, Scores, Trial, row, searched
+from .harness.training import METHODS, Setting
 from .tasks import sums
 
 STEPS = 100
@@ -40,7 +41,10 @@ VARIANTS = {
     "with both": Parts(True, True),
     "both, no format reward": Parts(True, True, 0.0),
 }
-_COLOURS = ("black", "C4", "C9", "C6", "silver")
+# The control's condition is its weight: what each token takes from the probability reward.
+PENALTY, MATCHED = "length penalty", "with both"
+_WEIGHTS, _BISECTIONS = (2e-4, 5e-2), 4
+_COLOURS = ("black", "C4", "C9", "C6", "silver", "C1")
 
 
 @cache
@@ -69,11 +73,15 @@ def run(trial: Trial) -> Scores:
     model.load_state_dict(_start(trial.quick))
     course: list[dict[str, float]] = []
     lengths: list[int] = []
-    gated, parts = [0.0], VARIANTS[trial.condition]
+    has_penalty = isinstance(trial.condition, float)
+    gated, parts = [0.0], VARIANTS[PLAIN if has_penalty else trial.condition]
 
     def form(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids))
         return [0.0 if sums.is_well_formed(text) else -parts.format_penalty for text in completions]
+
+    def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [-trial.condition * len(ids) for ids in completion_ids]
 
     def score() -> None:
         held_out = splits[trial.split][:4] if trial.quick else splits[trial.split] * 2
@@ -94,7 +102,7 @@ def run(trial: Trial) -> Scores:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         RLCPRTrainer(
             model,
-            form,
+            [form, brevity] if has_penalty else form,
             _config(trial, folder),
             Dataset.from_list(rows),
             processing_class=tokenizer,
@@ -128,19 +136,47 @@ def _config(trial: Trial, folder: str) -> Any:
     )
 
 
+def _match_lengths(lab: Lab, settings: list[Setting]) -> list[dict[str, Any]]:
+    """Rows for the length penalty, whose weight is bisected to give RLCPR's validation length."""
+
+    def lengths(title: str, conditions: Mapping[Setting, Any]) -> dict[Setting, float]:
+        jobs = {Entrant(condition, s.method): [s] for s, condition in conditions.items()}
+        done = lab.validate(title, run, jobs).values()
+        return {s: scores["length"] for own in done for s, scores in own.items()}
+
+    wanted = lengths("RLCPR's length", dict.fromkeys(settings, MATCHED))
+    brackets = dict.fromkeys(settings, _WEIGHTS)
+    tried: dict[Setting, dict[float, float]] = {s: {} for s in settings}
+    for _ in range(1 if lab.quick else _BISECTIONS):
+        middle = {s: float(f"{geometric_mean(bracket):.2g}") for s, bracket in brackets.items()}
+        for s, length in lengths("Matching it", middle).items():
+            tried[s][middle[s]], (low, high) = length, brackets[s]
+            brackets[s] = (middle[s], high) if length > wanted[s] else (low, middle[s])
+    nearest = {s: min(own, key=lambda w: abs(own[w] - wanted[s])) for s, own in tried.items()}
+    entrants = {Entrant(weight, s.method): s for s, weight in nearest.items()}
+    runs = lab.test(run, entrants)
+    return [
+        row(entrant._replace(condition=PENALTY), searched(s, {}), runs[entrant])
+        | {"weight": nearest[s], "wanted length": wanted[s], "lengths": [*tried[s].items()]}
+        for entrant, s in entrants.items()
+    ]
+
+
 def study(lab: Lab) -> dict[str, Any]:
     """Each estimator is tuned without the gate and the sampler, which favours that variant."""
     tuned = lab.tune(run, [Entrant(PLAIN, method) for method in METHODS], RATES, "accuracy")
     every = {e._replace(condition=variant): tuned[e] for e in tuned for variant in VARIANTS}
     runs = lab.test(run, {entrant: found["setting"] for entrant, found in every.items()})
-    return {"rows": [row(entrant, found, runs[entrant]) for entrant, found in every.items()]}
+    rows = [row(entrant, found, runs[entrant]) for entrant, found in every.items()]
+    rows += _match_lengths(lab, [found["setting"] for found in tuned.values()])
+    return {"rows": sorted(rows, key=lambda one: METHODS.index(one["method"]))}
 
 
 def tables(results: dict[str, Any]) -> list[str]:
     lines = [
         [
             report.name(entry),
-            entry["condition"],
+            entry["condition"] + (f", {entry['weight']} a token" if "weight" in entry else ""),
             report.spread(report.by_seed(entry, "accuracy"), ".1f"),
             report.spread(report.by_seed(entry, "length"), ".1f"),
             f"{report.by_seed(entry, 'tokens').mean() / 1000:.0f}k",
@@ -165,5 +201,5 @@ def draw(results: dict[str, Any]) -> Figure:
         column[1].set_xlabel("tokens generated, thousands")
     panels[0, 0].set_ylabel("accuracy on unseen sums, %")
     panels[1, 0].set_ylabel("tokens a reply")
-    panels[0, 0].legend()
+    report.legend_below(figure)
     return figure

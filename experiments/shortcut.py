@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .harness import report
 from .harness.lab import Entrant, Lab, Scores, Trial
-from .harness.training import METHODS, ascend
+from .harness.training import METHODS, ORDERS, WITH_BONUS, ascend
 from .tasks import shortcut
 
 STEPS = 500
 PROMPTS, ROLLOUTS = 32, 16
 RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+BONUSES = (0.1, 0.03, 0.3)  # Larger than elsewhere, as the rewards are.
 KINDS = ("wrong", "copied", "faster")
 
 
@@ -78,31 +79,49 @@ def study(lab: Lab) -> dict[str, Any]:
         name: shortcut.verify(test, shortcut.folded(test)[:, None], design.slow_cost).mean().item()
         for name, design in DESIGNS.items()
     }
-    entrants = [Entrant(design, method) for design in DESIGNS for method in METHODS]
+    methods = (*METHODS, *WITH_BONUS)
+    entrants = [Entrant(design, m, bonuses=BONUSES) for design in DESIGNS for m in methods]
+    entrants += [Entrant("main", order) for order in ORDERS]
     return {"prizes": prizes, "rows": lab.compare(run, entrants, RATES, "reward")}
 
 
+def _without_orders(results: dict[str, Any]) -> list[report.Row]:
+    return [row for row in results["rows"] if row["method"] not in ORDERS]
+
+
 def tables(results: dict[str, Any]) -> list[str]:
-    lines = []
-    for design, prize in results["prizes"].items():
-        rows = report.select(results["rows"], condition=design)
-        start = report.by_seed(rows[0], "faster")[:, 0].mean()
-        cells = [report.spread(report.by_seed(row, "reward"), ".1f") for row in rows]
-        lines.append([design, f"{prize:.1f}", f"{start:.1f}%", *cells, str(rows[-1]["k"])])
-    head = ["design", "best speed-up", "faster at the start", *METHODS, "PKPO's k"]
-    return [report.table(head, lines)]
+    rows = _without_orders(results)
+    starts = [report.by_seed(report.select(rows, condition=d)[0], "faster")[:, 0] for d in DESIGNS]
+    lines = [
+        ["best speed-up", *(f"{prize:.1f}" for prize in results["prizes"].values())],
+        ["faster at the start", *(f"{start.mean():.1f}%" for start in starts)],
+        *report.by_method(rows, "reward", ".1f"),
+    ]
+    orders = [
+        [
+            row["method"],
+            report.spread(report.by_seed(row, "reward"), ".1f"),
+            *(report.spread(report.by_seed(row, kind)[:, -1], ".0f") for kind in KINDS),
+        ]
+        for method in (*ORDERS, "TailRL")
+        for row in report.select(results["rows"], condition="main", method=method)
+    ]
+    return [
+        report.table(["design", *DESIGNS], lines),
+        report.table(["objective", "reward", *(f"{kind}, %" for kind in KINDS)], orders),
+    ]
 
 
 def draw(results: dict[str, Any]) -> Figure:
     figure, panels = report.panels(len(KINDS), len(DESIGNS), 2.5, 2.0, sharex=True, sharey=True)
     for column, design in zip(panels.T, DESIGNS, strict=True):
         for axes, kind in zip(column, KINDS, strict=True):
-            for row in report.select(results["rows"], condition=design):
+            for row in report.select(_without_orders(results), condition=design):
                 steps = row["runs"][0]["steps"]
                 report.line(axes, steps, report.by_seed(row, kind), row["method"])
         column[0].set_title(design)
         column[-1].set_xlabel("steps")
     for axes, kind in zip(panels[:, 0], KINDS, strict=True):
         axes.set_ylabel(f"{kind}, %")
-    panels[-1, 1].legend()
+    report.legend_below(figure)
     return figure

@@ -1,5 +1,7 @@
 """The experiments' verifiers, splits and samplers, the tuning, and the page that reports them."""
 
+import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
@@ -7,8 +9,8 @@ import pytest
 import torch
 
 from experiments.harness import command
-from experiments.harness.lab import SEARCH_SEED, Entrant, Lab
-from experiments.harness.training import METHODS, draw
+from experiments.harness.lab import SEARCH_SEED, Entrant, Lab, trials_of
+from experiments.harness.training import METHODS, WITH_BONUS, Setting, draw
 from experiments.tasks import grounding, localization, maze, shortcut
 
 from .batches import assert_close
@@ -150,6 +152,8 @@ def test_the_supervised_objectives():
     assert localization.l1(near, scenes) == -2
     assert_close(localization.giou(near, scenes), 20 / 64 - (70 - 64) / 70)
     assert_close(localization.giou(far, scenes), -(230 - 84) / 230)
+    detr = 2 * (20 / 64 - 6 / 70) - 5 * (1 + 0 + 3 + 2) / 24
+    assert_close(localization.l1_and_giou(near, scenes), detr)
     assert localization.nearest_on_grid(far + 0.3).flatten().tolist() == [9, 0]
 
 
@@ -167,6 +171,51 @@ def test_tuning_is_equal_for_all_and_never_sees_the_test_split():
     for method in METHODS:
         own = [(trial.split, trial.seed) for trial in trials if trial.setting.method == method]
         assert own == [("validation", SEARCH_SEED)] * 5 + [("test", seed) for seed in range(3)]
+
+
+def test_a_second_refinement_tunes_the_rate_of_the_best_k_or_bonus():
+    def run(trial):
+        setting = trial.setting
+        miss = abs(math.log(setting.rate / 0.013)) / 100
+        return {"score": (setting.k or 0) + (setting.bonus or 0) - miss}
+
+    with ThreadPoolExecutor(1) as pool:
+        entrants = [Entrant(None, method) for method in ("RLOO", "PKPO", "RLOO + entropy")]
+        rows = Lab(5, 1, False, pool).compare(run, entrants, (0.001, 0.03, 0.3), "score", 2)
+    found = [(row["rate"], row["k"], row["bonus"]) for row in rows]
+    assert found == [(0.014, None, None), (0.018, 8, None), (0.018, None, 0.06)]
+    assert [len(row["search"]) for row in rows] == [7] * 3
+
+
+def test_extending_saved_data_runs_only_what_it_lacks_and_ends_as_a_whole_run_does():
+    trials = []
+
+    def run(trial):
+        trials.append(trial)
+        return {"score": trial.seed % 7 - abs(trial.setting.rate - 0.016)}
+
+    entrants, rates = [Entrant("a", "PKPO"), Entrant("a", "RLOO + entropy")], (0.01, 0.1)
+    with ThreadPoolExecutor(1) as pool:
+        whole = Lab(5, 3, False, pool).compare(run, entrants, rates, "score")
+        trials.clear()
+        known = trials_of(json.loads(json.dumps(whole[:1])))
+        assert Lab(5, 3, False, pool, known).compare(run, entrants, rates, "score") == whole
+    assert [trial.setting.method for trial in trials] == ["RLOO + entropy"] * 7
+
+
+@pytest.mark.parametrize("method", WITH_BONUS)
+def test_the_bonus_has_the_gradient_of_the_entropy(method):
+    logits = torch.tensor([0.3, -1.0, 0.8], dtype=torch.float64, requires_grad=True)
+    log_probs = logits.log_softmax(0)
+    groups = torch.cartesian_prod(*[torch.arange(3)] * 4)
+    setting, rewards = Setting(method, 0, bonus=0.5), torch.zeros(1, 4, dtype=torch.float64)
+    expected = sum(
+        log_probs[group].sum().exp().detach() * setting.surrogate(rewards, log_probs[group][None])
+        for group in groups
+    )
+    entropy = -(log_probs.exp() * log_probs).sum()
+    (found,) = torch.autograd.grad(expected / 4, logits, retain_graph=True)
+    torch.testing.assert_close(found, torch.autograd.grad(0.5 * entropy, logits)[0])
 
 
 @pytest.mark.parametrize("name", [name for name in command.EXPERIMENTS if name != "rlcpr"])

@@ -3,17 +3,18 @@
 import argparse
 import importlib
 import json
-import time
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .lab import open_lab
+from .lab import open_lab, trials_of
 
 # Each is a module with STEPS, study(lab), draw(results) and tables(results).
 EXPERIMENTS = ("maze", "shortcut", "grounding", "localization", "rlcpr")
+_EXTENSIBLE = ("maze", "shortcut", "localization")
 RESULTS = Path(__file__).parent.parent / "results"
 _VERSION = 1
 _QUICK_STEPS = 2
@@ -51,17 +52,35 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--quick", action="store_true", help="a few steps, to see that it runs")
     mode.add_argument("--report", action="store_true", help="only report on the saved data")
-    return parser.parse_args(words)
+    mode.add_argument(
+        "--extend",
+        action="store_true",
+        help=f"run only the trials that the saved data lacks ({', '.join(_EXTENSIBLE)})",
+    )
+    arguments = parser.parse_args(words)
+    if arguments.extend and (others := set(arguments.names) - set(_EXTENSIBLE)):
+        parser.error(f"the saved data of {' and '.join(sorted(others))} is not by trial")
+    return arguments
 
 
 def _run(name: str, arguments: argparse.Namespace, folder: Path) -> None:
-    experiment, quick, start = load(name), arguments.quick, time.perf_counter()
+    experiment, quick = load(name), arguments.quick
+    start = os.times().children_user + os.times().children_system
     steps = arguments.steps or (_QUICK_STEPS if quick else experiment.STEPS)
     seeds = arguments.seeds or (1 if quick else 3)
     with open_lab(steps, seeds, arguments.workers, quick) as lab:
+        if arguments.extend:
+            saved = read(name, folder)
+            if saved["steps"] != steps:
+                raise ValueError(
+                    f"the saved runs of {name} have {saved['steps']} steps, not {steps}"
+                )
+            lab.known, start = trials_of(saved["rows"]), start - saved["seconds"] * saved["workers"]
         results = experiment.study(lab)
     record = {"version": _VERSION, "steps": steps, "torch": torch.__version__}
-    record |= {"workers": arguments.workers, "seconds": round(time.perf_counter() - start)}
+    # Each worker's processor time, which other jobs on the machine do not inflate.
+    seconds = (os.times().children_user + os.times().children_system - start) / arguments.workers
+    record |= {"workers": arguments.workers, "seconds": round(seconds)}
     rounded = json.loads(json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}"))
     (folder / f"{name}.json").write_text(json.dumps(record | rounded) + "\n")
 

@@ -1,16 +1,16 @@
 """Tunes each method on the validation split, then runs it with fresh seeds on the test split."""
 
 import multiprocessing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from tqdm import tqdm
 
-from .training import Setting
+from .training import WITH_BONUS, Setting
 
 SEARCH_SEED = 100_000
 _REFINEMENT = 1.7
@@ -37,34 +37,50 @@ class Trial(NamedTuple):
 
 
 class Entrant(NamedTuple):
-    """A method under one condition. PKPO's first k is used while its rate is searched for."""
+    """A method under one condition. The first k or bonus is used while the rate is searched for."""
 
     condition: Any
     method: str
     ks: tuple[int, int, int] = (4, 2, 8)
+    bonuses: tuple[float, float, float] = (0.03, 0.01, 0.06)
 
     def coarse(self, rates: Sequence[float]) -> list[Setting]:
         k = self.ks[0] if self.method == "PKPO" else None
-        return [Setting(self.method, rate, k) for rate in rates]
+        bonus = self.bonuses[0] if self.method in WITH_BONUS else None
+        return [Setting(self.method, rate, k, bonus) for rate in rates]
 
-    def refined(self, best: Setting) -> list[Setting]:
-        """Two more trials each: PKPO spends them on k, and the others on the rate."""
-        if best.k is not None:
+    def refined(self, best: Setting, refinements: int) -> list[Setting]:
+        """Two trials beside the best. The first two go to k or the bonus, if there is one."""
+        if refinements == 0 and best.k is not None:
             return [best._replace(k=k) for k in self.ks[1:]]
-        rates = (best.rate / _REFINEMENT, best.rate * _REFINEMENT)
+        if refinements == 0 and best.bonus is not None:
+            return [best._replace(bonus=bonus) for bonus in self.bonuses[1:]]
+        of_the_rate = refinements - (best.k is not None or best.bonus is not None)
+        factor = _REFINEMENT ** (0.5**of_the_rate)
+        rates = (best.rate / factor, best.rate * factor)
         return [best._replace(rate=float(f"{rate:.2g}")) for rate in rates]
 
 
 @dataclass
 class Lab:
+    """`known` holds trials that are not run again, by their condition, setting and seed."""
+
     steps: int
     seeds: int
     quick: bool
     pool: ProcessPoolExecutor
+    known: Mapping[tuple[Any, Setting, int], Scores] = field(default_factory=dict)
 
     def _trial(self, entrant: Entrant, setting: Setting, seed: int) -> Trial:
         split: Split = "validation" if seed == SEARCH_SEED else "test"
         return Trial(entrant.condition, setting, seed, self.steps, split, self.quick)
+
+    def _run(
+        self, title: str, run: Callable[[Trial], Scores], jobs: Mapping[Entrant, Sequence[Trial]]
+    ) -> dict[Entrant, list[Scores]]:
+        new = {t[:3]: [t] for group in jobs.values() for t in group if t[:3] not in self.known}
+        scores = {**self.known, **{key: x for key, (x,) in self.map(title, run, new).items()}}
+        return {entrant: [scores[t[:3]] for t in group] for entrant, group in jobs.items()}
 
     def map(
         self, title: str, function: Callable[[Any], Any], jobs: Mapping[Key, Sequence[Any]]
@@ -73,37 +89,40 @@ class Lab:
         done = iter(list(tqdm(self.pool.map(function, flat), title, len(flat), mininterval=2)))
         return {key: [next(done) for _ in group] for key, group in jobs.items()}
 
+    def validate(
+        self, title: str, run: Callable[[Trial], Scores], settings: Mapping[Entrant, list[Setting]]
+    ) -> dict[Entrant, dict[Setting, Scores]]:
+        jobs = {e: [self._trial(e, s, SEARCH_SEED) for s in own] for e, own in settings.items()}
+        done = self._run(title, run, jobs)
+        return {e: dict(zip(own, done[e], strict=True)) for e, own in settings.items()}
+
     def tune(
         self,
         run: Callable[[Trial], Scores],
         entrants: Sequence[Entrant],
         rates: Sequence[float],
         score: str,
+        refinements: int = 1,
     ) -> dict[Entrant, dict[str, Any]]:
         """For each entrant, every trial of its search, and the setting with the highest score."""
-        tried: dict[Entrant, dict[Setting, Scores]] = {entrant: {} for entrant in entrants}
+        coarse = {e: e.coarse(rates[:1] if self.quick else rates) for e in entrants}
+        tried = self.validate("Tuning the rate", run, coarse)
 
         def best(entrant: Entrant) -> Setting:
             return max(tried[entrant], key=lambda setting: tried[entrant][setting][score])
 
-        def search(title: str, settings: Callable[[Entrant], list[Setting]]) -> None:
-            jobs = {e: [self._trial(e, s, SEARCH_SEED) for s in settings(e)] for e in entrants}
-            for entrant, scores in self.map(title, run, jobs).items():
-                tried[entrant].update(zip([t.setting for t in jobs[entrant]], scores, strict=True))
-
-        search("Tuning the rate", lambda e: e.coarse(rates[:1] if self.quick else rates))
-        search("Refining", lambda e: e.refined(best(e))[: 1 if self.quick else None])
-        return {
-            e: {"setting": best(e), "search": [[*s[1:], v] for s, v in tried[e].items()]}
-            for e in entrants
-        }
+        for done in range(1 if self.quick else refinements):
+            beside = {e: e.refined(best(e), done)[: 1 if self.quick else None] for e in entrants}
+            for entrant, scores in self.validate("Refining", run, beside).items():
+                tried[entrant] |= scores
+        return {e: searched(best(e), tried[e]) for e in entrants}
 
     def test(
         self, run: Callable[[Trial], Scores], settings: Mapping[Entrant, Setting]
     ) -> dict[Entrant, list[Scores]]:
         seeds = range(self.seeds)
         jobs = {e: [self._trial(e, s, seed) for seed in seeds] for e, s in settings.items()}
-        return self.map("Final runs", run, jobs)
+        return self._run("Final runs", run, jobs)
 
     def compare(
         self,
@@ -111,16 +130,32 @@ class Lab:
         entrants: Sequence[Entrant],
         rates: Sequence[float],
         score: str,
+        refinements: int = 1,
     ) -> list[dict[str, Any]]:
         """A row for each entrant: its condition, method, setting, search and final runs."""
-        tuned = self.tune(run, entrants, rates, score)
+        tuned = self.tune(run, entrants, rates, score, refinements)
         runs = self.test(run, {e: tuned[e]["setting"] for e in entrants})
         return [row(e, tuned[e], runs[e]) for e in entrants]
+
+
+def searched(chosen: Setting, tried: Mapping[Setting, Scores]) -> dict[str, Any]:
+    return {"setting": chosen, "search": [[*s[1:], scores] for s, scores in tried.items()]}
 
 
 def row(entrant: Entrant, tuned: dict[str, Any], runs: list[Scores]) -> dict[str, Any]:
     setting = tuned["setting"]._asdict()
     return {"condition": entrant.condition, **setting, "search": tuned["search"], "runs": runs}
+
+
+def trials_of(rows: Iterable[dict[str, Any]]) -> dict[tuple[Any, Setting, int], Scores]:
+    """The trials that `Lab.compare` made these rows from."""
+    known = {}
+    for one in rows:
+        for *tuned, scores in one["search"]:
+            known[one["condition"], Setting(one["method"], *tuned), SEARCH_SEED] = scores
+        chosen = Setting(**{name: one[name] for name in Setting._fields if name in one})
+        known |= {(one["condition"], chosen, seed): x for seed, x in enumerate(one["runs"])}
+    return known
 
 
 @contextmanager

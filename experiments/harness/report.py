@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 COLOURS = {"TailRL": "C0", "GRPO": "C1", "RLOO": "C2", "PKPO": "C3"}
+COLOURS |= {"RLOO + entropy": "C8", "TailRL + entropy": "C9"}
 
 Row = dict[str, Any]
 
@@ -25,7 +26,25 @@ def spread(values: Any, form: str = ".2f") -> str:
 
 
 def name(row: Row) -> str:
-    return row["method"] + ("" if row["k"] is None else f", k = {row['k']}")
+    return ", ".join([row["method"], *_tuned(row)])
+
+
+def _tuned(row: Row) -> list[str]:
+    knobs = {"k": row["k"], "β": row.get("bonus")}
+    return [f"{knob} = {value}" for knob, value in knobs.items() if value is not None]
+
+
+def by_method(rows: Sequence[Row], score: str, form: str) -> list[list[str]]:
+    """A line for each method, with a cell for each condition that gives its tuned k or bonus."""
+    conditions = dict.fromkeys(row["condition"] for row in rows)
+    cells = {
+        (row["method"], row["condition"]): ", ".join(
+            [spread(by_seed(row, score), form), *_tuned(row)]
+        )
+        for row in rows
+    }
+    methods = dict.fromkeys(method for method, _ in cells)
+    return [[method, *(cells.get((method, c), "") for c in conditions)] for method in methods]
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -49,3 +68,9 @@ def line(axes: Any, x: Any, seeds: Any, label: str, colour: str = "") -> None:
     style = "--" if label.startswith("RLOO") else "-"  # It often lies on GRPO's line.
     axes.plot(x, np.mean(seeds, 0), style, color=colour, label=label)
     axes.fill_between(x, np.min(seeds, 0), np.max(seeds, 0), color=colour, alpha=0.15, lw=0)
+
+
+def legend_below(figure: Figure) -> None:
+    """One row for the lines of the first panel."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)

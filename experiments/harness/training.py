@@ -1,6 +1,7 @@
 """The estimators that are compared, and the loop that trains with one."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,26 +10,43 @@ from torch import Tensor, nn
 import tailrl_kernels as tk
 
 METHODS = ("TailRL", "GRPO", "RLOO", "PKPO")
+# Each control with an entropy bonus, and the estimator that it adds the bonus to.
+WITH_BONUS: dict[str, Callable[[Tensor], Tensor]] = {
+    "RLOO + entropy": tk.rloo_advantage,
+    "TailRL + entropy": partial(tk.tailrl_advantage, scale_by_group_size=True),
+}
+ORDERS = {f"tailrl({order})": tk.objectives.tailrl(order) for order in (1, 2, 4, 8)}
 
 
 class Setting(NamedTuple):
-    """A method, and what is tuned for it."""
+    """A method, and what is tuned for it: the rate, PKPO's k and an entropy bonus's weight."""
 
     method: str
     rate: float
     k: int | None = None
+    bonus: float | None = None
 
     @property
     def options(self) -> dict[str, int]:
         return {} if self.k is None else {"k": self.k}
 
     def advantages(self, rewards: Tensor) -> Tensor:
-        """Their scale is left as it is, since Adam undoes a constant factor."""
+        """Their scale is left as it is, since Adam undoes a constant factor.
+
+        Beside a bonus the scale matters, and is that of a loss that averages over the group.
+        """
+        if self.method in ORDERS:
+            return tk.rank_advantage(rewards, ORDERS[self.method])
+        if self.method in WITH_BONUS:
+            return WITH_BONUS[self.method](rewards)
         return tk.ESTIMATORS[self.method.lower()](rewards, **self.options)
 
     def surrogate(self, rewards: Tensor, log_probs: Tensor) -> Tensor:
         """Its gradient is the policy gradient. Both are ``[prompts, rollouts]``."""
-        return (self.advantages(rewards) * log_probs).sum(1).mean()
+        advantages = self.advantages(rewards)
+        if self.bonus is not None:  # The policy gradient of the reward -log p is the entropy's.
+            advantages = advantages + tk.rloo_advantage(-self.bonus * log_probs.detach())
+        return (advantages * log_probs).sum(1).mean()
 
 
 def ascend(

@@ -121,6 +121,13 @@ def giou(boxes: Tensor, scenes: Scenes) -> Tensor:
     return overlaps(boxes, scenes.boxes)[1].mean()
 
 
+def l1_and_giou(boxes: Tensor, scenes: Scenes) -> Tensor:
+    """DETR's loss: 5 times the L1 distance of the normalised centres and sides, and twice GIoU."""
+    error = (boxes - scenes.boxes) / CANVAS
+    distance = (error.mean(-1).abs() + error.diff()[..., 0].abs()).sum(1).mean()
+    return 2 * giou(boxes, scenes) - 5 * distance
+
+
 def nearest_on_grid(boxes: Tensor) -> Tensor:
     """For each axis the interval that overlaps most, as ``[n, axis, 1]``."""
     lower, upper = boxes[:, :, None].minimum(INTERVALS), boxes[:, :, None].maximum(INTERVALS)
@@ -132,14 +139,19 @@ def draw_boxes(log_probs: Tensor, rollouts: int) -> Tensor:
     return drawn.unflatten(0, (-1, 2))
 
 
-def sampled(advantage: Callable[[Tensor], Tensor], rollouts: int) -> Objective:
-    """The policy-gradient surrogate of an estimator, which sees only the sampled boxes' rewards."""
+def on_samples(surrogate: Callable[[Tensor, Tensor], Tensor], rollouts: int) -> Objective:
+    """`surrogate` sees only the sampled boxes' rewards and log-probabilities."""
 
     def objective(log_probs: Tensor, scenes: Scenes) -> Tensor:
         boxes = draw_boxes(log_probs, rollouts)
-        return (advantage(scenes.rewards(boxes)) * log_probs.gather(2, boxes).sum(1)).sum(1).mean()
+        return surrogate(scenes.rewards(boxes), log_probs.gather(2, boxes).sum(1))
 
     return objective
+
+
+def sampled(advantage: Callable[[Tensor], Tensor], rollouts: int) -> Objective:
+    """The policy-gradient surrogate of an estimator."""
+    return on_samples(lambda rewards, logs: (advantage(rewards) * logs).sum(1).mean(), rollouts)
 
 
 def exact(log_probs: Tensor, scenes: Scenes) -> Tensor:
@@ -162,13 +174,15 @@ def train(
     ascend(policy, on_a_batch, learning_rate, steps, anneal=True, progress=progress)
 
 
+def summary(ious: Tensor) -> dict[str, float]:
+    """CorLoc at a threshold is the share of boxes whose IoU reaches it."""
+    shares = {f"IoU >= {least}": (ious >= least).float().mean().item() for least in (0.5, 0.75)}
+    return {"mean IoU": ious.mean().item(), **shares}
+
+
 @torch.no_grad()
 def evaluate(policy: Policy, scenes: Scenes, ks: list[int]) -> dict[str, float]:
     """Scores of boxes sampled from the policy, not of its single likeliest box."""
     ious = scenes.rewards(draw_boxes(policy(scenes.images), 4 * max(ks)))
     best = tk.best_of_k(ious, ks).mean(0).tolist()
-    return {
-        "mean IoU": ious.mean().item(),
-        "IoU >= 0.5": (ious >= 0.5).float().mean().item(),
-        **{f"best of {k}": score for k, score in zip(ks, best, strict=True)},
-    }
+    return summary(ious) | {f"best of {k}": score for k, score in zip(ks, best, strict=True)}
