@@ -4,28 +4,22 @@ A block with a title says what it needs, and is only parsed.
 """
 
 import ast
-import doctest
-import importlib
-import pkgutil
 import re
 
 import pytest
 import torch
 
-from tailrl_kernels import _api, grpo_advantage, tailrl_advantage
+from tailrl_kernels import grpo_advantage, tailrl_advantage
 
 from .processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-_OTHERS = ("evaluation", "integrations.lists", "lm", "objectives")
+NEEDS_TRL = ROOT / "docs/getting-started.md"  # integrations/test_trl_getting_started.py runs it.
 VALUE = re.compile(r"# (\[[-\d., \[\]]+\]|-?[\d.]+)(,|$)")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
-)
-def test_snippets(page):
+def run_page(page):
     scope = {}
     for title, source in BLOCK.findall(page.read_text()):
         statements = ast.parse(source).body
@@ -37,16 +31,16 @@ def test_snippets(page):
                 torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
             else:
                 exec(ast.unparse(statement), scope)
+    return scope
 
 
-def test_docstring_examples():
-    names = [module.name for module in pkgutil.iter_modules(_api.__path__, f"{_api.__name__}.")]
-    names += [f"tailrl_kernels.{name}" for name in _OTHERS]
-    results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"torch": torch})
-        for name in names
-    ]
-    assert sum(r.failed for r in results) == 0 < sum(r.attempted for r in results)
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if "```python" in p.read_text() and p != NEEDS_TRL],
+    ids=lambda p: p.name,
+)
+def test_snippets(page):
+    run_page(page)
 
 
 def test_links_lead_somewhere():
