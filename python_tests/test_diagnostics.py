@@ -75,16 +75,17 @@ def test_batches_without_a_signal_or_with_a_bad_value(device):
         tk.diagnostics(zeros / 0, validate=True)
 
 
-def test_reward_means_have_the_same_bits_on_any_threads(threads):
-    advantages, shaped = torch.randn(20_000, 8), torch.rand(20_000, 8, dtype=torch.float64)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_reward_means_have_the_same_bits_on_any_threads(threads, dtype):
+    advantages, shaped = torch.randn(20_000, 8), torch.randn(20_000, 8).mul(3).exp().to(dtype) / 3
     results = []
     for count in (1, 2, 5):
         threads(count)
-        found = tk.diagnostics(advantages.double(), rewards=shaped, base_rewards=shaped * 1.5)
+        found = tk.diagnostics(advantages.double(), rewards=shaped, base_rewards=shaped * 2)
         results.append(torch.stack(found))
         assert_same_bits(results[-1], results[0])
     mean = math.fsum(shaped.flatten().tolist()) / shaped.numel()
-    assert results[0][3:].tolist() == pytest.approx([mean, mean / 2], rel=1e-13)
+    assert results[0][3:].tolist() == pytest.approx([mean, mean], rel=1e-13)
 
 
 @pytest.mark.parametrize("singles", [20_000, 40_000, 100_000])

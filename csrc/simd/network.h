@@ -92,7 +92,8 @@ TAILRL_INLINE void apply(Row* x) {
 // One trip through memory. Each block of kWires * stride rows that starts before `end` holds
 // `stride` sets of wires. A `Stride` of 0 stands for the argument.
 template <class Network, int Stride = 1, class Row>
-__attribute__((flatten, noinline)) void run_pass(Row* rows, int64_t end = 1, int64_t stride = 0) {
+TAILRL_FLATTEN __attribute__((noinline)) void run_pass(Row* rows, int64_t end = 1,
+                                                       int64_t stride = 0) {
   constexpr int kWires = Network::kWires;
   if (Stride) stride = Stride;
   for (Row *block = rows, *const last = rows + end; block < last; block += kWires * stride) {

@@ -51,7 +51,7 @@ class ReplayRanker {
 
  private:
   template <int Rows, Fill F>
-  __attribute__((flatten, noinline)) void whole_tiles(Float32Chunk& shared, int64_t tiles) {
+  TAILRL_FLATTEN __attribute__((noinline)) void whole_tiles(Float32Chunk& shared, int64_t tiles) {
     Float32Chunk chunk = shared;
     for (int64_t first = 0; first < tiles * Rows * kWords; first += Rows * kWords) {
       chunk.prefetcher.advance(Rows * kWords);
@@ -72,8 +72,8 @@ class ReplayRanker {
   }
 
   template <int Rows, bool Uniform>
-  __attribute__((flatten, noinline)) void tile(const float* codes, const GroupPerLane& shared,
-                                               float* results) {
+  TAILRL_FLATTEN __attribute__((noinline)) void tile(const float* codes, const GroupPerLane& shared,
+                                                     float* results) {
     const GroupPerLane groups = shared;
     F32 x[Rows];
     int32_t at[Rows / 4][kWords];
@@ -104,8 +104,9 @@ class ReplayRanker {
     };
 
     constexpr const auto& network = kNetwork<OddEven<Rows>>;
-    Words stayed[network.size];
-    unroll<network.size>([&](auto i) {
+    constexpr int kSwaps = network.size;
+    Words stayed[kSwaps];
+    unroll<kSwaps>([&](auto i) {
       F32 &a = x[network.low[i]], &b = x[network.high[i]];
       const F32 was = a;
       a = min(b, a), b = max(was, b);
@@ -127,8 +128,8 @@ class ReplayRanker {
     const F32 start = center_ ? (0 - moment) * (1 / max(size, F32{} + 1)) : lowest * weight(0);
     unroll<Rows>([&](auto r) { x[r] = Uniform ? start + x[r] : n > int{r} ? start + x[r] : 0; });
 
-    unroll<network.size>([&](auto step) {
-      constexpr int i = network.size - 1 - step;
+    unroll<kSwaps>([&](auto step) {
+      constexpr int i = kSwaps - 1 - step;
       F32 &a = x[network.low[i]], &b = x[network.high[i]];
       if constexpr (kWords == 16) {  // AVX-512 blends in one cheap instruction.
         const F32 was = a;

@@ -31,10 +31,16 @@ class SearchRanker {
   }
 
  private:
+  // In blocks of 2 * Half lanes, the upper half takes the lower half's last lane. The lower gets 0.
+  template <int Half>
+  struct Carried {
+    static constexpr int source(int lane) { return lane & Half ? (lane & -Half) - 1 : kWords; }
+  };
+
   // Several groups at once, so that one's latencies hide behind another's work.
   template <int Rows, int Groups, Fill F>
-  __attribute__((flatten, noinline)) void sort_and_search(Float32Chunk& chunk,
-                                                          const GroupSlots* groups) {
+  TAILRL_FLATTEN __attribute__((noinline)) void sort_and_search(Float32Chunk& chunk,
+                                                                const GroupSlots* groups) {
     BareRow<F32> keys[Groups * Rows];
     F32 rewards[Groups][Rows], sorted[Groups][Rows], results[Groups][Rows];
     int32_t kept[Groups];
@@ -55,10 +61,13 @@ class SearchRanker {
       unroll<Rows>([&](auto r) { sorted[g][r] = keys[g * Rows + r].key; });
       const F32 first = sum_gaps<true, Rows>(sorted[g], weights_.across(kept[g], Rows), Rows,
                                              Words{} + kept[g], center_, results[g]);
-      F32 start = raise<1>(results[g][Rows - 1]);
-      unroll<__builtin_ctz(kWords)>([&](auto k) { start += raise<(1 << k)>(start); });
-      start += first;
-      unroll<Rows>([&](auto r) { results[g][r] += start; });
+      // Every row takes every step of the scan over lanes. Adding one finished prefix would round
+      // neighbouring lanes differently, and could put a higher reward's result below a lower one's.
+      unroll<__builtin_ctz(kWords)>([&](auto k) {
+        const F32 carry = shuffle<Carried<(1 << k)>, kWords>(results[g][Rows - 1], F32{});
+        unroll<Rows>([&](auto r) { results[g][r] += carry; });
+      });
+      unroll<Rows>([&](auto r) { results[g][r] += first; });
     });
     unroll<Groups>([&](auto g) {
       const int32_t size = F == Fill::kFull ? Rows * kWords : groups[g].size;

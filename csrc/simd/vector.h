@@ -14,7 +14,13 @@
 
 #include "../arguments.h"
 
+#ifdef __SANITIZE_ADDRESS__  // Instrumenting the kernels as single functions takes many minutes.
+#define TAILRL_INLINE inline
+#define TAILRL_FLATTEN
+#else
 #define TAILRL_INLINE inline __attribute__((always_inline))
+#define TAILRL_FLATTEN __attribute__((flatten))
+#endif
 
 namespace tailrl::TAILRL_ISA {
 
