@@ -11,8 +11,12 @@ CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
 BIN := $(CURDIR)/.venv/bin
 SOURCES := setup.py CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/simd/*)
 OLD_TRITON := $(CURDIR)/.venv/triton-3.6.0
-PYTEST := $(BIN)/python -m pytest -q
+# Test processes share the cores, so their idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 ALL_CORES := -n auto --dist worksteal
+# These start processes, trace or train, so test-quick leaves them to `test`.
+NOT_QUICK := integrations $(patsubst %,test_%.py,coverage distributed examples gpu_check internals \
+	launches ops runtime transforms)
 # The compiled GPU code, executed by tools/ptxsim.
 SIMULATE := TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(PYTEST) $(ALL_CORES) --every-kernel -k ptxsim \
 	--ignore python_tests/integrations
@@ -24,13 +28,20 @@ BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 .PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
 	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job \
 	test-every-kernel test-new-transformers test-torch-range manylinux-wheel rehearse-experiments \
-	test-recipes
+	test-recipes test-quick test-extended
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
 test: .venv/installed
-	$(PYTEST) $(ALL_CORES) -k 'not ptxsim'
+	$(PYTEST) $(ALL_CORES) -k 'not ptxsim' -m 'not extended and not slow'
+
+test-quick: .venv/installed
+	$(PYTEST) $(ALL_CORES) -k 'not triton and not ptxsim and not cpu_baseline' \
+		-m 'not extended and not slow' $(NOT_QUICK:%=--ignore python_tests/%)
+
+test-extended: .venv/installed
+	$(PYTEST) $(ALL_CORES) -k 'not ptxsim' -m 'extended and not slow'
 
 gpu-check:
 	$(PYTHON) -m tools.gpu_check --out '$(OUT)'

@@ -63,6 +63,8 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if compiled.is_chosen(item.nodeid):
         item.add_marker("compiled")
+    if "triton_interpreter" in item.name and not item.get_closest_marker("smoke"):
+        item.add_marker("extended")
 
 
 def _repeats_another(item):

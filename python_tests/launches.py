@@ -206,7 +206,9 @@ def threads_get_their_own_errors():
     with watching(11, flag_bad_rewards) as launches, ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
     assert len(launches) == 600
-    assert 1 <= len(devices.current().clear_flags) <= 6
+    flags = devices.current().clear_flags  # None is left if the last calls were bad ones.
+    assert len(flags) <= 6
+    assert not any(flags)
 
 
 def a_flag_made_in_inference_mode_serves_outside_it():

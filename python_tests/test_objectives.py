@@ -173,6 +173,7 @@ def test_a_group_too_small_for_k_is_a_bad_value(op_device):
 
 
 @pytest.mark.parametrize("layout", ["dense", "dense_masked", "offsets", "ids_masked"])
+@pytest.mark.extended
 def test_they_compile(layout):
     mixed = best_of(1) + 0.5 * bottom_mean(2, 3) + objectives.tailrl(4)
 

@@ -88,6 +88,7 @@ def test_entropies_however_they_are_batched(batch_size, capsys):
     assert "9/9" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_two_ranks_share_the_entropies_out():
     assert "5/5" in on_ranks(2, __name__).stderr
 
@@ -118,12 +119,14 @@ def real():
     return model, AutoTokenizer.from_pretrained(name)
 
 
+@pytest.mark.extended
 def test_a_real_model_scores_right_reasoning_highest(real):
     right, wrong, irrelevant = scores(*real)
     assert right >= max(0.4, 3 * wrong, 3 * irrelevant)
 
 
 @pytest.mark.parametrize("score", ["closed", "joint"])
+@pytest.mark.extended
 def test_right_reasoning_beats_a_near_miss(real, score):
     right, miss = near_misses.scores(*real, score).T
     assert ((right >= 1.1 * miss) & (right > 0)).float().mean() >= 0.9

@@ -295,6 +295,7 @@ def test_rewards_that_rlcpr_or_maxrl_cannot_take(tmp_path):
         trainer._batch_advantages(torch.full((4, 2), 2.0), lengths)
 
 
+@pytest.mark.extended
 def test_two_gloo_ranks_that_share_a_group(tmp_path):
     assert on_ranks(2, __name__, tmp_path).stdout.count("rank finished") == 2
 

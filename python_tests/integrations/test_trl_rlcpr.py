@@ -115,6 +115,7 @@ def test_a_resumed_run_reaches_the_same_weights(tmp_path, lora):
     )
 
 
+@pytest.mark.extended
 def test_two_ranks(tmp_path):
     assert on_ranks(2, __name__, tmp_path).stdout.count("rank finished") == 2
 

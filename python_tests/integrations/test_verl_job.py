@@ -113,6 +113,7 @@ def have_moved(steps):
     return (first - last).abs().max() > 1e-3
 
 
+@pytest.mark.extended
 def test_tailrl(tmp_path):
     (tmp_path / "reward.py").write_text(
         "def score(solution_str, **_):\n    return len(set(solution_str)) / 16\n"
@@ -131,6 +132,7 @@ def test_tailrl(tmp_path):
     assert have_moved(steps)
 
 
+@pytest.mark.extended
 def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
     steps = run_job(tmp_path, "steps", *RLCPR, "+algorithm.rlcpr_score=joint")
     usable = [question for question, answer in ANSWERS.items() if answer != [" "]]
