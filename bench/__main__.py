@@ -3,32 +3,14 @@
 import argparse
 import importlib.util
 import json
-import platform
-import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-
-import tailrl_kernels
-from tailrl_kernels._backends.cpu import extension
 
 from . import report
 from .cases import SECTIONS, Case
 from .timing import peak_bytes, time_in_turn
-
-
-def _hardware(device: str) -> dict[str, str]:
-    if device == "cuda":
-        name = torch.cuda.get_device_name()
-    else:
-        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        name = ", ".join(
-            [*models[:1], extension.instruction_set, f"{torch.get_num_threads()} threads"]
-        )
-    versions = {module.__name__: module.__version__ for module in (tailrl_kernels, torch, np)}
-    return {"device": name, "python": platform.python_version(), **versions}
 
 
 def _measure(case: Case, device: str, rounds: int) -> dict[str, Any]:
@@ -73,7 +55,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(arguments.threads)
 
-    results: dict[str, Any] = {"hardware": _hardware(device), "size": size, "rows": []}
+    results: dict[str, Any] = {"hardware": report.hardware(device), "size": size, "rows": []}
     print(f"{size:,} rewards on {results['hardware']}", flush=True)
     for section in chosen:
         torch.manual_seed(0)

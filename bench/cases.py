@@ -1,7 +1,7 @@
 """What is timed. Each section yields cases for a batch of `size` float32 rewards."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -45,8 +45,15 @@ def _ragged(size: int, widest: int, device: str) -> tuple[Tensor, Tensor]:
     return torch.rand(int(offsets[-1]), device=device), offsets
 
 
+def _fresh_copy(values: Tensor) -> Tensor:
+    """The floor of a call. NumPy asks for huge pages, as the CPU kernels do and torch does not."""
+    if not values.is_cpu:
+        return values.clone()
+    return torch.from_numpy(np.empty(values.shape, np.float32)).copy_(values)
+
+
 def dense(size: int, device: str) -> Iterator[Case]:
-    for width in (w for w in (8, 16, 64, 256, 1024, 16_384, 262_144) if w * 64 <= size):
+    for width in (w for w in (8, 16, 32, 64, 256, 1024, 4096, 16_384, 262_144) if w * 64 <= size):
         rewards = _rewards(size, width, device)
         calls = {
             OURS: partial(tk.tailrl_advantage, rewards),
@@ -58,46 +65,45 @@ def dense(size: int, device: str) -> Iterator[Case]:
             calls["validate=False"] = partial(tk.tailrl_advantage, rewards, validate=False)
         looped = rewards[:_LOOPED_GROUPS]
         calls[LOOP] = partial(peers.tailrl_loop, looped)
-        calls[COPY] = partial(torch.empty_like(rewards).copy_, rewards)  # Free of page faults.
+        calls[COPY] = partial(_fresh_copy, rewards)
         yield Case(f"N = {width}", calls, work={LOOP: len(looped) / len(rewards)})
 
 
 def layouts(size: int, device: str) -> Iterator[Case]:
+    def case(name: str, peer: dict[str, Any], rewards: Tensor, **layout: Any) -> Case:
+        ours = partial(tk.tailrl_advantage, rewards, **layout)
+        return Case(name, {OURS: ours, **peer, COPY: partial(_fresh_copy, rewards)})
+
     rewards = _rewards(size, 16, device)
     mask, flat = torch.rand_like(rewards) < 0.8, rewards.flatten()
-    ours = partial(tk.tailrl_advantage, rewards, mask=mask)
-    yield Case("mask, N = 16", {OURS: ours, **_with_compiled(peers.tailrl_masked, rewards, mask)})
+    peer = _with_compiled(peers.tailrl_masked, rewards, mask)
+    yield case("mask, N = 16", peer, rewards, mask=mask)
     for name, numbers in (
-        ("ids in runs", torch.randperm(len(rewards), device=device).repeat_interleave(16)),
+        ("contiguous ids", torch.randperm(len(rewards), device=device).repeat_interleave(16)),
         ("shuffled ids", torch.randperm(len(flat), device=device) // 16),
     ):
         peer = _with_compiled(peers.tailrl_by_ids, flat, numbers, len(rewards))
-        ours = partial(tk.tailrl_advantage, flat, group_ids=numbers)
-        yield Case(f"{name}, N = 16", {OURS: ours, **peer})
+        yield case(f"{name}, N = 16", peer, flat, group_ids=numbers)
     flat, offsets = _ragged(size, 64, device)
-    ours = partial(tk.tailrl_advantage, flat, offsets=offsets)
     peer = _with_compiled(peers.tailrl_by_offsets, flat, offsets)
-    yield Case("offsets, N = 1 to 64", {OURS: ours, **peer})
+    yield case("offsets, N = 1 to 64", peer, flat, offsets=offsets)
     small = torch.rand(64, 16, device=device)
-    calls = {OURS: partial(tk.tailrl_advantage, small), **_with_compiled(peers.tailrl, small)}
-    yield Case("one [64, 16] batch", calls, extra_rounds=True)
+    one = case("one [64, 16] batch", _with_compiled(peers.tailrl, small), small)
+    yield replace(one, extra_rounds=True)
 
 
 def ids(size: int, device: str) -> Iterator[Case]:
     """Groups of 16 by id, against the same groups by offsets."""
     groups = size // 16
     rewards, offsets = torch.rand(16 * groups, device=device), torch.arange(groups + 1) * 16
+    hashes = torch.randint(-(2**63), 2**63 - 1, (groups,))
     patterns = {
-        "ascending runs": torch.arange(groups).repeat_interleave(16),
-        "runs in any order": torch.randperm(groups).repeat_interleave(16),
-        "runs of 64-bit hashes": torch.randint(-(2**63), 2**63 - 1, (groups,)).repeat_interleave(
-            16
-        ),
+        "contiguous, ascending": torch.arange(groups).repeat_interleave(16),
+        "contiguous, in any order": torch.randperm(groups).repeat_interleave(16),
+        "contiguous 64-bit hashes": hashes.repeat_interleave(16),
         "shuffled": torch.randperm(16 * groups) // 16,
     }
-    patterns["shuffled 64-bit hashes"] = patterns["runs of 64-bit hashes"][
-        16 * patterns["shuffled"]
-    ]
+    patterns["shuffled 64-bit hashes"] = hashes[patterns["shuffled"]]
     for name, pattern in patterns.items():
         calls: dict[str, Any] = {
             "offsets": partial(tk.tailrl_advantage, rewards, offsets=offsets.to(device)),
@@ -142,7 +148,7 @@ def cliffs(size: int, device: str) -> Iterator[Case]:
         yield case(f"sorted, N = {width}", width, x.sort().values)
         yield case(f"all equal, N = {width}", width, torch.full_like(x, 0.7))
         yield case(f"heavy-tailed, N = {width}", width, (1 - x) ** -3)
-        # From 4097 rewards on, this defeats the CPU's estimate of ranks.
+        # This defeats the CPU's quantised keys, and its estimate of ranks.
         crowded = (1 + x / 1000).index_fill(1, torch.zeros(1, dtype=torch.int64, device=device), -1)
         yield case(f"a cluster and an outlier, N = {width}", width, crowded)
 
@@ -233,7 +239,7 @@ def scaling(size: int, device: str) -> Iterator[Case]:
     makers: dict[str, Callable[[int], Callable[[], Any]]] = {
         "tailrl_advantage": lambda n: partial(tk.tailrl_advantage, _rewards(n, 16, device)),
         "shuffled ids": with_ids(lambda n: torch.randperm(n) // 16),
-        "runs of ids made to collide": with_ids(colliding_runs),
+        "contiguous ids, chosen to collide": with_ids(colliding_runs),
         "ids at every scale": with_ids(
             lambda n: torch.randint(2**62, (n,)) >> torch.randint(50, (n,))
         ),

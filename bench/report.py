@@ -1,10 +1,30 @@
-"""Tables and the chart, from saved results."""
+"""Tables, the chart, and the hardware that results come from."""
 
+import platform
+import re
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from matplotlib.figure import Figure
+
+
+def hardware(device: str) -> dict[str, str]:
+    # Not at the top: bench.against imports this module before it chooses a build.
+    import tailrl_kernels
+    from tailrl_kernels._backends.cpu import extension
+
+    if device == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = ", ".join(
+            [*models[:1], extension.instruction_set, f"{torch.get_num_threads()} threads"]
+        )
+    versions = {module.__name__: module.__version__ for module in (tailrl_kernels, torch, np)}
+    return {"device": name, "python": platform.python_version(), **versions}
 
 
 def _duration(seconds: float) -> str:
@@ -54,8 +74,8 @@ def chart(results: dict[str, Any], path: Path) -> None:
         axes.plot(
             [row["case"][4:] for row in rows], speeds, label=name, lw=1.5 + (index == 0), **style
         )
-    hardware = results["hardware"]
-    title = f"tailrl_advantage on {results['size']:,} float32 rewards\n{hardware['device']}"
+    device = results["hardware"]["device"]
+    title = f"tailrl_advantage on {results['size']:,} float32 rewards\n{device}"
     axes.set(yscale="log", xlabel="rollouts per group", ylabel="million rewards per second")
     axes.set_title(title, fontsize=10)
     axes.grid(alpha=0.3)
