@@ -81,7 +81,7 @@ def main() -> None:
         name: ProcessPoolExecutor(1, context, _load, (folder, size, arguments.threads))
         for name, folder in (("now", Path.cwd()), (arguments.commit, _build(arguments.commit)))
     }
-    rows = []
+    rows: list[dict[str, Any]] = []
     while True:
         own, other = (build.submit(_next_case).result() for build in builds.values())
         if own is None or other is None:

@@ -34,6 +34,7 @@ def _triton() -> Backend:
 
 
 def backend_for(values: Tensor) -> Backend:
-    if values.is_cpu and forced is None:
+    """As `name_for`, without making a torch.device, which takes a tenth of a small call."""
+    if forced is None and values.is_cpu:
         return cpu
-    return _triton() if name_for(values.device.type) == "triton" else reference
+    return _triton() if forced == "triton" or (forced is None and values.is_cuda) else reference

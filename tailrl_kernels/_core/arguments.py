@@ -212,7 +212,7 @@ def _index_vector(name: str, index: Any, like: Tensor) -> Tensor:
     if like.dim() != 1:
         raise ValueError(f"with {name} the values must be flat, got shape {tuple(like.shape)}")
     same_device(name, index, like)
-    return index.long()
+    return index if index.dtype is torch.int64 else index.long()
 
 
 def group_ids(ids: Any, like: Tensor) -> Tensor:
