@@ -63,7 +63,8 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if compiled.is_chosen(item.nodeid):
         item.add_marker("compiled")
-    if "triton_interpreter" in item.name and not item.get_closest_marker("smoke"):
+    is_brief = item.get_closest_marker("smoke") and LISTED not in item.name
+    if "triton_interpreter" in item.name and not is_brief:
         item.add_marker("extended")
 
 

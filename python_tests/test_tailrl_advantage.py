@@ -133,6 +133,7 @@ def test_ties_at_the_top_are_identical(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.extended
 def test_the_largest_published_group(fast_device, dtype):
     rewards = torch.rand(262_144, dtype=dtype).round(decimals=5).to(fast_device)
     check_advantage(NAME, rewards, min_tail_probability=1e-4)
