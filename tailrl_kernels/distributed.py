@@ -59,7 +59,7 @@ def advantage(
         **options: The estimator's options and group arguments.
 
     Returns:
-        This rank's advantages, in the shape of its `rewards`.
+        This rank's advantages, in the shape of its `rewards` and without a gradient.
     """
 
     def compute(rewards: Tensor, **arguments: Any) -> Tensor:
@@ -75,7 +75,7 @@ def _across_ranks(name: str) -> Callable[..., Tensor]:
 
     function.__name__ = function.__qualname__ = f"{name}_advantage"
     function.__doc__ = f":func:`tailrl_kernels.{name}_advantage` over the shards of all ranks."
-    return with_arguments_of(registry.ESTIMATORS[name], "process_group")(function)
+    return with_arguments_of(registry.ESTIMATORS[name], is_distributed=True)(function)
 
 
 tailrl_advantage = _across_ranks("tailrl")
@@ -85,13 +85,13 @@ grpo_advantage = _across_ranks("grpo")
 maxrl_advantage = _across_ranks("maxrl")
 
 
-@with_arguments_of(registry.ESTIMATORS["pkpo"], "process_group")
+@with_arguments_of(registry.ESTIMATORS["pkpo"], is_distributed=True)
 def pkpo_advantage(rewards: Tensor, k: int, **options: Any) -> Tensor:
     """:func:`tailrl_kernels.pkpo_advantage` over the shards of all ranks."""
     return advantage(rewards, "pkpo", k=k, **options)
 
 
-@with_arguments_of(_rank_advantage, "process_group")
+@with_arguments_of(_rank_advantage, is_distributed=True)
 def rank_advantage(rewards: Tensor, weights: WeightFunction | Tensor, **options: Any) -> Tensor:
     """:func:`tailrl_kernels.rank_advantage` over the shards of all ranks."""
     return advantage(rewards, _rank_advantage, weights=weights, **options)
@@ -106,7 +106,7 @@ def _on_the_whole_batch(
     return shards.own_part(function(**shards.join()))
 
 
-@with_arguments_of(_scales.combine_rewards, "process_group")
+@with_arguments_of(_scales.combine_rewards, is_distributed=True)
 def combine_rewards(
     rewards: Tensor,
     weights: Any = None,
@@ -119,7 +119,7 @@ def combine_rewards(
     return _on_the_whole_batch(_scales.combine_rewards, arguments, process_group)
 
 
-@with_arguments_of(_scales.normalize_advantages, "process_group")
+@with_arguments_of(_scales.normalize_advantages, is_distributed=True)
 def normalize_advantages(
     advantages: Tensor, *, process_group: dist.ProcessGroup | None = None, **options: Any
 ) -> Tensor:
@@ -128,7 +128,7 @@ def normalize_advantages(
     return _on_the_whole_batch(_scales.normalize_advantages, arguments, process_group)
 
 
-@with_arguments_of(_rlcpr.rlcpr_rewards, "process_group")
+@with_arguments_of(_rlcpr.rlcpr_rewards, is_distributed=True)
 def rlcpr_rewards(
     posteriors: Tensor,
     lengths: Tensor,

@@ -23,8 +23,7 @@ _SHARED = {
     "batches on a GPU.",
     "validate": "Raise a ValueError on a bad value, such as NaN, which synchronises with the GPU. "
     "With False, the results that depend on a bad value are NaN instead.",
-    "process_group": "The ranks that share the batch; by default, all. Each passes its own shard, "
-    "and gets the results for it, without a gradient.",
+    "process_group": "The ranks that share the batch; by default, all. Each passes its own shard.",
     "model": "A Hugging Face causal language model. It may have a PEFT adapter.",
     "tokenizer": "The model's fast tokenizer, or its processor.",
     "marker": "How answers are marked: a ``lm.Marker``, by default ``\\boxed{...}``.",
@@ -49,14 +48,16 @@ def with_shared_arguments(function: Function) -> Function:
 
 
 def with_arguments_of(
-    original: Callable[..., Any], further: str = ""
+    original: Callable[..., Any], *, is_distributed: bool = False
 ) -> Callable[[Function], Function]:
-    """Appends the Args and Returns of `original`, and the shared arguments in `further`."""
+    """Appends the Args and Returns of `original`, and what a distributed version changes."""
 
     def append(function: Function) -> Function:
         sections = "".join((original.__doc__ or "").partition("Args:")[1:]).split("\n\nExample:")[0]
-        if further:
-            sections = sections.replace("\n\nReturns:", f"\n{_entries(further)}\n\nReturns:")
+        if is_distributed:
+            group = _entries("process_group")
+            sections = sections.replace("\n\nReturns:", f"\n{group}\n\nReturns:")
+            sections += "\n    Here, each rank gets the part for its own shard, without a gradient."
         function.__doc__ = f"{inspect.getdoc(function)}\n\n{sections}"
         return function
 
