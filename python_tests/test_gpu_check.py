@@ -6,7 +6,7 @@ import time
 
 from tools import gpu_check
 
-from .processes import ROOT
+from .processes import ROOT, python
 
 
 def test_a_killed_step_has_already_shown_its_failures(tmp_path, capsys):
@@ -31,3 +31,13 @@ def test_a_killed_step_has_already_shown_its_failures(tmp_path, capsys):
 def test_a_step_is_killed_at_its_deadline():
     command = [sys.executable, "-c", "import time; time.sleep(600)"]
     assert gpu_check.run_step("slow", command, io.StringIO(), 0, False)["outcome"] == "timed out"
+
+
+def test_its_tests_are_collected_without_the_packages_that_a_gpu_machine_may_lack():
+    code = """
+import sys, pytest
+sys.modules.update(dict.fromkeys("pandas sklearn tqdm transformers trl verl".split()))
+sys.exit(pytest.main(["--collect-only", "-p", "no:xdist", *sys.argv[1:]]))
+"""
+    collected = python("-c", code, *gpu_check.PYTEST[3:]).stdout
+    assert "test_cuda.py" in collected

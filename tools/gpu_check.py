@@ -27,7 +27,10 @@ PYTEST = [
     "--failures-at-once",
     # These import packages that a GPU machine need not have, and run no GPU code of their own.
     "--ignore=python_tests/integrations",
-    *(f"--ignore-glob=*/test_{name}*.py" for name in ("evaluation", "examples", "experiments")),
+    *(
+        f"--ignore=python_tests/test_{name}.py"
+        for name in ("docstrings", "evaluation", "examples", "experiments", "preview")
+    ),
 ]
 FAILURE = "FAILURE:"  # Starts each line of a failed test's report.
 
