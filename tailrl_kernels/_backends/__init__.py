@@ -34,7 +34,7 @@ def _triton() -> Backend:
 
 
 def backend_for(values: Tensor) -> Backend:
-    """As `name_for`, without making a torch.device, which takes a tenth of a small call."""
     if forced is None and values.is_cpu:
         return cpu
-    return _triton() if forced == "triton" or (forced is None and values.is_cuda) else reference
+    # Not by values.device.type, since making a torch.device slows a small call.
+    return _triton() if name_for("cuda" if values.is_cuda else "other") == "triton" else reference

@@ -60,7 +60,7 @@ def rank(
 def moments(
     rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
-    return _per_rollout(extension.kernels.moments, rewards, grad, layout, tuple(options))
+    return _per_rollout(extension.kernels.moments, rewards, grad, layout, options)
 
 
 def _per_group(

@@ -3,12 +3,11 @@
 from typing import Any
 
 from ... import __version__
+from ..._api.registry import ESTIMATORS
 from .._recipe import Recipe
 from .._versions import unsupported
 
-_TITLES = {"tailrl": "TailRL", "maxrl": "MaxRL"} | {
-    name: name.upper() for name in ("pkpo", "grpo", "rloo", "reinforce")
-}
+_TITLES = {name: name.upper() for name in ESTIMATORS} | {"tailrl": "TailRL", "maxrl": "MaxRL"}
 
 
 def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: tuple[str, ...] = ()) -> None:
