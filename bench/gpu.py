@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import triton
 
+from tailrl_kernels._backends.triton import devices
+
 from . import peers
 from .gpu_cases import CASES
 from .report import markdown
@@ -19,6 +21,7 @@ HEADLINE = ["N = 16", "N = 64", "N = 1024", "N = 256"]
 
 
 def _row(name: str, size: int, device: str, estimate: dict[str, Any]) -> dict[str, str]:
+    devices.current().recent_traits.clear()  # Those of the cases before.
     case = CASES[name]
     call: Any = case.make(size, device)
     source = torch.rand(size, device=device)

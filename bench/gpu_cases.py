@@ -38,8 +38,8 @@ def _ragged(n: int, size: int, device: str) -> Call:
     return partial(tk.tailrl_advantage, torch.randn(size, device=device), offsets=offsets)
 
 
-def _ids(size: int, device: str) -> Call:
-    ids = torch.randperm(size, device=device) // 16
+def _ids(order: Callable[..., torch.Tensor], step: int, size: int, device: str) -> Call:
+    ids = order(size, device=device) // 16 * step
     return partial(tk.tailrl_advantage, torch.randn(size, device=device), group_ids=ids)
 
 
@@ -80,7 +80,11 @@ for _n in (16, 64):
     }
 CASES |= {
     "offsets, N = 1 to 64": GpuCase(partial(_ragged, 64), 8.25),
-    "shuffled ids, N = 16": GpuCase(_ids, 16),
+    "contiguous ids, N = 16": GpuCase(partial(_ids, torch.arange, 1), 16),
+    # The estimate is of a small batch, whose ids fit 16 bits. Those of a timed one need 32.
+    "shuffled ids, N = 16": GpuCase(partial(_ids, torch.randperm, 1), 16),
+    "shuffled 32-bit ids, N = 16": GpuCase(partial(_ids, torch.randperm, 257), 16),
+    "shuffled 64-bit ids, N = 16": GpuCase(partial(_ids, torch.randperm, 2**32 + 1), 16),
     "GRPO, N = 16": GpuCase(partial(_dense, tk.grpo_advantage, 16), 8),
     "GRPO, N = 64": GpuCase(partial(_dense, tk.grpo_advantage, 64), 8),
     "RLCPR, N = 16, lengths to 6k": GpuCase(partial(_rlcpr, 4000, 16), 17),
@@ -90,7 +94,7 @@ CASES |= {
         f"float64, N = {n}": GpuCase(partial(_tailrl, n, dtype=torch.float64), 16)
         for n in (16, 1024, 4096)
     },
-    "N = 16384": GpuCase(partial(_tailrl, 16384), 8),
+    **{f"N = {n}": GpuCase(partial(_tailrl, n), 8) for n in (8192, 16384)},
     "GRPO, one group": GpuCase(partial(_one_group, partial(_dense, tk.grpo_advantage)), 8),
     "RLCPR, one group": GpuCase(partial(_one_group, partial(_rlcpr, 4000)), 17),
     "tails, one group": GpuCase(partial(_one_group, _tails), 4),

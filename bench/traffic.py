@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import triton
 
+from tailrl_kernels._backends.triton import devices
 from tools import ptxsim
 from tools.ptxsim import latency, sass
 
@@ -50,6 +51,13 @@ def committed(version: str) -> dict[str, dict[str, Any]]:
     return json.loads((own if own.exists() else latest).read_text())
 
 
+def _warm_up(case: GpuCase) -> None:
+    """A first call checks its kernels, and shows the device what batches to expect."""
+    with ptxsim.simulate(multiprocessors=1):
+        devices.current().recent_traits.clear()
+        case.make(SIZE // 2, "cpu")()
+
+
 def _execute(case: GpuCase, size: int) -> tuple[list[ptxsim.Launch], TorchOps]:
     """On one multiprocessor, the small batch is laid out as a large one is on all of them."""
     with ptxsim.simulate(multiprocessors=1) as launches:
@@ -69,6 +77,7 @@ def _footprint(launch: ptxsim.Launch) -> int:
 
 
 def measure(case: GpuCase, verbose: bool = False) -> dict[str, Any]:
+    _warm_up(case)
     torch.manual_seed(0)
     (fewer, fewer_ops), (launches, ops) = _execute(case, SIZE // 2), _execute(case, SIZE)
     # A launch that touches little, or as much as in the smaller call, has only its fixed cost.

@@ -11,6 +11,7 @@ from .processes import ROOT
 _CASES = re.compile(
     r"""
     test_generated.py | test_compilation.py | test_ptxsim.py | test_cuda.py
+    | test_first_use.py | test_gpu_paths.py
     | tailrl_advantage.py::test_(ties_at_the_top|hard_distributions.*-(100|1500)\])
     | measures.py::test_tail_probability_compares
     | rlcpr_rewards.py::test_quantiles_of

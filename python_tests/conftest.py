@@ -137,6 +137,11 @@ def _select(request, monkeypatch):
         name = TRITON
     if name == TRITON and importlib.util.find_spec("triton") is None:
         pytest.fail("Triton is not installed; deselect its tests with -k 'not triton'")
+    if name == TRITON:  # So that a test's kernels do not depend on the tests before it.
+        from tailrl_kernels._backends.triton import devices
+
+        for each in devices._devices.values():
+            each.recent_traits.clear()
     is_default = name.startswith("cpu_") or name == "triton_cuda"
     monkeypatch.setattr(_backends, "forced", None if is_default else name.partition("_")[0])
     with _simulated(request) if name == "triton_ptxsim" else nullcontext():

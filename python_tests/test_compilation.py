@@ -65,15 +65,13 @@ def test_ptxsim_one_huge_group_has_a_program_for_every_multiprocessor():
 
 
 LAUNCHES = """
-from unittest import mock
-from tools.ptxsim import hook
-
 counts = []
-with mock.patch.object(hook, "execute"), ptxsim.simulate() as launches:
+with ptxsim.compiling() as launches:
     for size in (2**6, 2**16, 2**22):
         x, ids = torch.rand(size), torch.arange(size) // 16
         for call in (
             lambda: tk.tailrl_advantage(x, group_ids=ids, mask=x > 0),
+            lambda: tk.tailrl_advantage(x, offsets=torch.tensor([0, size]), validate=False),
             lambda: tk.rlcpr_rewards(x.view(-1, 8), ids.view(-1, 8)),
         ):
             launches.clear()

@@ -201,4 +201,5 @@ def quick_cases(op: str) -> Iterator[Case]:
     if op in ("tailrl_advantage", "grpo_advantage"):  # The kernels that only their sizes reach.
         yield Case(op, dtype=torch.float64)
         yield Case(op, width=1500)
+        yield Case(op, width=9000)
         yield Case(op, (), "many offsets", width=9000)

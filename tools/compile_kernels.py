@@ -20,11 +20,13 @@ from . import ptxsim
 from .ptxsim import sass
 
 _FLOOR, _GIVEN = ("min_tail_probability",), ("length_threshold", "range_threshold")
+_ALL_CLASSES = ("validate",)  # Without it there is no forecast of the groups' sizes.
 CASES = [
-    *(Case("tailrl_advantage", width=2**i) for i in range(2, 13)),
+    *(Case("tailrl_advantage", width=2**i) for i in range(2, 15)),
     *(Case("tailrl_advantage", width=n, is_backward=True) for n in (16, 256, 1024, 4096)),
-    Case("tailrl_advantage", (), "many offsets"),
-    Case("tailrl_advantage", _FLOOR, "many group_ids", is_masked=True),
+    Case("tailrl_advantage", _FLOOR, is_masked=True, width=2**14),
+    Case("tailrl_advantage", _ALL_CLASSES, "many offsets"),
+    Case("tailrl_advantage", _FLOOR + _ALL_CLASSES, "many group_ids", is_masked=True),
     Case("tailrl_advantage", _FLOOR, "group_ids", is_masked=True, is_backward=True),
     Case("pkpo_advantage", width=1024, is_backward=True),
     Case("pkpo_advantage", dtype=torch.float64, width=4096, is_backward=True),
@@ -33,12 +35,13 @@ CASES = [
     Case("best_of_k", (), "offsets"),
     Case("best_of_k", dtype=torch.int64, width=4096),
     Case("rank_advantage", dtype=torch.float64),
-    Case("grpo_advantage", (), "many group_ids", is_masked=True, is_backward=True),
-    Case("rlcpr_rewards", (), "many group_ids", is_masked=True),
+    Case("grpo_advantage", _ALL_CLASSES, "many group_ids", is_masked=True, is_backward=True),
+    Case("rlcpr_rewards", _ALL_CLASSES, "many group_ids", is_masked=True),
     Case("rlcpr_rewards", (), "group_ids", is_masked=True, dtype=torch.float64),
     Case("rlcpr_rewards", _GIVEN),
-    Case("diagnostics", (), "many group_ids", is_masked=True),
-    Case("tail_probability", (), "many offsets", is_masked=True, dtype=torch.int64),
+    Case("grpo_advantage", (), "many group_ids"),
+    Case("diagnostics", _ALL_CLASSES, "many group_ids", is_masked=True),
+    Case("tail_probability", _ALL_CLASSES, "many offsets", is_masked=True, dtype=torch.int64),
     Case("entropy_cdf", width=1500),
     Case("retention_probabilities"),
     Case("entropy_bins", dtype=torch.float64),

@@ -21,7 +21,7 @@ class Backend(Protocol):
 
     No function raises for those. It gives a bad group NaN, and returns a flag beside its result.
     With `grad`, the result is the gradient in the rewards. Without `validate`, the flag is not read
-    and the device must not be waited for.
+    and the device must not be waited for. It is every function's last argument. All go by position.
     """
 
     def rank(
@@ -45,11 +45,11 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Flag]: ...
 
     def best_of_k(
-        self, rewards: Tensor, /, layout: Layout, ks: Sequence[int]
+        self, rewards: Tensor, /, layout: Layout, ks: Sequence[int], validate: bool
     ) -> tuple[Tensor, Flag]: ...
 
     def tail_probability(
-        self, rewards: Tensor, /, layout: Layout, thresholds: Tensor
+        self, rewards: Tensor, /, layout: Layout, thresholds: Tensor, validate: bool
     ) -> tuple[Tensor, Flag]: ...
 
     def rlcpr(
@@ -63,19 +63,26 @@ class Backend(Protocol):
         validate: bool,
     ) -> tuple[RLCPRResult, Flag]: ...
 
-    def entropy_cdf(self, entropies: Tensor, /) -> tuple[Tensor, Flag]: ...
+    def entropy_cdf(self, entropies: Tensor, /, validate: bool) -> tuple[Tensor, Flag]: ...
 
     def entropy_bins(
-        self, entropies: Tensor, /, quantiles: Sequence[float]
+        self, entropies: Tensor, /, quantiles: Sequence[float], validate: bool
     ) -> tuple[Tensor, Flag]: ...
 
     def retention(
-        self, entropies: Tensor, /, quantiles: Sequence[float], filter_rates: Sequence[float]
+        self,
+        entropies: Tensor,
+        /,
+        quantiles: Sequence[float],
+        filter_rates: Sequence[float],
+        validate: bool,
     ) -> tuple[Tensor, Flag]: ...
 
-    def broadcast(self, advantages: Tensor, /, response_mask: Tensor) -> tuple[Tensor, Flag]: ...
+    def broadcast(
+        self, advantages: Tensor, /, response_mask: Tensor, validate: bool
+    ) -> tuple[Tensor, Flag]: ...
 
-    def summarize(self, advantages: Tensor, /, layout: Layout) -> Summary: ...
+    def summarize(self, advantages: Tensor, /, layout: Layout, validate: bool) -> Summary: ...
 
     def group_by_id(self, group_ids: Tensor, /) -> tuple[Tensor | None, Tensor]:
         """An order that brings each id's rollouts together, or None if they are, and offsets."""

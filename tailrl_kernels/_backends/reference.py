@@ -73,11 +73,15 @@ def rank(
     )
 
 
-def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, Flag]:
+def best_of_k(
+    rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
+) -> tuple[Tensor, Flag]:
     return _run(partial(reference.best_of_k, k=ks), rewards, layout)
 
 
-def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, Flag]:
+def tail_probability(
+    rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
+) -> tuple[Tensor, Flag]:
     return _run(partial(reference.tail_probability, thresholds=thresholds), rewards, layout)
 
 
@@ -109,22 +113,24 @@ def rlcpr(
     return _run(function, posteriors, layout)
 
 
-def summarize(advantages: Tensor, layout: Layout) -> Summary:
+def summarize(advantages: Tensor, layout: Layout, validate: bool) -> Summary:
     return _measures.totals(advantages, tuple(layout), False)
 
 
-def entropy_cdf(entropies: Tensor) -> tuple[Tensor, Flag]:
+def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, Flag]:
     result = reference.entropy_cdf(entropies, validate=False)
     return result, result.isnan().any()
 
 
-def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, Flag]:
+def entropy_bins(
+    entropies: Tensor, quantiles: Sequence[float], validate: bool
+) -> tuple[Tensor, Flag]:
     bins = reference.entropy_bins(entropies, quantiles=quantiles, validate=False)
     return bins, (bins < 0).any()
 
 
 def retention(
-    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
+    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float], validate: bool
 ) -> tuple[Tensor, Flag]:
     result = reference.retention_probabilities(
         entropies, quantiles=quantiles, filter_rates=filter_rates, validate=False
@@ -132,6 +138,6 @@ def retention(
     return result, result.isnan().any()
 
 
-def broadcast(advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, Flag]:
+def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tuple[Tensor, Flag]:
     result = reference.broadcast_to_tokens(advantages.detach(), response_mask, validate=False)
     return result, result.isnan().any()

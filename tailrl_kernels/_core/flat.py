@@ -8,31 +8,11 @@ from torch import Tensor
 from .types import Layout
 
 
-def sort_ids(group_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A stable order by id, and the number of each sorted rollout's group."""
-    ids, order = group_ids.sort(stable=True)
-    starts_group = torch.zeros_like(ids, dtype=torch.bool)
-    if torch.compiler.is_exporting():  # It cannot write through `out`, which saves a pass.
-        starts_group = ids != torch.cat([ids[:1], ids[:-1]])
-    else:
-        torch.ne(ids[1:], ids[:-1], out=starts_group[1:])
-    return order, starts_group.cumsum(0)
-
-
-def count_groups(numbers: Tensor) -> int:
-    """How many groups `sort_ids` found. This one does wait."""
-    return int(numbers[-1]) + 1 if len(numbers) else 0
-
-
-def offsets_of(numbers: Tensor, groups: int) -> Tensor:
-    """For the numbers from `sort_ids`. Groups beyond the last are empty."""
-    return torch.searchsorted(numbers, torch.arange(groups + 1, device=numbers.device))
-
-
 def group_by_id(group_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """An order and its offsets, with room for a group per rollout."""
-    order, numbers = sort_ids(group_ids)
-    return order, offsets_of(numbers, len(numbers))
+    """A stable order by id and its offsets, with room for a group per rollout."""
+    ids, order = group_ids.sort(stable=True)
+    numbers = (ids != torch.cat([ids[:1], ids[:-1]])).cumsum(0)
+    return order, torch.searchsorted(numbers, torch.arange(len(ids) + 1, device=ids.device))
 
 
 def kept_sizes(

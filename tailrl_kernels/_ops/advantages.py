@@ -49,7 +49,7 @@ def harmonic_rank_backward(
     grad: Tensor, rewards: Tensor, layout: Layout, floor: float, center: bool, scale: bool
 ) -> Tensor:
     options = RankOptions(Harmonic(floor), center, scale)
-    return backend_for(rewards).rank(rewards, layout, options, grad, validate=False)[0]
+    return backend_for(rewards).rank(rewards, layout, options, grad, False)[0]
 
 
 @private_op(
@@ -82,7 +82,7 @@ def binomial_rank_backward(
     grad: Tensor, rewards: Tensor, layout: Layout, k: int, scale: bool
 ) -> Tensor:
     options = RankOptions(Binomial(k), center=False, scale_by_group_size=scale)
-    return backend_for(rewards).rank(rewards, layout, options, grad, validate=False)[0]
+    return backend_for(rewards).rank(rewards, layout, options, grad, False)[0]
 
 
 @private_op(
@@ -119,7 +119,7 @@ def table_rank_backward(
 ) -> Tensor:
     table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
     options = RankOptions(table, center, scale)
-    return backend_for(rewards).rank(rewards, layout, options, grad, validate=False)[0]
+    return backend_for(rewards).rank(rewards, layout, options, grad, False)[0]
 
 
 @private_op(
@@ -162,7 +162,7 @@ def moments_backward(
     grad: Tensor, rewards: Tensor, layout: Layout, divisor: str, eps: float, correction: float
 ) -> Tensor:
     options = MomentOptions(Divisor[divisor], eps, correction)
-    return backend_for(rewards).moments(rewards, layout, options, grad, validate=False)[0]
+    return backend_for(rewards).moments(rewards, layout, options, grad, False)[0]
 
 
 @private_op(

@@ -46,7 +46,8 @@ def summarize(
     advantages: Tensor, layout: Layout, shaped: Tensor | None, base: Tensor | None, validate: bool
 ) -> Tensor:
     """The fields of Diagnostics. `shaped` and `base` are rewards after and before the gate."""
-    total, dtype = backend_for(advantages).summarize(advantages, layout), result_dtype(advantages)
+    total = backend_for(advantages).summarize(advantages, layout, validate)
+    dtype = result_dtype(advantages)
     if isinstance(total.norm, Tensor):
         figures = pad(_figures_on_the_device(total), (0, 2), value=math.nan).to(dtype)
     else:

@@ -26,7 +26,7 @@ def _when_validating_or_by_id(layout: Layout, validate: bool, **_: Any) -> bool:
     synchronizes=_when_validating_or_by_id,
 )
 def best_of_k(rewards: Tensor, layout: Layout, ks: list[int], validate: bool) -> Tensor:
-    result, bad = backend_for(rewards).best_of_k(rewards, layout, ks)
+    result, bad = backend_for(rewards).best_of_k(rewards, layout, ks, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=max(ks), empty_is_bad=True)
     return result
@@ -44,7 +44,7 @@ def _fake_shares(rewards: Tensor, layout: Layout, thresholds: Tensor, **_: Any) 
     synchronizes=_when_validating_or_by_id,
 )
 def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool) -> Tensor:
-    result, bad = backend_for(rewards).tail_probability(rewards, layout, thresholds)
+    result, bad = backend_for(rewards).tail_probability(rewards, layout, thresholds, validate)
     if validate and bad:
         check(layout, Domain("rewards", rewards))
         explain(Layout(), Domain("thresholds", thresholds))

@@ -61,7 +61,7 @@ def gate(
     synchronizes=when_validating,
 )
 def entropy_cdf(entropies: Tensor, validate: bool) -> Tensor:
-    result, bad = backend_for(entropies).entropy_cdf(entropies)
+    result, bad = backend_for(entropies).entropy_cdf(entropies, validate)
     if validate and bad:
         explain(Layout(), Domain("entropies", entropies, 0))
     return result
@@ -75,7 +75,7 @@ def entropy_cdf(entropies: Tensor, validate: bool) -> Tensor:
     synchronizes=when_validating,
 )
 def entropy_bins(entropies: Tensor, quantiles: list[float], validate: bool) -> Tensor:
-    result, bad = backend_for(entropies).entropy_bins(entropies, quantiles)
+    result, bad = backend_for(entropies).entropy_bins(entropies, quantiles, validate)
     if validate and bad:
         explain(Layout(), Domain("entropies", entropies, 0))
     return result
@@ -91,7 +91,7 @@ def entropy_bins(entropies: Tensor, quantiles: list[float], validate: bool) -> T
 def retention(
     entropies: Tensor, quantiles: list[float], filter_rates: list[float], validate: bool
 ) -> Tensor:
-    result, bad = backend_for(entropies).retention(entropies, quantiles, filter_rates)
+    result, bad = backend_for(entropies).retention(entropies, quantiles, filter_rates, validate)
     if validate and bad:
         check_domain(Domain("entropies", entropies, 0))
         raise ValueError(NOTHING_RETAINED)

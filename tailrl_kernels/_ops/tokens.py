@@ -35,7 +35,7 @@ def _jvp(tangent: Tensor, advantages: Tensor, response_mask: Tensor, **_: Any) -
     synchronizes=when_validating,
 )
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> Tensor:
-    result, bad = backend_for(advantages).broadcast(advantages, response_mask)
+    result, bad = backend_for(advantages).broadcast(advantages, response_mask, validate)
     if validate and bad:
         explain(Layout(), *token_domains(advantages, response_mask))
     return result

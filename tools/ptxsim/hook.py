@@ -88,11 +88,13 @@ def execute(kernel: Any, ptx: str, grid: tuple[int, ...], arguments: dict[str, A
 class _Driver:
     """As much of a Triton driver as compiling and launching need. Its tensors live on the CPU."""
 
-    def __init__(self, target: GPUTarget, multiprocessors: int) -> None:
+    def __init__(self, target: GPUTarget, multiprocessors: int, runs_kernels: bool = True) -> None:
         self.target, self.multiprocessors, self.utils = target, multiprocessors, self
+        self.runs_kernels = runs_kernels
 
     def get_current_device(self) -> Any:
-        return self.target.arch, self.multiprocessors  # Whatever is cached is cached by device.
+        """Whatever is cached is cached by device."""
+        return self.target.arch, self.multiprocessors, self.runs_kernels
 
     def get_current_stream(self, device: Any) -> int:
         return 0
@@ -158,7 +160,7 @@ def _intercept(driver: _Driver, launcher: _Launcher) -> Iterator[None]:
 def compiling(target: int | str = 90) -> Iterator[list[tuple[Any, tuple[int, ...]]]]:
     """Within this, kernels are compiled and not run. Yields each launch's kernel and grid."""
     launches: list[tuple[Any, tuple[int, ...]]] = []
-    driver = _Driver(target_of(target), MULTIPROCESSORS)
+    driver = _Driver(target_of(target), MULTIPROCESSORS, runs_kernels=False)
     with _intercept(driver, lambda kernel, grid, _: launches.append((kernel, grid))):
         yield launches
 

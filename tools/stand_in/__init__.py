@@ -53,5 +53,6 @@ def activate() -> tuple[Any, ctypes.CDLL]:
     driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device=0: 0
     driver.get_device_capability = lambda device: (9, 0)
     driver.get_active_torch_device = lambda: torch.device("cpu")
+    driver.runs_kernels = False
     triton.runtime.driver.set_active(driver)
     return driver, ctypes.CDLL(_LIBRARY)

@@ -78,7 +78,9 @@ def _per_group(
     return call.by_id(result, layout), bad
 
 
-def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tensor, bool]:
+def best_of_k(
+    rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
+) -> tuple[Tensor, bool]:
     def kernel(values: Any, groups: Any, *rest: Any) -> bool:
         options = _BINOMIAL, 0.0, ks, None, False, False, True
         return extension.kernels.rank(values, None, groups, options, *rest)
@@ -86,7 +88,9 @@ def best_of_k(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> tuple[Tenso
     return _per_group(kernel, rewards, layout, len(ks))
 
 
-def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tuple[Tensor, bool]:
+def tail_probability(
+    rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
+) -> tuple[Tensor, bool]:
     floats, count = thresholds.is_floating_point(), len(thresholds)
     levels = (thresholds.double() if floats else thresholds.long()).contiguous()
     order = None
@@ -105,7 +109,7 @@ def tail_probability(rewards: Tensor, layout: Layout, thresholds: Tensor) -> tup
     return shares, bad
 
 
-def summarize(advantages: Tensor, layout: Layout) -> Summary:
+def summarize(advantages: Tensor, layout: Layout, validate: bool) -> Summary:
     call = Call()
     groups = call.groups(advantages, layout)
     if groups is None:
@@ -113,7 +117,7 @@ def summarize(advantages: Tensor, layout: Layout) -> Summary:
     return Summary(*extension.kernels.summarize(call.array(advantages), groups, get_num_threads()))
 
 
-def broadcast(advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, bool]:
+def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tuple[Tensor, bool]:
     result = advantages.new_empty(response_mask.shape, dtype=result_dtype(advantages))
     call = Call()
     inputs = call.array(advantages), call.array(response_mask)

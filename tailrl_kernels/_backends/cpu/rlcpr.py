@@ -126,14 +126,16 @@ def _find_edges(
     return array, size, [_NO_KEY] * (len(quantiles) - len(ranks)) + keys
 
 
-def entropy_cdf(entropies: Tensor) -> tuple[Tensor, bool]:
+def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
     result, call = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies)), Call()
     return result, len(result) > 0 and extension.kernels.cdf(
         call.array(entropies), len(result), output(result), torch.get_num_threads()
     )
 
 
-def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, bool]:
+def entropy_bins(
+    entropies: Tensor, quantiles: Sequence[float], validate: bool
+) -> tuple[Tensor, bool]:
     bins, call = entropies.new_empty(entropies.shape, dtype=torch.int64), Call()
     edges = _find_edges(call, entropies, quantiles)
     if edges is None:
@@ -143,7 +145,7 @@ def entropy_bins(entropies: Tensor, quantiles: Sequence[float]) -> tuple[Tensor,
 
 
 def retention(
-    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
+    entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float], validate: bool
 ) -> tuple[Tensor, bool]:
     result, call = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies)), Call()
     edges = _find_edges(call, entropies, quantiles)

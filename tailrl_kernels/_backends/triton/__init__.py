@@ -1,4 +1,4 @@
-"""The GPU back end. No launcher waits for the device, except to size a result per distinct id."""
+"""The GPU back end. Without `validate`, only new kernels and a result per distinct id wait."""
 
 from ..._core.flat import group_by_id
 from .cdf import entropy_cdf

@@ -38,8 +38,8 @@ def share_below(
 
 
 @on_own_device
-def entropy_cdf(device: Device, entropies: Tensor) -> tuple[Tensor, Tensor]:
-    size, schedule = len(entropies), Schedule(device, entropies, Layout())
+def entropy_cdf(device: Device, entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
+    size, schedule = len(entropies), Schedule(device, entropies, Layout(), validate)
     shares = entropies.new_empty(size, dtype=result_dtype(entropies))
     passes = pairwise_passes(size)
     keys = entropies.new_empty(2, size, dtype=sorted_type(entropies.dtype))
@@ -52,4 +52,4 @@ def entropy_cdf(device: Device, entropies: Tensor) -> tuple[Tensor, Tensor]:
     share_below.launch(
         device, cdiv(size, BLOCK), *last, shares, schedule.status, size, BLOCK, threads=256
     )
-    return shares, schedule.status
+    return shares, schedule.verdict()

@@ -1,14 +1,18 @@
 """What is kept for each GPU, and the wrappers that take a call to the GPU of its tensors."""
 
 import os
+from collections import deque
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial, wraps
+from threading import get_ident
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 import triton
 from torch import Tensor
 from triton.runtime import driver
+
+from . import first_use
 
 path = os.environ.get("TAILRL_KERNELS_GPU") or None
 if path not in (None, "portable"):
@@ -36,7 +40,14 @@ class Device:
         self.is_nvidia = self.target is not None and self.target.backend == "cuda"
         # Whether the kernels that are built on ptx.py may run. Its min.NaN came with sm_80.
         self.uses_ptx = path is None and self.is_nvidia and self.target.arch >= 80
+        # The stand-ins for a driver in tools/ say if they only pretend to run kernels.
+        self.is_checked = not IS_INTERPRETED and getattr(driver.active, "runs_kernels", True)
         self.clear_flags: list[Tensor] = []  # Lent by a Schedule.
+        self.recent_traits: deque[int] = deque(maxlen=16)  # See forecast.py.
+
+
+class WrongForecast(Exception):
+    """A call launched too few kernels for its batch. It is made again."""
 
 
 _devices: dict[Any, Device] = {}
@@ -64,16 +75,35 @@ def _device_of(values: Tensor) -> Device | None:
     )
 
 
+def _attempt(launcher: Callable[..., _Result], device: Device, *arguments: Any) -> _Result:
+    while True:
+        try:
+            return launcher(device, *arguments)
+        except WrongForecast:
+            first_use.launched.pop(get_ident(), None)
+
+
 def on_own_device(
     launcher: Callable[Concatenate[Device, Tensor, _Options], _Result],
 ) -> Callable[Concatenate[Tensor, _Options], _Result]:
-    """Calls ``launcher(device, values, ...)`` while the device of the values is current."""
+    """Calls ``launcher(device, values, ...)`` while the device of the values is current.
+
+    The result is checked if a kernel is new. All arguments go by position.
+    """
 
     @wraps(launcher)
-    def run(values: Tensor, /, *arguments: _Options.args, **named: _Options.kwargs) -> _Result:
-        if (device := _device_of(values)) is not None:
-            return launcher(device, values, *arguments, **named)
-        with torch.cuda.device(values.get_device()):
-            return launcher(current(), values, *arguments, **named)
+    def run(*arguments: Any) -> _Result:
+        if (device := _device_of(arguments[0])) is None:
+            with torch.cuda.device(arguments[0].get_device()):
+                return run(*arguments)
+        try:
+            result = _attempt(launcher, device, *arguments)
+            if first_use.launched:
+                again = partial(_attempt, launcher, device)
+                first_use.check(launcher.__name__, again, arguments, result)
+            return result
+        finally:
+            if first_use.launched:
+                first_use.launched.pop(get_ident(), None)
 
-    return run
+    return cast(Any, run)

@@ -1,8 +1,12 @@
-"""Entropy bins. A prompt's bin is the number of edges that its key is above."""
+"""Entropy bins. A prompt's bin is the number of edges that its key is above.
+
+PyTorch's sort finds the edges. A run does this once, so it would not repay a selection of its own.
+"""
 
 from collections.abc import Sequence
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -11,7 +15,17 @@ from ..._core.types import result_dtype
 from .devices import Device, on_own_device
 from .launch import BLOCK, cdiv, fill, filled, flat, kernel, striding_programs
 from .numbers import to_key
-from .select import count_below, select
+
+
+@triton.jit
+def _count_below(ascending: tl.tensor, size: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """How many of the `size` ascending values in memory are below each key."""
+    found, left = tl.zeros_like(keys), size.to(tl.int64) + 1
+    while left > 1:
+        half = left // 2
+        found += tl.where(to_key(tl.load(ascending + found + half - 1)) < keys, half, 0)
+        left -= half
+    return found
 
 
 @kernel
@@ -30,7 +44,7 @@ def find_bins(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     keys = to_key(tl.load(entropies + at, at < size, 0))
     tl.store(status + tl.zeros_like(at), 1, keys < 0)
-    bins = count_below(edges, edge_count, keys)
+    bins = _count_below(edges, edge_count, keys)
     if table is None:
         tl.store(results + at, lowest_bin + bins, at < size)
     else:
@@ -59,11 +73,12 @@ def _bin(
     values = flat(entropies)
     ranks = [count - 1 for count in counts_below(quantiles, size) if count > 0]
     lowest_bin = len(quantiles) - len(ranks)
-    wanted = filled(ranks, torch.int64, values)
-    edges, at_most = select(device, values, wanted)
+    ascending = values.sort().values
+    edges = ascending[filled(ranks, torch.int64, values)]
     table = None
     if filter_rates is not None:
         weights = 1 - filled(filter_rates[lowest_bin:], torch.float64, values)
+        at_most = torch.searchsorted(ascending, edges, right=True)
         sizes = at_most.diff(prepend=at_most.new_zeros(1), append=at_most.new_full((1,), size))
         total = (weights * sizes).sum()
         table = (weights / total).to(dtype)
@@ -88,13 +103,17 @@ def _bin(
 
 @on_own_device
 def entropy_bins(
-    device: Device, entropies: Tensor, quantiles: Sequence[float]
+    device: Device, entropies: Tensor, quantiles: Sequence[float], validate: bool
 ) -> tuple[Tensor, Tensor]:
     return _bin(device, entropies, quantiles, None, torch.int64)
 
 
 @on_own_device
 def retention(
-    device: Device, entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float]
+    device: Device,
+    entropies: Tensor,
+    quantiles: Sequence[float],
+    filter_rates: Sequence[float],
+    validate: bool,
 ) -> tuple[Tensor, Tensor]:
     return _bin(device, entropies, quantiles, filter_rates, result_dtype(entropies))

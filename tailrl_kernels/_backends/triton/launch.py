@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 from .devices import Device
+from .first_use import Variant
 
 BLOCK = 2048  # Elements per program, or per step, in kernels that ignore groups.
 MOST_STRIDING_PROGRAMS = 1024
@@ -38,6 +39,8 @@ def launch(device, programs, {parameters}, *, columns=1, threads=128, registers=
     plan, hooks = plans.get(key), (knobs.launch_enter_hook, knobs.launch_exit_hook)
     if plan is None or getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]):
         return through_triton(key, (programs, columns), {fields})
+    if plan[3].is_due:
+        plan[3].enlist()
     stream = driver.active.get_current_stream(device.index)
     plan[0](programs, columns, 1, stream, plan[1], plan[2], None, None, None, {fields})
 """
@@ -120,10 +123,14 @@ class kernel:
         # Integers wrap round on purpose, which TRITON_DEBUG=1 would otherwise assert on.
         options = {"enable_fp_fusion": False, "sanitize_overflow": False}
         warps, limit = max(key[1] // device.target.warp_size, 1), {"maxnreg": key[2]}
+        is_new = key not in self._plans
+        variant = Variant(device.is_checked) if is_new else self._plans[key][3]
+        if variant.is_due:
+            variant.enlist(is_new)
         code = self._jit[grid](
             *fields, num_warps=warps, **options, **limit if device.is_nvidia else {}
         )
-        self._plans[key] = code.run, code.function, code.packed_metadata, code
+        self._plans[key] = code.run, code.function, code.packed_metadata, variant, code
 
 
 def flat(values: Any) -> Any:

@@ -12,15 +12,17 @@ import triton.language as tl
 
 from .batch import LARGEST_GROUP, WIDEST, Batch
 from .launch import kernel
+from .numbers import INT64_MAX, bit_length, log2
 
 BOUNDS = tl.constexpr((16, 64, 256, WIDEST.value, LARGEST_GROUP))  # Each class's largest size.
 LARGE = tl.constexpr(len(BOUNDS.value) - 1)
-GROUPS_PER_PROGRAM = tl.constexpr(1024)
+GROUPS_PER_PROGRAM = tl.constexpr(512)
 
 # A call's int64 counters, which start at 0.
 BAD_LAYOUT = tl.constexpr(0)
 LISTED = tl.constexpr(1)  # Per class, its groups; above bit 32 of the last, their runs.
-STATUS = LISTED.value + len(BOUNDS.value)
+ID_TRAITS = tl.constexpr(LISTED.value + len(BOUNDS.value))  # Three, which by_id.py sets.
+STATUS = ID_TRAITS.value + 3
 COUNTERS = STATUS + 1
 
 
@@ -29,33 +31,34 @@ def list_room(groups: int, rollouts: int) -> int:
     return groups + sum(rooms) + rooms[-1]
 
 
+@triton.constexpr_function
+def class_of(width: int) -> int:
+    return sum(bound < width for bound in BOUNDS.value)
+
+
 @triton.jit
-def class_list(batch: Batch, INDEX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def class_list(batch: Batch, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where a class's list begins, and its room. After the last are its groups' first runs."""
     listed, room = batch.lists, batch.groups.to(tl.int64)
-    for index in tl.static_range(INDEX):
-        listed += room
-        room = batch.rollouts.to(tl.int64) // BOUNDS[index if index < LARGE else LARGE - 1]
+    for below in tl.static_range(LARGE):
+        listed += tl.where(below < index, room, 0)
+        room = tl.where(below < index, batch.rollouts.to(tl.int64) >> log2(BOUNDS[below]), room)
     return listed, room
 
 
 @triton.jit
 def _append(
-    batch: Batch, group: tl.tensor, size: tl.tensor, member: tl.tensor, INDEX: tl.constexpr
+    batch: Batch, group: tl.tensor, size: tl.tensor, member: tl.tensor, index: tl.tensor
 ) -> None:
-    if INDEX == LARGE:  # One atomic takes both, so first runs ascend along the list.
-        adds = tl.where(member, tl.cdiv(size.to(tl.int64), WIDEST) * 2**32 + 1, 0)
-    else:
-        adds = member.to(tl.int32)
-    before = tl.atomic_add(
-        batch.counters + LISTED + INDEX, tl.sum(adds).to(tl.int64), sem="relaxed"
-    )
+    """One atomic takes both a large group's entry and its runs, so first runs ascend."""
+    runs = tl.where(index == LARGE, (size - 1) // WIDEST + 1, 0)
+    adds = tl.where(member, (runs.to(tl.int64) << 32) + 1, 0)
+    before = tl.atomic_add(batch.counters + LISTED + index, tl.sum(adds), sem="relaxed")
     before += tl.cumsum(adds, 0) - adds
-    listed, room = class_list(batch, INDEX)
-    entry = before & 0xFFFFFFFF if INDEX == LARGE else before
+    listed, room = class_list(batch, index)
+    entry = before & tl.where(index == LARGE, 0xFFFFFFFF, INT64_MAX)
     tl.store(listed + entry, group, member & (entry < room))
-    if INDEX == LARGE:
-        tl.store(listed + room + entry, before >> 32, member & (entry < room))
+    tl.store(listed + room + entry, before >> 32, (runs > 0) & member & (entry < room))
 
 
 @triton.jit
@@ -64,45 +67,45 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @kernel
-def list_groups(batch: Batch, smallest: tl.int64) -> None:
-    """Checks the offsets and appends each group to its class's list. Programs come in any order."""
-    offsets, counters, groups, rollouts = (
-        batch.offsets,
-        batch.counters,
-        batch.groups,
-        batch.rollouts,
-    )
+def list_groups(batch: Batch, count: tl.tensor, smallest: tl.int64) -> None:
+    """Checks the offsets and appends each group to its class's list. Programs come in any order.
+
+    Ids have room for a group per rollout, and `count` says how many there are. The classes are a
+    loop, since written out they took longer to compile than the rest of a first call.
+    """
+    offsets, counters, rollouts = batch.offsets, batch.counters, batch.rollouts
+    groups = batch.groups if count is None else tl.load(count)
     first = tl.program_id(0).to(tl.int64) * GROUPS_PER_PROGRAM
-    if batch.order is not None:  # Ids have room for a group per rollout; spare ones come last.
-        if tl.load(offsets + first) == rollouts:
+    if count is not None:
+        if first >= groups:
             return
-    lane = tl.arange(0, GROUPS_PER_PROGRAM)
-    group, live = first + lane, lane < tl.minimum(groups - first, GROUPS_PER_PROGRAM).to(tl.int32)
+    lane, own = tl.arange(0, GROUPS_PER_PROGRAM), tl.minimum(groups - first, GROUPS_PER_PROGRAM)
+    group, live = first + lane, lane < own.to(tl.int32)
     bad = (tl.load(offsets) != 0) | (tl.load(offsets + groups) != rollouts)
     start, end = tl.load(offsets + group, live, 0), tl.load(offsets + group + 1, live, 0)
     size = (end - start).to(tl.int32)
 
     # A bit for each group's class. Then come one for groups that are left out, and one for bad.
     bit = tl.where(size < smallest.to(tl.int32), 2 * 2**LARGE, 1)
-    for index in tl.static_range(LARGE):
-        bit = tl.where(size > BOUNDS[index], 2 << index, bit)
+    for below in tl.static_range(LARGE):
+        bit = tl.where(size > BOUNDS[below], 2 << below, bit)
     is_bad = (end < start) | ((end - start).to(tl.uint64) > tl.minimum(batch.width, rollouts))
     bit = tl.where(live, tl.where(is_bad, 4 * 2**LARGE, bit), 0)
     present = tl.reduce(bit, 0, _either)
     if bad | (present >= 4 * 2**LARGE):
         tl.store(batch.status, 1)
         tl.store(counters + BAD_LAYOUT, 1)
+    elif (present & present - 1 == 0) & (present > 0) & (present < 2**LARGE):  # It needs no scan.
+        only = bit_length(present) - 1
+        before = tl.atomic_add(counters + LISTED + only, own, sem="relaxed")
+        listed, room = class_list(batch, only)
+        tl.store(listed + before + lane, group, tl.where(before + own <= room, live, False))
     else:
-        for index in tl.static_range(LARGE + 1):
+        index = tl.zeros((), tl.int32)
+        while index <= LARGE:
             if present & 1 << index != 0:
-                if index < LARGE and present & present - 1 == 0:  # As is usual. It needs no scan.
-                    count = tl.minimum(groups - first, GROUPS_PER_PROGRAM)
-                    before = tl.atomic_add(counters + LISTED + index, count, sem="relaxed")
-                    listed, room = class_list(batch, index)
-                    fits = tl.where(before + count <= room, live, False)
-                    tl.store(listed + before + lane, group, fits)
-                else:
-                    _append(batch, group, size, bit == 1 << index, index)
+                _append(batch, group, size, bit == 1 << index, index)
+            index += 1
 
 
 @triton.jit

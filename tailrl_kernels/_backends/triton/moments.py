@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..._core.types import Divisor, Layout, MomentOptions, result_dtype
 from . import pieces
-from .batch import PIECES, TILES, Batch, Span, count_kept, find_groups, raise_flag
+from .batch import PIECES, TILES, Batch, Rows, Span, count_kept, find_groups, raise_flag
 from .devices import Device, on_own_device
 from .launch import Float64, Int64, fill, flat, kernel
 from .numbers import beyond, is_good, minus, row_sum, widen
@@ -153,6 +153,11 @@ def _merge(batch: Batch, span: Span, none: Moments) -> Moments:
 
 
 @triton.jit
+def _is_bad(job: MomentJob, count: tl.tensor, lowest: tl.tensor) -> tl.tensor:
+    return (count > 0) & (~is_good(lowest) | ((job.estimator == MAXRL) & (lowest < 0)))
+
+
+@triton.jit
 def _finish(
     batch: Batch,
     job: MomentJob,
@@ -164,7 +169,7 @@ def _finish(
     held: tl.tuple,
 ) -> None:
     count, lowest, unit, shift, squares, mean_grad, pull = moments
-    bad = (count > 0) & (~is_good(lowest) | ((job.estimator == MAXRL) & (lowest < 0)))
+    bad = _is_bad(job, count, lowest)
     raise_flag(batch.status, bad)
     per_rollout, per_degree, freedom = _shares(job, count)
     spread = tl.sqrt(squares * per_degree)  # The std, in units.
@@ -193,6 +198,39 @@ def _finish(
 
 
 @triton.jit
+def _visit_in_float32(
+    batch: Batch, job: MomentJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    """A tile's advantages. Its sums are short, and its largest deviation is at least half the
+    range, so float32 is accurate enough. The unit is a power of two, and keeps squares in range."""
+    _group, start, size, _live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+    slots, far = find_slots(batch, start, size, 0, WIDTH), beyond(tl.float32)
+    x, count = widen(read(batch, job.rewards, slots)), count_kept(batch, slots.kept, size)
+    lowest = tl.min(tl.where(slots.kept, tl.where(is_good(x), x, -far), far), 1, keep_dims=True)
+    bad = _is_bad(job, count, lowest)
+    raise_flag(batch.status, bad)
+
+    rises = tl.where(slots.kept, x - lowest, 0)
+    total, n = row_sum(rises), tl.maximum(count, 1).to(tl.float32)
+    exponent = tl.maximum(total.to(tl.int32, bitcast=True) & 255 << 23, 1 << 23)
+    unit = exponent.to(tl.float32, bitcast=True)
+    per_unit = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
+    shift = total * per_unit / n
+    z = tl.where(slots.kept, tl.fma(rises, per_unit, -shift), 0)
+    if job.estimator == GRPO:
+        freedom = (count.to(tl.float64) - tl.full((), job.correction, tl.float64)).to(tl.float32)
+        variance = row_sum(z * z) / freedom
+        eps = (tl.full((), job.eps, tl.float64) * per_unit.to(tl.float64)).to(tl.float32)
+        gain = tl.where(freedom > 0, 1 / (variance * tl.rsqrt(variance) + eps), 0)
+    elif job.estimator == MAXRL:
+        gain = 1 / (lowest * per_unit + shift)
+    else:
+        gain = unit * tl.where(job.estimator == RLOO, n / (n - 1), 1)
+    gain = tl.where(bad, float("nan"), tl.where(total > 0, gain, 0))
+    write(job.results, slots, tl.fma(z, gain, 0.0))
+
+
+@triton.jit
 def _visit(
     batch: Batch, job: MomentJob, _: None, rows: tl.tuple, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
@@ -210,7 +248,12 @@ def _visit(
 
 @kernel
 def normalize(batch: Batch, job: MomentJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    if for_each_tile(_visit, batch, job, None, CLASSES, GROUPS):
+    WIDENED: tl.constexpr = widen(tl.full((), 0, job.rewards.dtype.element_ty)).dtype
+    if batch.UNIT == TILES and job.grad is None and tl.float32 == WIDENED:
+        is_broken = for_each_tile(_visit_in_float32, batch, job, None, CLASSES, GROUPS)
+    else:
+        is_broken = for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
+    if is_broken:
         fill(job.results, batch.rollouts, float("nan"))
 
 

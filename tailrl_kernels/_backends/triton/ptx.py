@@ -112,10 +112,9 @@ def load_global(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def count_shared(address: tl.tensor, live: tl.tensor) -> None:
+def count_shared(address: tl.tensor) -> None:
     """Adds 1, atomically."""
-    inputs = (address, live.to(tl.int32))
-    _run(_guarded("red.shared.add.u32 [$1], 1", "$2"), "=r,r,r", inputs)
+    _run("red.shared.add.u32 [$1], 1;", "=r,r", (address,))
 
 
 @triton.jit
@@ -170,29 +169,33 @@ def _apply(
 
 
 @triton.constexpr_function
-def _exchange_text(size: int) -> str:
+def _exchange_text(size: int, cells: int) -> str:
     """As `_stage`, through the addresses after the sign: the lane's own, and its partner's."""
     sign, own, other = (f"${2 * size + i}" for i in range(3))
     give = f"mul.rn.f32 ${{0}}, ${{1}}, {sign}; st.shared.f32 [{own}+{{2}}], ${{0}};"
     take = f"ld.shared.f32 t, [{other}+{{2}}]; neg.f32 t, t; min.NaN.f32 ${{0}}, ${{0}}, t;"
-    gives, takes = ([f.format(i, size + i, 4 * i) for i in range(size)] for f in (give, take))
-    return "\n".join(["{ .reg .f32 t;", *gives, "bar.sync 0;", *takes, "bar.sync 0;", "}"])
+    lines = []
+    for first in range(0, size, cells):
+        for form in (give, take):
+            lines += [form.format(first + i, size + first + i, 4 * i) for i in range(cells)]
+            lines.append("bar.sync 0;")
+    return "\n".join(["{ .reg .f32 t;", *lines, "}"])
 
 
 @triton.jit
 def _exchange_between_warps(
-    x: tl.tuple, negate: tl.tensor, own: tl.tensor, other: tl.tensor
+    x: tl.tuple, negate: tl.tensor, own: tl.tensor, other: tl.tensor, CELLS: tl.constexpr
 ) -> tl.tuple:
     inputs = x + (tl.where(negate != 0, -1.0, 1.0), own, other)
     kinds: tl.constexpr = _operands("=&f", len(x), "f", len(x) + 1) + ",r,r"
     return tl.inline_asm_elementwise(
-        _exchange_text(len(x)), kinds, inputs, _floats(len(x)), False, 1
+        _exchange_text(len(x), CELLS), kinds, inputs, _floats(len(x)), False, 1
     )
 
 
 @triton.jit
 def sort_registers(
-    x: tl.tuple, thread: tl.tensor, table: tl.tensor, PHASES: tl.constexpr
+    x: tl.tuple, thread: tl.tensor, table: tl.tensor, PHASES: tl.constexpr, CELLS: tl.constexpr
 ) -> tl.tuple:
     """Sorts the float32 of 2^PHASES neighbouring lanes, so that lane 0 has the lowest, ascending.
 
@@ -201,7 +204,8 @@ def sort_registers(
     a stage across lanes is a multiply, a shuffle and a minimum: lanes that hold 5 and -3 take
     min(5, 3) and min(-3, -5), which leaves them 3 and the negated 5.
 
-    Lanes of different warps meet in the table, where each overwrites its own cells.
+    Lanes of different warps meet in the table, where each overwrites CELLS cells of its own. With
+    more values than that, they meet in several rounds.
     """
     lane = thread % 2**PHASES
     negated = lane & 1
@@ -213,8 +217,8 @@ def sort_registers(
             if bit < 5:
                 x = _apply(x, negated ^ wanted, "exchange", 1 << bit)
             else:
-                own, other = cell(table, thread * len(x)), cell(table, (thread ^ 1 << bit) * len(x))
-                x = _exchange_between_warps(x, negated ^ wanted, own, other)
+                own, other = cell(table, thread * CELLS), cell(table, (thread ^ 1 << bit) * CELLS)
+                x = _exchange_between_warps(x, negated ^ wanted, own, other, CELLS)
             negated = wanted
         x, negated = _apply(x, negated ^ falling, "merge"), falling
     return x
@@ -235,22 +239,33 @@ def table_words(places: int) -> int:
     return places // 32 * 33
 
 
+@triton.jit
+def place_of(table: tl.tensor, address: tl.tensor) -> tl.tensor:
+    """Undoes `cell`."""
+    words = (address - table) // 4
+    return words - words // 33
+
+
 @triton.constexpr_function
-def _descent(size: int) -> str:
+def _descent(size: int, is_last: bool) -> str:
     lines = []
     for step in (size >> level for level in range(1, size.bit_length())):
-        probe, stride = (4 * (places + places // 32) for places in (step - 1, step))
-        lines.append(f"ld.shared.f32 t, [$0+{probe}]; setp.lt.f32 p, t, $2;")
+        before, stride = (4 * (places + places // 32) for places in (step - 1, step))
+        probe, test = (stride, "le") if is_last else (before, "lt")
+        lines.append(f"ld.shared.f32 t, [$0+{probe}]; setp.{test}.f32 p, t, $2;")
         lines.append(f"@p mad.lo.s32 $0, $3, {stride}, $0;")
     return "\n".join(["{ .reg .pred p; .reg .f32 t; mov.b32 $0, $1;", *lines, "}"])
 
 
 @triton.jit
-def search(row: tl.tensor, value: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def search(
+    row: tl.tensor, value: tl.tensor, SIZE: tl.constexpr, IS_LAST: tl.constexpr = False
+) -> tl.tensor:
     """The first cell that is not below the value, or else the last, of SIZE ascending cells.
 
-    The row begins at a place that is a multiple of SIZE, a power of two.
+    With IS_LAST, the last that is not above it, or else the first. The row begins at a place that
+    is a multiple of SIZE, a power of two.
     """
     # Steps are multiply-adds by a 1 that ptxas cannot see, which keeps them out of the busy ALU.
     one = tl.num_programs(2)
-    return _run(_descent(SIZE), "=&r,r,f,r", (row, value, one))
+    return _run(_descent(SIZE, IS_LAST), "=&r,r,f,r", (row, value, one))

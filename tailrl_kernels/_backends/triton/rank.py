@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._core.types import Binomial, Harmonic, Layout, RankOptions, result_dtype
-from . import rank_search, rank_small
+from . import rank_search, rank_small, rank_wide
 from .batch import LARGEST_GROUP, WIDEST
 from .devices import Device, on_own_device
 from .large_scan import SUMMARY_ROWS, Scanned, finish_runs, summarize_runs
@@ -27,7 +27,7 @@ from .rank_weights import (
 from .schedule import PLAIN_CLASSES, Schedule
 
 _WIDEST = WIDEST.value
-# With the listing, the tiles, a sort and two scans, this makes 8 launches for groups of any size.
+# With the listing, the tiles, a sort and two scans, this makes 8 launches for offsets of any size.
 _PASSES_WITHOUT_A_BOUND = 3
 _WIDE_TYPES = frozenset({torch.float64, torch.int64, torch.int32})  # float32 does not hold these.
 
@@ -88,6 +88,10 @@ def _run(schedule: Schedule, job: RankJob) -> None:
         # Rows for all the sizes of a wider group would make too large a table.
         and not (tabulates and schedule.is_dense and bound > _WIDEST and not has_one_size)
     )
+    is_wide = schedule.is_dense and rank_search.DENSE.widest < bound <= rank_wide.WIDTHS[-1]
+    if is_wide and by_search and is_harmonic and job.PASS is ADVANTAGES:
+        rank_wide.run(schedule, job)
+        return
     classes, tabulates = PLAIN_CLASSES, tabulates and by_search
     if not by_search:
         schedule.launch(rank_by_tags, job)
@@ -144,9 +148,10 @@ def rank(
 
 @on_own_device
 def best_of_k(
-    device: Device, rewards: Tensor, layout: Layout, ks: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    schedule = Schedule(device, rewards, layout, per_group=True, scratch=rank_small.SCRATCH)
+    device: Device, rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
+) -> tuple[Tensor, bool]:
+    scratch = rank_small.SCRATCH
+    schedule = Schedule(device, rewards, layout, validate, per_group=True, scratch=scratch)
     shape = *layout.result_shape(rewards, schedule.batch.groups), len(ks)
     results = rewards.new_empty(shape, dtype=result_dtype(rewards))
     job = RankJob(
@@ -160,4 +165,4 @@ def best_of_k(
         WEIGHTS=BINOMIAL,
     )
     _run(schedule, job)
-    return results, schedule.status
+    return results, schedule.verdict()

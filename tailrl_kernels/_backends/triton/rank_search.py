@@ -22,7 +22,14 @@ from . import ptx
 from .batch import Batch, Rows, find_groups, raise_flag
 from .launch import fill, kernel
 from .numbers import beyond, is_good, log2, widen
-from .rank_teams import best_of, harmonic_gradients, harmonic_terms, table_terms, team_sums
+from .rank_teams import (
+    best_of,
+    harmonic_gradients,
+    harmonic_terms,
+    running_sums,
+    table_terms,
+    top_place,
+)
 from .rank_weights import (
     ADVANTAGES,
     BEST_OF_K,
@@ -115,28 +122,40 @@ def _locate(
 
 
 @triton.jit
-def _read(
-    batch: Batch, job: RankJob, origin: tl.tensor, at: tl.tensor, inside: tl.tensor
+def read_rewards(
+    batch: Batch,
+    job: RankJob,
+    origin: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    IS_TILE: tl.constexpr = False,
 ) -> tl.tensor:
-    """Rewards, with `beyond` for all that is left out, so that it sorts last."""
+    """Rewards, with `beyond` for all that is left out, so that it sorts last.
+
+    With IS_TILE, no position in `at` is beyond its length.
+    """
     padding = beyond(tl.float32)
     if batch.mask is None and job.rewards.dtype.element_ty == tl.float32:
         return tl.load(job.rewards + origin + at, inside, padding)
+    elif batch.mask is None:
+        return tl.where(inside, widen(tl.load(job.rewards + origin + at, inside)), padding)
     else:
-        rewards, kept = widen(tl.load(job.rewards + origin + at, inside)), inside
-        if batch.mask is not None:
-            kept = tl.load(batch.mask + origin + at, inside, 0) != 0
-            # NaN and the highest bad rewards become one that is still bad, but is below padding.
-            rewards = tl.minimum(rewards, padding / 2)
-        return tl.where(kept, rewards, padding)
+        # A thread has seven predicates, and short of those ptxas waits for a few loads at a time.
+        # But spare places of a dense tile may read the next group, so only the last tiles need any.
+        if IS_TILE and origin + at.numel <= batch.rollouts:
+            loaded, mask = tl.load(job.rewards + origin + at), tl.load(batch.mask + origin + at)
+        else:
+            loaded = tl.load(job.rewards + origin + at, inside)
+            mask = tl.load(batch.mask + origin + at, inside)
+        # NaN and the highest bad rewards become one that is still bad, but is below padding.
+        return tl.where(inside & (mask != 0), tl.minimum(widen(loaded), padding / 2), padding)
 
 
 @triton.jit
 def _count_kept(row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     padding = beyond(tl.float32)
     found = ptx.search(row, padding, WIDTH)
-    words = (found - row) // 4
-    return words - words // 33 + (ptx.load_shared(found) < padding).to(tl.int32)
+    return ptx.place_of(row, found) + (ptx.load_shared(found) < padding).to(tl.int32)
 
 
 @triton.jit
@@ -174,7 +193,8 @@ def _visit(
 
     # By rollout.
     origin, at, inside = _locate(batch, rows, directory, WIDTH, GROUPS)
-    rewards, cells = _read(batch, job, origin, at, inside), _strided_cell(table, place, THREADS)
+    rewards = read_rewards(batch, job, origin, at, inside, batch.offsets is None)
+    cells = _strided_cell(table, place, THREADS)
     if batch.order is not None:
         tl.debug_barrier()  # And these.
     ptx.store_shared(cells, rewards)
@@ -182,7 +202,7 @@ def _visit(
 
     # By team.
     own, row = ptx.cell(table, thread * DEPTH), ptx.cell(table, thread // LANES * WIDTH)
-    x = ptx.sort_registers(ptx.load_registers(own, DEPTH), thread, table, log2(LANES))
+    x = ptx.sort_registers(ptx.load_registers(own, DEPTH), thread, table, log2(LANES), DEPTH)
     ptx.store_registers(own, x)
     tl.debug_barrier()
 
@@ -206,16 +226,11 @@ def _visit(
         if job.WEIGHTS == TABLE:
             terms, first = table_terms(job, row, lane, n, DEPTH, LANES, SECOND)
         else:
-            terms, first = harmonic_terms(job, x, row, lane, n, lowest)
+            top = ptx.load_shared(ptx.cell(row, top_place(job, n)))
+            lower = ptx.load_shared(ptx.cell(row, tl.maximum(lane * DEPTH - 1, 0)))
+            terms, first = harmonic_terms(job, x, lane, n, lowest, lower, top)
         # Places from n on may hold anything, since sums only run upwards.
-        total, sums = tl.zeros_like(first), ()
-        for i in tl.static_range(DEPTH):
-            total += terms[i]
-            sums += (total,)
-        if LANES > 1:
-            first += team_sums(total, lane, LANES)[0]
-        first *= factor
-        ptx.store_registers(own + SECOND, [tl.fma(value, factor, first) for value in sums])
+        ptx.store_registers(own + SECOND, running_sums(terms, first, factor, lane, LANES))
         if batch.mask is not None:  # Masked rollouts will find place n.
             ptx.store_shared(ptx.cell(row, n) + SECOND, tl.zeros_like(n), lane == n // DEPTH)
         tl.debug_barrier()
@@ -231,7 +246,7 @@ def _visit(
         tl.debug_barrier()
         ptx.store_shared(cells, incoming)
         keys = ptx.load_registers(own + SECOND, DEPTH)
-        keys = ptx.sort_registers(keys, thread, table + SECOND, log2(LANES))
+        keys = ptx.sort_registers(keys, thread, table + SECOND, log2(LANES), DEPTH)
         tl.debug_barrier()
         homes = [table + (key.to(tl.int32, bitcast=True) & 2**_CELL_BITS - 1) for key in keys]
         harmonic_gradients(job, homes, lane, n, factor, LANES, SECOND)

@@ -29,18 +29,45 @@ def team_sums(
 
 
 @triton.jit
+def running_sums(
+    terms: tl.tuple, first: tl.tensor, factor: tl.tensor, lane: tl.tensor, LANES: tl.constexpr
+) -> tl.tuple:
+    """Each place's result: `first` plus the team's terms up to it, times the factor."""
+    total, sums = tl.zeros_like(first), ()
+    for i in tl.static_range(len(terms)):
+        total += terms[i]
+        sums += (total,)
+    if LANES > 1:
+        first += team_sums(total, lane, LANES)[0]
+    first *= factor
+    return [tl.fma(value, factor, first) for value in sums]
+
+
+@triton.jit
+def top_place(job: RankJob, n: tl.tensor) -> tl.tensor:
+    """That of the highest reward whose gap counts."""
+    return tl.maximum(n - (fewest_survivors(n, job.floor) if job.WEIGHTS == FLOORED else 1), 0)
+
+
+@triton.jit
 def harmonic_terms(
-    job: RankJob, x: tl.tuple, row: tl.tensor, lane: tl.tensor, n: tl.tensor, lowest: tl.tensor
+    job: RankJob,
+    x: tl.tuple,
+    lane: tl.tensor,
+    n: tl.tensor,
+    lowest: tl.tensor,
+    lower: tl.tensor,
+    top: tl.tensor,
 ) -> tuple[tl.tuple, tl.tensor]:
-    """TailRL's term for each of a thread's places, and what the lowest reward gets."""
-    fewest = fewest_survivors(n, job.floor) if job.WEIGHTS == FLOORED else 1
-    top = ptx.load_shared(ptx.cell(row, tl.maximum(n - fewest, 0)))
+    """TailRL's term for each of a thread's places, and what the lowest reward gets.
+
+    `lower` is the reward before the thread's first, and `top` the one at `top_place`.
+    """
     if job.WEIGHTS == FLOORED:  # Gaps above the top reward that counts must vanish.
         x = [tl.minimum(value, top) for value in x]
     else:
         tl.static_assert(job.WEIGHTS == HARMONIC)
-    lower = tl.minimum(ptx.load_shared(ptx.cell(row, tl.maximum(lane * len(x) - 1, 0))), top)
-    survivors, terms = (n - lane * len(x)).to(tl.float32), ()
+    lower, survivors, terms = tl.minimum(lower, top), (n - lane * len(x)).to(tl.float32), ()
     for i in tl.static_range(len(x)):
         terms, lower = terms + ((x[i] - lower) * ptx.reciprocal(survivors - i),), x[i]
     # A term times its survivors is its gap, so the mean needs no sum.

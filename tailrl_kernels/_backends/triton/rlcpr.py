@@ -3,6 +3,7 @@
 import math
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import GateOptions, Layout, RLCPRResult, result_dtype
@@ -16,6 +17,7 @@ from .schedule import Schedule
 from .thresholds import Quantile, Selections, split_quantile
 
 _SMALL_BLOCK = SMALL_BLOCK.value
+_HAS_BASE = tl.constexpr(False), tl.constexpr(True)
 
 
 def _is_small(values: Tensor, layout: Layout) -> bool:
@@ -41,10 +43,12 @@ def _select(
     # As few programs as keep their bins cheap, unless that would leave multiprocessors idle.
     spread_out = min(striding_programs(batch.rollouts), 2 * device.multiprocessors)
     programs = max(striding_programs(batch.rollouts, thresholds.KEYS_PER_PROGRAM), spread_out)
+    resources = {"threads": thresholds.THREADS.value, "registers": thresholds.REGISTERS}
     for step in range(steps):
         thresholds.select_step.launch(
-            device, programs, keys, *quantiles, step, device.uses_ptx, threads=thresholds.THREADS
+            device, programs, keys, *quantiles, step, device.uses_ptx, **resources
         )
+    thresholds.finish_selections.launch(device, min(steps, 1), keys, *quantiles, **resources)
 
 
 @on_own_device
@@ -79,7 +83,8 @@ def rlcpr(
         parts = schedule.batch.counters[COUNTERS:].split(sizes)[1:]
         length_counters, range_counters = (part if len(part) else None for part in parts)
         if digits[0] and lengths.dtype in (torch.int32, torch.int64):
-            narrow = torch.empty_like(lengths, dtype=torch.uint16)
+            words = cdiv(lengths.numel(), thresholds.NARROW_PER_WORD.value)
+            narrow = lengths.new_empty(words, dtype=torch.int64).view(torch.uint16)
     batch = schedule.batch
     extremes, ranges = batch.status.new_empty(2 * batch.groups), rewards.new_empty(batch.groups)
     if batch.lists is not None:  # Empty groups are not listed.
@@ -88,8 +93,17 @@ def rlcpr(
     counters = length_counters, range_counters
     survey = Survey(posteriors, lengths, base, extremes, ranges, owners, narrow, *counters)
     schedule.walk(survey_groups, survey, SHARED)
-    inputs = posteriors if base is None else base, lengths, extremes, ranges, owners, *counters
-    gate = Gate(*inputs, given_length, given_range, strength, rewards, gated, delta, alpha)
+    inputs = (
+        posteriors if base is None else base,
+        lengths,
+        extremes,
+        ranges,
+        owners,
+        narrow,
+        *counters,
+    )
+    results = rewards, gated, delta, alpha
+    gate = Gate(*inputs, given_length, given_range, strength, *results, _HAS_BASE[base is not None])
     if is_small:
         programs = cdiv(batch.rollouts, _SMALL_BLOCK) or 1
         # A multiprocessor has 65,536 registers, and float64 keys need more than 64 a thread.
@@ -98,8 +112,8 @@ def rlcpr(
         penalize_small.launch(
             device, programs, batch, gate, *quantiles, threads=threads, registers=65536 // threads
         )
-        schedule.spoil(rewards, gated, delta, alpha)
+        schedule.spoil(*results)
     else:
-        _select(schedule, survey, max(digits) + 1 if any(digits) else 0, quantiles)
+        _select(schedule, survey, max(digits), quantiles)
         schedule.walk(penalize, gate)
-    return RLCPRResult(rewards, gated, delta, alpha), schedule.verdict()
+    return RLCPRResult(*results), schedule.verdict()

@@ -6,13 +6,13 @@ import triton
 import triton.language as tl
 
 from ..._core.limits import SMALL_BATCH
-from .batch import Batch, Rows, find_groups, raise_flag
+from .batch import TILES, Batch, Rows, find_groups, raise_flag
 from .launch import Float64, fill, kernel
-from .numbers import INT64_MAX, NO_KEY, from_key, is_good, minus, to_key, widen
-from .rlcpr_survey import BAD_BASE, BAD_GATE, BAD_RANGE, EMPTY_RANGE
+from .numbers import INT64_MAX, NO_KEY, beyond, from_key, is_good, minus, to_key, widen
+from .rlcpr_survey import BAD_BASE, BAD_GATE, BAD_RANGE, EMPTY_RANGE, length_key
 from .schedule import for_each_tile, has_bad_layout
-from .thresholds import HIGH, LOW, VALUE, Quantile, select_in_registers
-from .walk import find_slots, read, walk_length, write
+from .thresholds import HIGH, LARGEST, LARGEST_NARROW, LOW, VALUE, Quantile, select_in_registers
+from .walk import Slots, find_slots, read, write
 
 SMALL_BLOCK = tl.constexpr(1024)  # A rollout for each thread.
 _SMALL_BATCH = tl.constexpr(SMALL_BATCH)
@@ -26,6 +26,7 @@ class Gate(NamedTuple):
     extremes: tl.tensor
     ranges: tl.tensor
     owners: tl.tensor
+    narrow: tl.tensor
     length_counters: tl.tensor
     range_counters: tl.tensor
     given_length: tl.tensor
@@ -35,6 +36,7 @@ class Gate(NamedTuple):
     gated: tl.tensor
     length_threshold: tl.tensor
     range_threshold: tl.tensor
+    HAS_OWN_BASE: tl.constexpr  # Otherwise `base` is the posteriors, which the range vouches for.
 
 
 class Penalty(NamedTuple):
@@ -62,27 +64,32 @@ def _exceeds(length: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _extremes(batch: Batch, gate: Gate, group: tl.tensor, live: tl.tensor) -> tl.tuple:
+    low = tl.load(gate.extremes + group, live, 0)
+    return low, tl.load(gate.extremes + batch.groups + group, live, 0)
+
+
+@triton.jit
 def _decide(
     batch: Batch,
     gate: Gate,
     group: tl.tensor,
     live: tl.tensor,
     spoilt: tl.tensor,
-    length_key: tl.tensor,
-    range_key: tl.tensor,
+    extremes: tl.tuple,
+    keys: tl.tuple,
 ) -> Penalty:
     """The keys are the length quantile's LOW and the range quantile's HIGH, unless it is given."""
     DTYPE: tl.constexpr = gate.lengths.dtype.element_ty
-    low_key = tl.load(gate.extremes + group, live, 0)
-    high_key = tl.load(gate.extremes + batch.groups + group, live, 0)
+    low_key, high_key = extremes
     spread = tl.load(gate.ranges + group, live, EMPTY_RANGE)
     low, high = from_key(low_key, DTYPE), from_key(high_key, DTYPE)
     if gate.given_length is None:
-        is_long = low_key > length_key
+        is_long = low_key > keys[0]
     else:
         is_long = _exceeds(low, tl.load(gate.given_length))
     if gate.given_range is None:
-        is_narrow = to_key(spread) < range_key
+        is_narrow = to_key(spread) < keys[1]
     else:
         is_narrow = spread.to(tl.float64) < tl.load(gate.given_range)
     bad = spoilt | (spread == BAD_RANGE)
@@ -91,36 +98,41 @@ def _decide(
 
 
 @triton.jit
-def _reward(penalty: Penalty, base: tl.tensor, lengths: tl.tensor) -> tl.tensor:
-    lengths = widen(lengths) if lengths.dtype.is_floating() else lengths.to(tl.int64)
-    loss = tl.where(penalty.is_gated, penalty.slope * minus(lengths, penalty.shortest), 0)
+def _excess(lengths: tl.tensor, shortest: tl.tensor) -> tl.tensor:
+    return minus(widen(lengths) if lengths.dtype.is_floating() else lengths.to(tl.int64), shortest)
+
+
+@triton.jit
+def _reward(penalty: Penalty, base: tl.tensor, excess: tl.tensor) -> tl.tensor:
+    loss = tl.where(penalty.is_gated, penalty.slope * excess, 0)
     return tl.where(penalty.is_bad, float("nan"), widen(base).to(tl.float64) - loss)
 
 
 @triton.jit
-def _announce(
-    batch: Batch,
-    gate: Gate,
-    is_broken: tl.tensor,
-    has_bad_range: tl.tensor,
-    delta: tl.tensor,
-    alpha: tl.tensor,
-) -> tl.tensor:
-    """Stores the thresholds, and returns whether the whole batch is spoilt, as a quantile is."""
+def _is_spoilt(gate: Gate, is_broken: tl.tensor, has_bad_range: tl.tensor) -> tl.tensor:
+    """Whether the whole batch is, as it is where a quantile has a bad value among its own."""
     spoilt = is_broken
     if gate.given_length is None or gate.given_range is None:
         spoilt |= has_bad_range
     if gate.given_length is not None:
+        spoilt |= ~is_good(tl.load(gate.given_length).to(tl.float64))
+    if gate.given_range is not None:
+        spoilt |= ~is_good(tl.load(gate.given_range))
+    return spoilt
+
+
+@triton.jit
+def _announce(
+    batch: Batch, gate: Gate, spoilt: tl.tensor, delta: tl.tensor, alpha: tl.tensor
+) -> None:
+    """Stores the thresholds."""
+    if gate.given_length is not None:
         delta = tl.load(gate.given_length).to(tl.float64)
-        spoilt |= ~is_good(delta)
     if gate.given_range is not None:
         alpha = tl.load(gate.given_range)
-        spoilt |= ~is_good(alpha)
-    if tl.program_id(0) == 0:
-        raise_flag(batch.status, spoilt)
-        tl.store(gate.length_threshold, tl.where(spoilt, float("nan"), delta))
-        tl.store(gate.range_threshold, tl.where(spoilt, float("nan"), alpha))
-    return spoilt
+    raise_flag(batch.status, spoilt)
+    tl.store(gate.length_threshold, tl.where(spoilt, float("nan"), delta))
+    tl.store(gate.range_threshold, tl.where(spoilt, float("nan"), alpha))
 
 
 @triton.jit
@@ -129,42 +141,76 @@ def _selected(counters: tl.tensor, ENTRY: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _visit(
+def _write(gate: Gate, slots: Slots, penalty: Penalty, base: tl.tensor, excess: tl.tensor) -> None:
+    write(gate.rewards, slots, _reward(penalty, base, excess))
+    write(gate.gated, slots, penalty.is_gated.to(tl.uint8))
+
+
+@triton.jit
+def _visit_tile(
     batch: Batch,
     gate: Gate,
     spoilt: tl.tensor,
     rows: Rows,
+    source: tl.tensor,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """Only gated groups read their lengths."""
+    """It finds its groups' extremes again, so that all that it reads comes in one trip."""
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    length_key, range_key = (
-        _selected(gate.length_counters, LOW),
-        _selected(gate.range_counters, HIGH),
-    )
-    penalty = _decide(batch, gate, group, live, spoilt, length_key, range_key)
-    first, end = 0, walk_length(batch, rows)
-    while first < end:
-        slots = find_slots(batch, start, size, first, WIDTH)
-        base, lengths = (
-            read(batch, gate.base, slots),
-            read(batch, gate.lengths, slots, penalty.is_gated),
-        )
-        write(gate.rewards, slots, _reward(penalty, base, lengths))
-        write(gate.gated, slots, penalty.is_gated.to(tl.uint8))
-        first += WIDTH
+    slots = find_slots(batch, start, size, 0, WIDTH)
+    base, lengths = read(batch, gate.base, slots), read(batch, source, slots)
+    if lengths.dtype == tl.uint16:
+        lengths, far = lengths.to(tl.int32) - 1, tl.full((), LARGEST_NARROW, tl.int32)
+    else:
+        lengths, far = widen(lengths), beyond(widen(lengths).dtype)
+    marked = tl.where(is_good(widen(base)), lengths, -1) if gate.HAS_OWN_BASE else lengths
+    low = tl.min(tl.where(slots.kept, marked, far), 1, keep_dims=True)
+    high = tl.max(lengths, 1, keep_dims=True)
+    longest = tl.where(low < 0, BAD_BASE, length_key(high, gate.lengths))
+    keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
+    extremes = length_key(low, gate.lengths), longest
+    penalty = _decide(batch, gate, group, live, spoilt, extremes, keys)
+    excess = (lengths - low).to(tl.float64) if lengths.dtype == tl.int32 else minus(lengths, low)
+    _write(gate, slots, penalty, base, excess)
+
+
+@triton.jit
+def _visit(
+    batch: Batch,
+    gate: Gate,
+    spoilt: tl.tensor,
+    rows: tl.tuple,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    if batch.UNIT == TILES:
+        if gate.narrow is not None and _selected(gate.length_counters, LARGEST) <= LARGEST_NARROW:
+            _visit_tile(batch, gate, spoilt, rows, gate.narrow, WIDTH, GROUPS)
+        else:
+            _visit_tile(batch, gate, spoilt, rows, gate.lengths, WIDTH, GROUPS)
+    else:  # A piece reads its lengths only if its group is gated.
+        group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+        keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
+        extremes = _extremes(batch, gate, group, live)
+        penalty, first = _decide(batch, gate, group, live, spoilt, extremes, keys), 0
+        while first < rows.size:
+            slots = find_slots(batch, start, size, first, WIDTH)
+            excess = _excess(read(batch, gate.lengths, slots, penalty.is_gated), penalty.shortest)
+            _write(gate, slots, penalty, read(batch, gate.base, slots), excess)
+            first += WIDTH
 
 
 @kernel
 def penalize(batch: Batch, gate: Gate, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    delta = _selected(gate.length_counters, VALUE).to(tl.float64, bitcast=True)
-    alpha = _selected(gate.range_counters, VALUE).to(tl.float64, bitcast=True)
-    has_bad_range = tl.load(batch.counters + BAD_GATE) != 0
-    spoilt = _announce(batch, gate, has_bad_layout(batch), has_bad_range, delta, alpha)
+    spoilt = _is_spoilt(gate, has_bad_layout(batch), tl.load(batch.counters + BAD_GATE) != 0)
     if for_each_tile(_visit, batch, gate, spoilt, CLASSES, GROUPS):
         fill(gate.rewards, batch.rollouts, float("nan"))
         fill(gate.gated, batch.rollouts, 0)
+    if tl.program_id(0) == 0:  # Last, since no load could pass these stores.
+        delta = _selected(gate.length_counters, VALUE).to(tl.float64, bitcast=True)
+        alpha = _selected(gate.range_counters, VALUE).to(tl.float64, bitcast=True)
+        _announce(batch, gate, spoilt, delta, alpha)
 
 
 @kernel
@@ -172,26 +218,28 @@ def penalize_small(batch: Batch, gate: Gate, length_q: Quantile, range_q: Quanti
     """Every program finds both quantiles for itself, and then takes a block of rollouts."""
     is_broken, every = has_bad_layout(batch), tl.arange(0, _SMALL_BATCH)
     rollouts = tl.where(is_broken, 0, batch.rollouts)  # The survey has then written nothing.
-    length_key, delta = tl.full((), 0, tl.int64), tl.full((), 0, tl.float64)
-    range_key, alpha = length_key, delta
+    delta_key, delta = tl.full((), 0, tl.int64), tl.full((), 0, tl.float64)
+    alpha_key, alpha = delta_key, delta
     if gate.given_length is None:
         kept = every < rollouts
         if batch.mask is not None:
             kept = tl.load(batch.mask + every, kept, 0) != 0
         keys = tl.where(kept, to_key(tl.load(gate.lengths + every, kept, 0)), NO_KEY)
-        length_key, _, delta = select_in_registers(keys, length_q, gate.lengths.dtype.element_ty)
+        delta_key, _, delta = select_in_registers(keys, length_q, gate.lengths.dtype.element_ty)
     ranges = tl.load(gate.ranges + every, every < tl.where(is_broken, 0, batch.groups), EMPTY_RANGE)
     has_bad_range = tl.max(ranges) == BAD_RANGE
     if gate.given_range is None:
-        _, range_key, alpha = select_in_registers(to_key(ranges), range_q, ranges.dtype)
-    spoilt = _announce(batch, gate, is_broken, has_bad_range, delta, alpha)
+        _, alpha_key, alpha = select_in_registers(to_key(ranges), range_q, ranges.dtype)
+    spoilt = _is_spoilt(gate, is_broken, has_bad_range)
+    if tl.program_id(0) == 0:
+        _announce(batch, gate, spoilt, delta, alpha)
 
     at = tl.program_id(0) * SMALL_BLOCK + tl.arange(0, SMALL_BLOCK)
     group = tl.load(gate.owners + at, at < rollouts, 0) - 1
     kept, inside = group >= 0, at < batch.rollouts
-    penalty = _decide(batch, gate, group, kept, spoilt, length_key, range_key)
+    extremes = _extremes(batch, gate, group, kept)
+    penalty = _decide(batch, gate, group, kept, spoilt, extremes, (delta_key, alpha_key))
     base, lengths = tl.load(gate.base + at, kept, 0), tl.load(gate.lengths + at, kept, 0)
-    tl.store(
-        gate.rewards + at, tl.where(kept | is_broken, _reward(penalty, base, lengths), 0), inside
-    )
+    rewards = _reward(penalty, base, _excess(lengths, penalty.shortest))
+    tl.store(gate.rewards + at, tl.where(kept | is_broken, rewards, 0), inside)
     tl.store(gate.gated + at, kept & penalty.is_gated, inside)

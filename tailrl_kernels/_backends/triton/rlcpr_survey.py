@@ -5,13 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .batch import Batch, Rows, find_groups, raise_flag
+from .batch import TILES, Batch, Rows, find_groups, raise_flag
 from .launch import kernel
 from .listing import COUNTERS
 from .numbers import any_in_row, beyond, is_good, minus, to_key, widen
 from .pieces import combine
 from .schedule import for_each_tile
-from .thresholds import LARGEST
+from .thresholds import LARGEST, NARROW_PER_WORD
 from .walk import Slots, find_slots, finishes, read, survey_length, write
 
 # Real ranges are in [0, 1], and real keys are not negative.
@@ -54,7 +54,7 @@ def _no_extremes(values: tl.tensor, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def _length_key(widened: tl.tensor, lengths: tl.tensor) -> tl.tensor:
+def length_key(widened: tl.tensor, lengths: tl.tensor) -> tl.tensor:
     return to_key(widened if lengths.dtype.element_ty.is_floating() else widened.to(tl.int64))
 
 
@@ -91,9 +91,12 @@ def _visit(
         raise_flag(batch.counters + BAD_GATE, bad)
     spread = tl.where(high_p < 0, EMPTY_RANGE, minus(high_p, low_p))
     tl.store(survey.ranges + group, tl.where(bad, BAD_RANGE, spread), live)
-    longest = _length_key(high, survey.lengths)
-    tl.store(survey.extremes + group, _length_key(low, survey.lengths), live)
-    tl.store(survey.extremes + batch.groups + group, tl.where(bad_base, BAD_BASE, longest), live)
+    longest = length_key(high, survey.lengths)
+    if survey.owners is not None or batch.UNIT != TILES:  # A tile will find them again.
+        tl.store(survey.extremes + group, length_key(low, survey.lengths), live)
+        tl.store(
+            survey.extremes + batch.groups + group, tl.where(bad_base, BAD_BASE, longest), live
+        )
     if survey.length_counters is not None:
         tl.atomic_max(survey.length_counters + LARGEST, tl.max(longest), sem="relaxed")
 
@@ -105,4 +108,8 @@ def survey_groups(
     if survey.range_counters is not None:
         one = to_key(tl.full((), 1, survey.ranges.dtype.element_ty))
         tl.store(survey.range_counters + LARGEST, one, tl.program_id(0) == 0)
+    if survey.narrow is not None:  # The rest of its last word holds no keys.
+        spare = tl.arange(0, NARROW_PER_WORD)
+        is_spare = spare < tl.where(tl.program_id(0) == 0, -batch.rollouts & NARROW_PER_WORD - 1, 0)
+        tl.store(survey.narrow + batch.rollouts + spare, 0, is_spare)
     for_each_tile(_visit, batch, survey, None, CLASSES, GROUPS)

@@ -17,13 +17,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._core.flat import count_groups, offsets_of, sort_ids
 from ..._core.types import Layout
-from . import listing, pieces, small
+from . import by_id, forecast, listing, pieces, small
 from .batch import GROUP, LARGEST_GROUP, PIECES, TILES, WIDEST, Batch, Rows, Span, groups_per_tile
 from .devices import Device
 from .launch import cdiv, flat, kernel
-from .listing import BAD_LAYOUT, LISTED, class_list, count_runs, find_run
+from .listing import BAD_LAYOUT, LISTED, class_list, class_of, count_runs, find_run
 from .numbers import log2
 
 TILE_BOUNDS = listing.BOUNDS.value[:-1]
@@ -37,10 +36,13 @@ class Classes:
     def __init__(self, widths: tuple[int, ...], groups: Callable[[int], int]) -> None:
         tiles = [(width, groups(width)) for width in widths]
         self.widest = widths[-1]
-        # Both are indexed by the bit length of the largest slot.
+        # By the bit length of the largest slot, and by a bit for each class that may occur.
         last = [sum(width < 1 << bits for width in widths[:-1]) for bits in range(32)]
         self.dense = [tuple(zip(tiles[i], strict=True)) for i in last]
-        self.flat = [tuple(zip(*tiles[: i + 1], strict=True)) for i in last]
+        self.flat = [
+            tuple(zip(*(tile for i, tile in enumerate(tiles) if bits >> i & 1), strict=True))
+            for bits in range(2 ** len(TILE_BOUNDS))
+        ]
 
 
 PLAIN_CLASSES = Classes(TILE_BOUNDS, groups_per_tile)
@@ -72,7 +74,8 @@ def _visit_listed(
         chosen, first, end, passed = 0, tile, tile, tile * 0
         is_broken = has_bad_layout(batch)  # Here, it shares the counters' trip to memory.
         for index in tl.static_range(len(CLASSES)):
-            count, is_reached = tl.load(batch.counters + LISTED + index), tile >= passed
+            count = tl.load(batch.counters + LISTED + class_of(CLASSES[index]))
+            is_reached = tile >= passed
             chosen, end = tl.where(is_reached, 1 << index, chosen), tl.where(is_reached, count, end)
             first = tl.where(is_reached, (tile - passed) * GROUPS[index], first)
             passed += count + GROUPS[index] - 1 >> log2(GROUPS[index])
@@ -82,7 +85,7 @@ def _visit_listed(
         has_more = tile < passed
         for index in tl.static_range(len(CLASSES)):
             if chosen & 1 << index != 0:  # Equalities would become an indirect branch.
-                rows = Rows(class_list(batch, index)[0], first, end)
+                rows = Rows(class_list(batch, class_of(CLASSES[index]))[0], first, end)
                 visit(batch, job, held, rows, CLASSES[index], GROUPS[index])
     return is_broken
 
@@ -98,10 +101,10 @@ def _visit_class_by_class(
 ) -> None:
     """A trip to memory for each class, but ptxas holds one class's loop invariants at a time."""
     for index in tl.static_range(len(CLASSES)):
-        end = tl.where(has_bad_layout(batch), 0, tl.load(batch.counters + LISTED + index))
+        end = listing.count_listed(batch, class_of(CLASSES[index]))
         first = tl.program_id(0).to(tl.int64) * GROUPS[index]
         while first < end:
-            rows = Rows(class_list(batch, index)[0], first, end)
+            rows = Rows(class_list(batch, class_of(CLASSES[index]))[0], first, end)
             visit(batch, job, held, rows, CLASSES[index], GROUPS[index])
             first += tl.num_programs(0).to(tl.int64) * GROUPS[index]
 
@@ -158,23 +161,16 @@ def for_each_tile(
     return is_broken
 
 
-def _arrange(values: Tensor, layout: Layout, per_group: bool) -> tuple[Any, Any, Any, int, int]:
-    """A Batch's ids, offsets, order, groups and width. Ids have room for a group per rollout."""
+def _extent(values: Tensor, layout: Layout) -> tuple[int, int]:
+    """A Batch's groups and width. Ids have room for a group per rollout."""
     offsets, ids, _, hint = layout
     if offsets is None and ids is None:
         *rows, width = values.shape
         if width > LARGEST_GROUP:
             raise ValueError(f"a group on the GPU may have at most {LARGEST_GROUP} rollouts")
-        return None, None, None, math.prod(rows), width
-    rollouts, width = values.numel(), LARGEST_GROUP if hint is None else min(hint, LARGEST_GROUP)
-    if offsets is not None:
-        return None, flat(offsets), None, offsets.shape[0] - 1, width
-    if small.fits(rollouts, rollouts) and not per_group:
-        return flat(ids), None, None, rollouts, width
-    assert ids is not None
-    order, numbers = sort_ids(ids)
-    groups = count_groups(numbers) if per_group else rollouts
-    return None, offsets_of(numbers, groups), order, groups, width
+        return math.prod(rows), width
+    groups = values.numel() if offsets is None else offsets.shape[0] - 1
+    return groups, LARGEST_GROUP if hint is None else min(hint, LARGEST_GROUP)
 
 
 class Schedule:
@@ -191,47 +187,69 @@ class Schedule:
         device: Device,
         values: Tensor,
         layout: Layout,
-        validate: bool | None = None,
+        validate: bool,
         *,
         per_group: bool = False,
-        more_counters: int = 0,
+        more_counters: int | None = None,
         scratch: int = 0,
     ) -> None:
         """
         Args:
-            validate: Whether `verdict` is wanted. With None, `status` may be read on the device.
+            validate: Whether `verdict` is wanted.
             per_group: The count of groups is exact, and empty groups are visited too.
-            more_counters: How many to add after those of listing.py.
+            more_counters: How many to add after those of listing.py. Unless this is None, the
+                counters and `status` may be read on the device.
             scratch: In a small flat batch, the int64 to set aside per rollout, after the order.
         """
-        ids, offsets, order, groups, bound = _arrange(values, layout, per_group)
+        (groups, bound), (offsets, ids, mask, _) = _extent(values, layout), layout
         rollouts, is_dense = values.numel(), offsets is None and ids is None
         is_small = not is_dense and small.fits(rollouts, groups)
+        is_listed, is_by_hash = not (is_dense or is_small), is_small and not per_group
         self.device, self.is_dense, self.is_small = device, is_dense, is_small
-        # `bound` chooses the kernels, so it does not depend on the size of a flat batch.
-        self.bound, self.largest = bound, min(bound, rollouts)
         self._validate, self._is_borrowed = validate, False
-        self._may_spoil = ids is not None and bound < rollouts and not validate
+        self._may_spoil = is_by_hash and ids is not None and bound < rollouts and not validate
 
-        lists = room = None
-        if not is_dense and not is_small:
-            lists = values.new_empty(listing.list_room(groups, rollouts), dtype=torch.int64)
-        elif is_small and (scratch or ids is not None):
-            room = values.new_empty((1 + scratch) * rollouts, dtype=torch.int64)
-            order = order if ids is None else room
-        if lists is not None or more_counters or validate is None or self._may_spoil:
-            counters = values.new_zeros(listing.COUNTERS + more_counters, dtype=torch.int64)
+        if is_listed or more_counters is not None or self._may_spoil:
+            counters = values.new_zeros(listing.COUNTERS + (more_counters or 0), dtype=torch.int64)
             status = counters[listing.STATUS]
         else:  # Of the counters, only BAD_LAYOUT would be written, and only with the status.
             status = self._borrow(values) if validate else values.new_empty((), dtype=torch.int64)
             counters = status
-        tensors = ids, offsets, order, flat(layout.mask), lists, counters, status, room
+        self.status, self._traits = status, forecast.EVERYTHING
+        self._forecast: tuple[Layout, int] | None = None
+        # `bound` chooses the kernels, so it does not depend on the size of a flat batch.
+        self.bound = bound
+        if is_listed:
+            self._plan(layout, int(not per_group))
+        self.largest = min(self.bound, rollouts)
+
+        order = count = lists = room = None
+        if ids is not None and not is_by_hash:
+            noted = None if self._forecast is None else counters
+            offsets, order, count = by_id.find_groups(device, flat(ids), self._traits, noted)
+            ids, groups = None, int(count) if per_group else groups
+        if is_listed:
+            lists = values.new_empty(listing.list_room(groups, rollouts), dtype=torch.int64)
+        elif is_small and (scratch or ids is not None):
+            room = values.new_empty((1 + scratch) * rollouts, dtype=torch.int64)
+            order = order if ids is None else room
+        tensors = flat(ids), flat(offsets), order, flat(mask), lists, counters, status, room
         self.batch = Batch(*tensors, groups, rollouts, bound, 1, GROUP if is_small else TILES)
-        self.status = status
-        if lists is not None:
+        if is_listed:
             programs = cdiv(groups, listing.GROUPS_PER_PROGRAM.value) or 1
-            unmasked = self.batch._replace(mask=None)
-            listing.list_groups.launch(device, programs, unmasked, int(not per_group))
+            bare = self.batch._replace(order=None, mask=None)
+            listing.list_groups.launch(device, programs, bare, count, int(not per_group))
+
+    def _plan(self, layout: Layout, smallest: int) -> None:
+        """Narrows the traits to allow for: by the caller's bound, or else by the forecast."""
+        classes = 2 ** (1 + sum(self.bound > width for width in TILE_BOUNDS)) - 1
+        if self._validate:
+            self._forecast = layout, smallest
+            self._traits = forecast.expect(self.device, layout, smallest)
+            if layout.max_group_size is None:
+                classes = self._traits & forecast.CLASSES or 1
+                self.bound = listing.BOUNDS.value[classes.bit_length() - 1]
+        self._traits = self._traits & ~forecast.CLASSES | classes
 
     def _borrow(self, values: Tensor) -> Tensor:
         self._is_borrowed = True
@@ -240,10 +258,20 @@ class Schedule:
         except IndexError:
             return values.new_zeros((), dtype=torch.int64)
 
+    def confirm(self) -> bool:
+        """After the last launch. If there was a forecast, waits for it and gives the verdict."""
+        if self._forecast is None:
+            return False
+        counters = self.batch.counters[: listing.COUNTERS].tolist()
+        forecast.confirm(self.device, *self._forecast, self._traits, counters)
+        return counters[listing.STATUS] != 0
+
     def verdict(self) -> bool:
         """After the last launch: whether anything was bad, if that was asked for."""
         if not self._validate:
             return False
+        if self._forecast is not None:
+            return self.confirm()
         if self.status.item():
             return True
         if self._is_borrowed:
@@ -270,17 +298,18 @@ class Schedule:
         registers: int = 255,
     ) -> None:
         """Launches ``function(batch, job, CLASSES, GROUPS)``, for the classes that can occur."""
-        batch, bits = self.batch, max(self.bound - 1, 0).bit_length()
+        batch = self.batch
         if self.is_dense:
             if self.bound > classes.widest and batch.groups:
                 return
-            tiles = classes.dense[bits]
+            tiles = classes.dense[max(self.bound - 1, 0).bit_length()]
             programs = cdiv(batch.groups, tiles[1][0]) or 1
         elif self.is_small:  # Ids do not tell how many groups there are.
             groups = batch.groups if batch.ids is None else cdiv(batch.rollouts, 8)
             tiles, programs = _ONE_GROUP, min(groups, 8 * self.device.multiprocessors) or 1
         else:  # A tile or two each, if the groups fill their classes.
-            tiles = classes.flat[bits]
+            if not (tiles := classes.flat[self._traits % len(classes.flat)]):
+                return
             programs = max(cdiv(batch.rollouts, _WIDEST), cdiv(batch.groups, _WIDEST), 1)
         function.launch(
             self.device, programs, batch, job, *tiles, threads=threads, registers=registers

@@ -64,8 +64,8 @@ def measure_groups(
 
 
 @on_own_device
-def summarize(device: Device, advantages: Tensor, layout: Layout) -> Summary:
-    schedule = Schedule(device, advantages, layout)
+def summarize(device: Device, advantages: Tensor, layout: Layout, validate: bool) -> Summary:
+    schedule = Schedule(device, advantages, layout, validate, more_counters=0)
     is_wide = advantages.dtype is torch.float64
     sums = advantages.new_zeros(7 if is_wide else 3, schedule.batch.groups, dtype=torch.float64)
     schedule.walk(measure_groups, SummaryJob(flat(advantages), sums), len(sums))
@@ -79,4 +79,5 @@ def summarize(device: Device, advantages: Tensor, layout: Layout) -> Summary:
         norm = squares.sum().sqrt()
     effective = (magnitudes.square() / squares).nansum()
     norm = norm.masked_fill(schedule.status != 0, torch.nan)
+    schedule.confirm()
     return Summary(sizes.sum(), sizes.count_nonzero(), squares.count_nonzero(), effective, norm)

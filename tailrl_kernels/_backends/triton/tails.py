@@ -86,12 +86,15 @@ def count_tails(batch: Batch, job: TailJob, CLASSES: tl.constexpr, GROUPS: tl.co
 
 @on_own_device
 def tail_probability(
-    device: Device, rewards: Tensor, layout: Layout, thresholds: Tensor
-) -> tuple[Tensor, Tensor]:
-    schedule, count = Schedule(device, rewards, layout, per_group=True), len(thresholds)
+    device: Device, rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
+) -> tuple[Tensor, bool]:
+    schedule = Schedule(device, rewards, layout, validate, per_group=True, more_counters=0)
+    count = len(thresholds)
     shape = *layout.result_shape(rewards, schedule.batch.groups), count
     shares = rewards.new_empty(shape, dtype=result_dtype(rewards))
     schedule.walk(count_tails, TailJob(flat(rewards), flat(thresholds), shares, count), 2 + count)
     bad_columns = Domain("thresholds", thresholds).violations()
     shares.masked_fill_(bad_columns | (schedule.batch.counters[BAD_LAYOUT.value] != 0), torch.nan)
-    return shares, schedule.status | bad_columns.any()
+    if validate:
+        schedule.status |= bad_columns.any()
+    return shares, schedule.verdict()

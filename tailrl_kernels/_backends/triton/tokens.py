@@ -47,11 +47,13 @@ def spread_rows(
 
 
 @on_own_device
-def broadcast(device: Device, advantages: Tensor, response_mask: Tensor) -> tuple[Tensor, Tensor]:
-    schedule = Schedule(device, response_mask, Layout())
+def broadcast(
+    device: Device, advantages: Tensor, response_mask: Tensor, validate: bool
+) -> tuple[Tensor, bool]:
+    schedule = Schedule(device, response_mask, Layout(), validate)
     result = advantages.new_empty(response_mask.shape, dtype=result_dtype(advantages))
     (width,), (rows,) = PLAIN_CLASSES.dense[max(schedule.bound - 1, 0).bit_length()]
     inputs = flat(advantages), flat(response_mask)
     programs = cdiv(len(advantages), rows)
     spread_rows.launch(device, programs, schedule.batch, *inputs, result, width, rows)
-    return result, schedule.status
+    return result, schedule.verdict()
