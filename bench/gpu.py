@@ -21,7 +21,8 @@ HEADLINE = ["N = 16", "N = 64", "N = 1024", "N = 256"]
 
 
 def _row(name: str, size: int, device: str, estimate: dict[str, Any]) -> dict[str, str]:
-    devices.current().recent_traits.clear()  # Those of the cases before.
+    if device == "cuda":
+        devices.current().recent_traits.clear()  # Those of the cases before.
     case = CASES[name]
     call: Any = case.make(size, device)
     source = torch.rand(size, device=device)

@@ -5,6 +5,7 @@ own time is left out of both. On a GPU, calls that validate also wait for their 
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -21,6 +22,8 @@ import triton
 import triton.language as tl
 
 import tailrl_kernels as tk
+from tailrl_kernels._backends.triton import devices
+from tailrl_kernels._backends.triton.launch import kernel
 from tools import stand_in
 
 from .report import markdown
@@ -55,6 +58,32 @@ def _first_call(call: Callable[..., Any]) -> tuple[float, int]:
     call()
     hooks.remove(launches.append)
     return sum(os.times()[:4]) - start, len(launches)
+
+
+def _large_first_calls(device: str) -> dict[str, float]:
+    """With no `max_group_size`. Each is in a cache of its own, since they share kernels."""
+    size = 2**14
+    flat, ids = torch.rand(size, device=device), torch.arange(size, device=device) // 16
+    layouts = {
+        "offsets": {"offsets": torch.arange(0, size + 1, 16, device=device)},
+        "ascending group_ids": {"group_ids": ids},
+        "shuffled group_ids": {"group_ids": ids[torch.randperm(size)]},
+    }
+    seconds = {}
+    for name, layout in layouts.items():
+        with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
+            triton.knobs.cache.dir = cache
+            _forget_kernels()
+            seconds[name] = round(_first_call(partial(tk.tailrl_advantage, flat, **layout))[0], 2)
+    return seconds
+
+
+def _forget_kernels() -> None:
+    devices.current().recent_traits.clear()
+    for each in gc.get_objects():
+        if type(each) is kernel:
+            each._plans.clear()
+            each._jit.device_caches.clear()
 
 
 def _measure(device: str) -> dict[str, dict[str, float]]:
@@ -122,13 +151,17 @@ def main() -> int:
     torch.set_num_threads(1)
     where = torch.cuda.get_device_name() if options.device == "cuda" else "a stand-in driver"
     rows = _measure(options.device)
-    print(f"Triton {triton.__version__} on {where}:\n\n{table(rows)}")
+    print(f"Triton {triton.__version__} on {where}:\n\n{table(rows)}\n")
+    large = _large_first_calls(options.device)
+    cells = [["first call", *(f"{seconds:.1f} s" for seconds in large.values())]]
+    print(markdown(["16,384 rewards in groups of 16", *large], cells))
     name = f"host-{options.device}-triton-{triton.__version__}.json"
     results = {
         "device": where,
         "torch": torch.__version__,
         "triton": triton.__version__,
         "rows": rows,
+        "large first calls": large,
     }
     out = options.out or Path(__file__).parent / "results" / name
     out.write_text(json.dumps(results, indent=1) + "\n")

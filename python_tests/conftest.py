@@ -55,8 +55,6 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shard", default="0/1", help="I/N runs one part of N, without pytest-xdist")
-    parser.addoption("--failures-at-once", action="store_true", help="in case the run is killed")
     parser.addoption("--every-kernel", action="store_true", help="fail if ptxsim missed a kernel")
 
 
@@ -77,26 +75,18 @@ def _repeats_another(item):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not _repeats_another(item)]
-    index, count = map(int, config.getoption("--shard").split("/"))
-    if count > 1:  # A function's cases share kernels, so they stay together.
-        functions = list(dict.fromkeys(item.function for item in items))[index::count]
-        own = [item for item in items if item.function in functions]
-        items[:] = sorted(own, key=lambda item: not compiled.is_chosen(item.nodeid))
 
 
 class Watcher:
-    """Serves two of the options above. With pytest-xdist it sees the reports of every worker."""
+    """Serves --every-kernel. With pytest-xdist it sees the reports of every worker."""
 
     def __init__(self, config):
         self.config, self.reached = config, set()
 
     def pytest_runtest_logreport(self, report):
         self.reached.update(value for key, value in report.user_properties if key == "kernel")
-        if report.failed and self.config.getoption("--failures-at-once"):
-            lines = [report.nodeid, *report.longreprtext.splitlines()]
-            print("", *(f"FAILURE: {line}" for line in lines), sep="\n", flush=True)
 
     def pytest_sessionfinish(self, session):
         is_asked = self.config.getoption("--every-kernel") and not hasattr(

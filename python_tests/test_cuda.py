@@ -9,7 +9,10 @@ import tailrl_kernels as tk
 
 from .batches import LAYOUTS, assert_same_bits, make_batch
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.common,
+]
 
 
 def chain(posteriors, lengths, keywords):

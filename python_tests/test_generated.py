@@ -13,9 +13,15 @@ from . import pairs
 
 CHOSEN = pairs.covering(OPS)
 QUICK = [case for op in OPS for case in _selfcheck.quick_cases(op)]
+CASES = [*QUICK, *map(pairs.as_case, CHOSEN)]
 
 
-@pytest.mark.parametrize("case", [*QUICK, *map(pairs.as_case, CHOSEN)], ids=str)
+def marked(case):
+    is_common = case.dtype is torch.float32 and case.width <= 150
+    return pytest.param(case, marks=[pytest.mark.common] * is_common)
+
+
+@pytest.mark.parametrize("case", [*map(marked, CASES)], ids=str)
 def test_against_the_reference(compiled_device, case):
     assert _selfcheck.fault(case, compiled_device) is None
 

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial, wraps
 from threading import get_ident
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -75,12 +76,12 @@ def _device_of(values: Tensor) -> Device | None:
     )
 
 
-def _attempt(launcher: Callable[..., _Result], device: Device, *arguments: Any) -> _Result:
+def _repeat(launcher: Callable[..., _Result], device: Device, *arguments: Any) -> _Result:
+    """Until the forecast is right. Only the kernels of that attempt count as launched."""
     while True:
-        try:
+        first_use.launched.pop(get_ident(), None)
+        with suppress(WrongForecast):
             return launcher(device, *arguments)
-        except WrongForecast:
-            first_use.launched.pop(get_ident(), None)
 
 
 def on_own_device(
@@ -97,9 +98,12 @@ def on_own_device(
             with torch.cuda.device(arguments[0].get_device()):
                 return run(*arguments)
         try:
-            result = _attempt(launcher, device, *arguments)
+            try:
+                result = launcher(device, *arguments)
+            except WrongForecast:
+                result = _repeat(launcher, device, *arguments)
             if first_use.launched:
-                again = partial(_attempt, launcher, device)
+                again = partial(_repeat, launcher, device)
                 first_use.check(launcher.__name__, again, arguments, result)
             return result
         finally:

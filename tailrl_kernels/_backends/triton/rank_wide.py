@@ -15,7 +15,7 @@ import triton.language as tl
 from . import ptx
 from .batch import Batch, raise_flag
 from .launch import kernel
-from .numbers import beyond, is_good, log2
+from .numbers import beyond, is_good, log2, widen
 from .rank_search import read_rewards
 from .rank_teams import harmonic_terms, running_sums, top_place
 from .rank_weights import RankJob
@@ -43,6 +43,19 @@ def _registers(x: tl.tensor) -> tl.tuple:
         return _registers(even) + _registers(odd)
 
 
+@triton.jit
+def _read(
+    batch: Batch, job: RankJob, origin: tl.tensor, at: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    """The mask comes first, and chooses the loads. Both at once would overflow the registers."""
+    if batch.mask is None:
+        return read_rewards(batch, job, origin, at, at < size)
+    else:
+        kept, padding = tl.load(batch.mask + origin + at, at < size, 0) != 0, beyond(tl.float32)
+        loaded = widen(tl.load(job.rewards + origin + at, kept, 0))
+        return tl.where(kept, tl.minimum(loaded, padding / 2), padding)  # NaN stays bad.
+
+
 @kernel
 def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
     THREADS: tl.constexpr = WIDTH // DEPTH
@@ -53,7 +66,7 @@ def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
     origin, own = tl.program_id(0).to(tl.int64) * size, ptx.cell(table, thread * (DEPTH // STEP))
 
     at = tl.arange(0, WIDTH)
-    rewards = read_rewards(batch, job, origin, at, at < size)
+    rewards = _read(batch, job, origin, at, size)
     n = size if batch.mask is None else tl.sum((rewards < padding).to(tl.int32))
     x = _registers(tl.trans(tl.reshape(rewards, (DEPTH, THREADS))))
     x = ptx.sort_registers(x, thread, table, log2(THREADS), DEPTH // STEP)
@@ -81,24 +94,23 @@ def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
 
     # The rewards are read again, from the cache, since they would have crowded the registers.
     at = ptx.thread_of(at, THREADS) + at // THREADS * THREADS
-    rewards = read_rewards(batch, job, origin, at, at < size)
+    rewards = widen(tl.load(job.rewards + origin + at, at < size, 0))
     cells = ptx.search(table + tl.zeros_like(at), rewards, _CELLS, True)
     if STEP == 2:
         gaps = tl.minimum(rewards, top) - tl.minimum(ptx.load_shared(cells), top)
         survivors = tl.maximum(n - 2 * ptx.place_of(table, cells) - 1, 1)
         missing = gaps * ptx.reciprocal(survivors.to(tl.float32))
-    if batch.mask is not None:
-        cells = ptx.pin(tl.where(rewards < padding, cells, -1))
     tl.debug_barrier()
     ptx.store_registers(own, results)
     tl.debug_barrier()
-    found = ptx.load_shared(tl.maximum(cells, table))
+    found = ptx.load_shared(cells)
     if STEP == 2:
         found = tl.fma(missing, factor, found)
-    if batch.mask is not None:
-        found = tl.where(cells < 0, 0, found)
     at = ptx.thread_of(at, THREADS) + tl.arange(0, WIDTH) // THREADS * THREADS
     tl.store(job.results + origin + at, found, at < size)
+    if batch.mask is not None:  # Last, since until now there was no register for it.
+        is_left_out = tl.load(batch.mask + origin + at, at < size, 1) == 0
+        tl.store(job.results + origin + at, 0, is_left_out)
 
 
 def run(schedule: Schedule, job: RankJob) -> None:
