@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
+from difflib import get_close_matches
 from functools import partial, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,14 +20,20 @@ from typing import Any
 
 # The estimators of tailrl_kernels.ESTIMATORS that verl lacks. A test holds the two together.
 _NEW_TO_VERL = ("tailrl", "pkpo", "maxrl", "reinforce")
-_RLCPR_SETTINGS = (
-    "rlcpr",
-    "rlcpr_posterior",
-    "rlcpr_sampler",
-    "rlcpr_reward_weight",
-    "rlcpr_score",
-    "rlcpr_drop_bad_answers",
-)
+# The settings under `algorithm`, and whether each needs the policy's posteriors. The names above
+# are settings too, which hold those estimators' options.
+SETTINGS = {
+    "estimator_options": False,
+    "rlcpr": False,
+    "rlcpr_posterior": False,
+    "rlcpr_marker": False,
+    "rlcpr_sampler": False,
+    "rlcpr_score": True,
+    "rlcpr_baseline": True,
+    "rlcpr_reward_weight": True,
+    "rlcpr_format_weight": True,
+    "rlcpr_drop_bad_answers": True,
+}
 CLOSING_TOKENS = "rlcpr_closing_tokens"  # A batch that has these asks where its answers end.
 _registered: set[str] = set()
 _moved_hooks: list[str] = []
@@ -59,12 +66,28 @@ def _register_estimators(core_algos: ModuleType) -> None:
             _registered.add(name)
 
 
+def meant_for_us(algorithm: Any) -> dict[str, Any]:
+    """The settings whose names are ours, or close to ours."""
+    return {
+        key: algorithm.get(key)
+        for key in algorithm or ()
+        if key in _NEW_TO_VERL
+        or get_close_matches(key.lower().partition("_")[0], ["rlcpr", "tailrl"], cutoff=0.75)
+        or get_close_matches(key, ["estimator_options", "tailrl"], cutoff=0.85)
+    }
+
+
+def uses_our_reward(config: Any) -> bool:
+    path = config.reward.custom_reward_function.path or ""
+    return path.replace("/", ".").removesuffix(".py").endswith("tailrl_kernels.integrations.verl")
+
+
 def _claim(estimator: Any, algorithm: Any) -> tuple[str, bool, bool]:
     """The estimator's name, whether it is ours, an objective or a path, and if we are needed."""
     name = str(getattr(estimator, "value", estimator))
     known = sys.modules["verl.trainer.ppo.core_algos"].ADV_ESTIMATOR_REGISTRY
     is_ours = name in _registered or (name not in known and any(c in name for c in ".:("))
-    settings = [algorithm.get(key, None) for key in _RLCPR_SETTINGS if algorithm is not None]
+    settings = meant_for_us(algorithm).values()
     return name, is_ours, is_ours or any(x is not None and x is not False for x in settings)
 
 
@@ -100,33 +123,24 @@ def _computing(original: Any) -> Any:
 
 
 def _extend_trainer(trainer_base: ModuleType) -> None:
-    def hook(method: str, around: Callable[..., Any]) -> None:
+    def hook(method: str, ours: str) -> None:
         def wrap(original: Any) -> Any:
             def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
                 algorithm = self.config.algorithm
                 name, is_ours, is_needed = _claim(algorithm.adv_estimator, algorithm)
                 as_before = partial(original, self, *arguments, **keywords)
-                if not is_needed:
+                if not (is_needed or uses_our_reward(self.config)):
                     return as_before()
-                hooks = _adapter(name, "_verl.trainer")
-                return around(
-                    hooks, self, name if is_ours else None, as_before, *arguments, **keywords
-                )
+                around = getattr(_adapter(name, "_verl.trainer"), ours)
+                return around(self, name if is_ours else None, as_before, *arguments, **keywords)
 
             return call
 
         _replace(trainer_base.PPOTrainer, method, wrap)
 
-    def load_data(hooks: Any, trainer: Any, name: str | None, as_before: Any) -> None:
-        hooks.start(trainer, name, as_before)
-
-    def compute_advantage(
-        hooks: Any, trainer: Any, _: Any, as_before: Any, batch: Any, metrics: Any
-    ) -> Any:
-        return hooks.around_advantages(trainer, batch, metrics, as_before)
-
-    hook("_init_dataloader", load_data)
-    hook("_compute_advantage", compute_advantage)
+    hook("_init_dataloader", "start")
+    hook("_compute_advantage", "around_advantages")
+    hook("_save_checkpoint", "around_saving")
 
 
 def _extend_engine(module: ModuleType) -> None:
@@ -152,10 +166,11 @@ def _extend_legacy_trainer(ray_trainer: ModuleType) -> None:
         def init_workers(self: Any) -> Any:
             algorithm = self.config.algorithm
             name, is_ours, is_needed = _claim(algorithm.adv_estimator, algorithm)
-            if is_needed:
-                _adapter(name, "_verl.batch").check_settings(
+            if is_needed or uses_our_reward(self.config):
+                _adapter(name, "_verl.settings").check(
                     self.config, name if is_ours else None, False
                 )
+                _adapter(name, "_verl.rewards").set_up(self.config, self.tokenizer)
             return original(self)
 
         return init_workers

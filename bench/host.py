@@ -64,7 +64,7 @@ def _large_first_calls(device: str) -> dict[str, float]:
     """With no `max_group_size`. Each is in a cache of its own, since they share kernels."""
     size = 2**14
     flat, ids = torch.rand(size, device=device), torch.arange(size, device=device) // 16
-    layouts = {
+    layouts: dict[str, dict[str, Any]] = {
         "offsets": {"offsets": torch.arange(0, size + 1, 16, device=device)},
         "ascending group_ids": {"group_ids": ids},
         "shuffled group_ids": {"group_ids": ids[torch.randperm(size)]},

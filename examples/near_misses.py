@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import tailrl_kernels as tk
 from tailrl_kernels import lm
+from tailrl_kernels.integrations._gate import TIE_TOLERANCE
+from tailrl_kernels.integrations._recipe import Recipe
+from tailrl_kernels.integrations._rollouts import Rollouts
+from tailrl_kernels.integrations._settings import Names
 
 SCORES = ("mean", "closed", "joint")
 LEAD = 1.1
@@ -109,6 +112,17 @@ def scores(model: Any, tokenizer: Any, score: str) -> Tensor:
     return found.view(-1, 2)
 
 
+def reversals(found: Tensor, tie_tolerance: float | None) -> int:
+    """How often the trainers' length penalty puts the miss first, if it is a token shorter."""
+    options = {"length_threshold": 0, "tie_tolerance": tie_tolerance}
+    recipe = Recipe(Names("estimator", "pairs"), None, None, options)
+    pairs, lengths = [i // 2 for i in range(found.numel())], torch.tensor([2, 1] * len(found))
+    right, miss = (
+        recipe.shape_rewards(Rollouts(found.flatten(), pairs, None, lengths))[0].view(-1, 2).T
+    )
+    return int((right < miss).logical_and(found[:, 0] >= LEAD * found[:, 1]).sum())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -121,15 +135,11 @@ def main() -> None:
         found = scores(model, tokenizer, score)
         right, miss = found.T
         leads = right >= LEAD * miss
-        # As if every group were long enough, so that only the range decides.
-        gate = tk.rlcpr_rewards(found, torch.ones_like(found), length_threshold=0)
         print(f"\n{score}: {leads.sum()} of {len(leads)}, and {(right >= 2 * miss).sum()} twice")
-        for kind, own, gated in zip(
-            CASES, leads.split(sizes), gate.gated.split(sizes), strict=True
-        ):
-            print(f"  {kind}: {own.sum()} of {len(own)}; {gated[:, 0].sum()} in the narrow half")
-        print(f"  median score of the right reasoning {right.median():.2f}")
-        print(f"  range threshold {gate.range_threshold:.2f}")
+        for kind, own in zip(CASES, leads.split(sizes), strict=True):
+            print(f"  {kind}: {own.sum()} of {len(own)}")
+        papers, ours = (reversals(found, ties) for ties in (None, TIE_TOLERANCE))
+        print(f"  reversed by the length penalty: {ours}, and by the paper's rule {papers}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from tailrl_kernels.integrations.trl import RLCPRTrainer
+from tailrl_kernels.lm import format_reward
 
 from .harness import report
 from .harness.lab import Entrant, Lab, Scores, Trial, row, searched
@@ -28,23 +29,26 @@ RATES = (1e-4, 3e-4, 1e-3)
 
 
 class Parts(NamedTuple):
-    gate: bool
-    sampler: bool
-    format_penalty: float = 1.0  # For a reply that does not end with a marked answer.
+    """Arguments of RLCPRTrainer."""
+
+    rlcpr: Any = True
+    retention: bool = True
+    format_weight: float | None = None
 
 
 PLAIN = "probability reward"
 VARIANTS = {
-    PLAIN: Parts(False, False),
-    "with the gate": Parts(True, False),
-    "with the sampler": Parts(False, True),
-    "with both": Parts(True, True),
-    "both, no format reward": Parts(True, True, 0.0),
+    PLAIN: Parts(rlcpr=False, retention=False),
+    "with the length penalty": Parts(retention=False),
+    "with the sampler": Parts(rlcpr=False),
+    "with both (the defaults)": Parts(),
+    "both, the paper's ties": Parts(rlcpr={"tie_tolerance": None}),
+    "both, no format reward": Parts(format_weight=0.0),
 }
 # The control's condition is its weight: what each token takes from the probability reward.
-PENALTY, MATCHED = "length penalty", "with both"
+PENALTY, MATCHED = "flat length penalty", "with both (the defaults)"
 _WEIGHTS, _BISECTIONS = (2e-4, 5e-2), 4
-_COLOURS = ("black", "C4", "C9", "C6", "silver", "C1")
+_COLOURS = ("black", "C4", "C9", "C6", "C2", "silver", "C1")
 
 
 @cache
@@ -63,7 +67,7 @@ def _scores(model: Any, tokenizer: Any, problems: list[sums.Terms]) -> dict[str,
     lengths = (replies != tokenizer.pad_token_id).sum(1)
     return {
         "accuracy": 100 * fmean(right),
-        "unanswered": 100 * fmean(not sums.is_well_formed(text) for text in texts),
+        "unanswered": 100 * (1 - fmean(format_reward(texts, marker=sums.MARKER))),
         "length": lengths.float().mean().item(),
     }
 
@@ -73,15 +77,12 @@ def run(trial: Trial) -> Scores:
     model.load_state_dict(_start(trial.quick))
     course: list[dict[str, float]] = []
     lengths: list[int] = []
-    has_penalty = isinstance(trial.condition, float)
-    gated, parts = [0.0], VARIANTS[PLAIN if has_penalty else trial.condition]
-
-    def form(completions: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        lengths.extend(map(len, completion_ids))
-        return [0.0 if sums.is_well_formed(text) else -parts.format_penalty for text in completions]
+    weight = trial.condition if isinstance(trial.condition, float) else 0.0
+    gated, parts = [0.0], VARIANTS[PLAIN if weight else trial.condition]
 
     def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [-trial.condition * len(ids) for ids in completion_ids]
+        lengths.extend(map(len, completion_ids))
+        return [-weight * len(ids) for ids in completion_ids]
 
     def score() -> None:
         held_out = splits[trial.split][:4] if trial.quick else splits[trial.split] * 2
@@ -102,7 +103,7 @@ def run(trial: Trial) -> Scores:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         RLCPRTrainer(
             model,
-            [form, brevity] if has_penalty else form,
+            brevity,
             _config(trial, folder),
             Dataset.from_list(rows),
             processing_class=tokenizer,
@@ -110,8 +111,7 @@ def run(trial: Trial) -> Scores:
             marker=sums.MARKER,
             estimator=trial.setting.method.lower(),
             estimator_options=trial.setting.options,
-            rlcpr=parts.gate,
-            retention=parts.sampler,
+            **parts._asdict(),
         ).train()
     curves = {f"{name} curve": [point[name] for point in course] for name in course[0]}
     return {**course[-1], "gated": 100 * gated[0], **(curves if trial.split == "test" else {})}
@@ -163,7 +163,8 @@ def _match_lengths(lab: Lab, settings: list[Setting]) -> list[dict[str, Any]]:
 
 
 def study(lab: Lab) -> dict[str, Any]:
-    """Each estimator is tuned without the gate and the sampler, which favours that variant."""
+    """Each estimator is tuned without the penalty and the sampler, which favours that variant."""
+    lab.search_seeds = 1 if lab.quick else 2  # One seed can pick a rate that is unstable.
     tuned = lab.tune(run, [Entrant(PLAIN, method) for method in METHODS], RATES, "accuracy")
     every = {e._replace(condition=variant): tuned[e] for e in tuned for variant in VARIANTS}
     runs = lab.test(run, {entrant: found["setting"] for entrant, found in every.items()})

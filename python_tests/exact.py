@@ -106,7 +106,7 @@ def left_out(r, k, statistic):
     return [average(r) - average(r[:i] + r[i + 1 :]) for i in range(len(r))]
 
 
-def combine_rewards(table, groups, weights):
+def combine_rewards(table, groups, weights, center=True):
     """Rows are rollouts, with None for a missing value. Groups list their rows."""
     result = [Decimal(0)] * len(table)
     for function, weight in enumerate(weights):
@@ -116,7 +116,8 @@ def combine_rewards(table, groups, weights):
             known = [Decimal(column[i]) for i in group if column[i] is not None]
             mean = sum(known) / len(known) if known else Decimal(0)
             squares += [(x - mean) ** 2 for x in known]
-            filled |= {i: mean if column[i] is None else Decimal(column[i]) for i in group}
+            for i in group:
+                filled[i] = (mean if column[i] is None else Decimal(column[i])) - center * mean
         for i, value in filled.items() if any(squares) else ():
             result[i] += Decimal(weight) * value / (sum(squares) / len(squares)).sqrt()
     return result

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import tailrl_kernels as tk
 from tailrl_kernels import distributed
+from tailrl_kernels._ranks.collectives import device_for
 from tailrl_kernels._ranks.shards import Shards
 
 from .batches import MEAN_BASED, assert_same_bits
@@ -169,8 +170,20 @@ def check_errors(is_culprit):
             distributed.tailrl_advantage(own_rewards, **own_options)
 
 
+def check_devices(rank):
+    """Meta tensors stand in for a GPU's, which have a back end of their own."""
+    values = torch.empty(0) if rank == 1 else torch.empty(0, device="meta")
+    with mock.patch.object(dist, "get_backend_config", return_value="cpu:gloo,meta:nccl"):
+        assert Shards("f", {"rewards": values}, lambda rewards: rewards, None).device.type == "cpu"
+    second = torch.device("cuda:1")
+    with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+        assert device_for(None, second) == second
+        assert device_for(None, torch.device("cpu")).type == "cuda"
+
+
 def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    dist.all_gather_object = None  # Under NCCL it would use the current device.
     rank = dist.get_rank()
     torch.manual_seed(0)
     for bounds in ([0, 8, 16, 24], [0, 1, 1, 24], [0, 0, 0, 24]):
@@ -179,6 +192,7 @@ def main():
         check_scales_and_objectives(own)
         with mock.patch.object(Shards, "join", side_effect=AssertionError("rollouts were sent")):
             check_groups_that_stay_on_their_ranks(own)
+    check_devices(rank)
     check_errors(rank == 1)
     check_faults_of_one_rank(rank == 1)
     assert distributed.normalize_advantages(torch.empty(0)).shape == (0,)

@@ -111,8 +111,9 @@ def exact_likelihood(log_probs, rewards, floor):
 @pytest.mark.parametrize("floor", [0.0, 0.2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_tail_likelihood(op_device, function, dtype, floor):
-    log_probs = torch.randn(3, 12).log_softmax(-1)
+    log_probs = torch.randn(3, 12)
     log_probs[1, 5] = -200
+    log_probs = log_probs.log_softmax(-1)
     rewards = (torch.randn(12) * 2).round().index_fill(0, torch.tensor(5), 9)
     log_probs = log_probs.to(dtype).to(op_device).requires_grad_()
     result = function(log_probs, rewards.to(op_device), min_tail_probability=floor)
@@ -121,6 +122,20 @@ def test_tail_likelihood(op_device, function, dtype, floor):
         assert_accurate(decimals(got), [want], result.dtype)
     result.sum().backward()
     assert log_probs.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+def test_tail_likelihood_refuses_logits_and_takes_rounded_log_probs(module):
+    logits, rewards = torch.tensor([2.0, 1, 3]), torch.tensor([0, 0.5, 1])
+    for wrong in (logits, logits - 9, logits.softmax(0)):
+        with pytest.raises(ValueError, match=r"log_probs must be normalised.*log_softmax"):
+            module.tail_likelihood(wrong, rewards)
+    rows = torch.stack([logits, logits.log_softmax(0)])
+    assert_close(module.tail_likelihood(rows, rewards, validate=False), [math.nan, -0.3441418])
+    for size in (2, 3, 55, 3000, 200_000):
+        for spread in (0, 1, 10):
+            rounded = (spread * torch.randn(8, size)).log_softmax(-1).bfloat16()
+            assert module.tail_likelihood(rounded.float(), torch.rand(size)).isfinite().all()
 
 
 def test_tail_likelihood_gradcheck():
@@ -149,7 +164,8 @@ def test_thresholds_of_nan_spoil_only_their_own_columns(device, nans_first):
 
 @pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
 def test_the_hessian_of_tail_likelihood_with_tied_rewards(module):
-    rewards, log_probs = torch.tensor([0.0, 1, 1, 3]).double(), torch.randn(4).double() - 3
+    rewards, log_probs = torch.tensor([0.0, 1, 1, 3]).double(), torch.randn(4).double()
+    log_probs = log_probs.log_softmax(0)
 
     def formula(x):
         return (x[1:].logsumexp(0) + 2 * x[3]).sin()

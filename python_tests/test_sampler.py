@@ -36,9 +36,8 @@ def test_unbiased_past_two_to_the_24_prompts():
     assert drawn.max() > size - 1000
 
 
-@pytest.mark.filterwarnings("ignore:RetentionSampler is repeating")
 def test_the_stream_depends_on_seed_and_epoch_alone():
-    first, other = sampler(), sampler(seed=1)
+    first, other = sampler(advance_epochs=False), sampler(seed=1)
     stream = list(first)
     assert list(first) == list(sampler()) == stream != list(other)
     first.set_epoch(1)
@@ -49,20 +48,19 @@ def test_the_stream_depends_on_seed_and_epoch_alone():
 def test_ranks_share_one_stream(num_samples):
     stream = list(sampler(num_samples))
     for rank in range(3):
-        share = sampler(num_samples, rank=rank, world_size=3)
+        share = sampler(num_samples, rank=rank, world_size=3, drop_last=False)
         assert list(share) == stream[rank::3]
         assert len(share) == len(stream[rank::3])
-        even = sampler(num_samples, rank=rank, world_size=3, drop_last=True)
+        even = sampler(num_samples, rank=rank, world_size=3)
         assert list(even) == stream[rank::3][: num_samples // 3]
 
 
-@pytest.mark.filterwarnings("ignore:RetentionSampler is repeating")
 def test_resumes_on_any_rank_and_world_size():
-    saver, whole = sampler(seed=5, rank=1, world_size=2), sampler(seed=5)
+    saver, whole = sampler(seed=5, rank=1, world_size=2), sampler(seed=5, advance_epochs=False)
     saver.set_epoch(3)
     whole.set_epoch(3)
     list(islice(saver, 7))
-    resumed = sampler(rank=2, world_size=3)
+    resumed = sampler(rank=2, world_size=3, advance_epochs=False)
     resumed.load_state_dict(json.loads(json.dumps(saver.state_dict())))
     resumed.set_epoch(3)
     assert resumed.state_dict() == saver.state_dict()
@@ -143,18 +141,21 @@ def epoch(number, **options):
     return list(fixed)
 
 
-@pytest.mark.filterwarnings("error:RetentionSampler")
-def test_only_a_finished_epoch_that_is_repeated_unasked_warns():
-    repeating = sampler()
-    list(islice(repeating, 49))
-    list(repeating)
-    repeating.set_epoch(0)
-    list(repeating)
-    with pytest.warns(UserWarning, match="advance_epochs=True"):
-        assert list(repeating) == epoch(0)
+def test_by_default_every_prompt_is_met_and_all_ranks_take_equally_many_steps():
+    draws = tk.RetentionSampler(torch.rand(1000), 1000)
+    assert len({prompt for _ in range(30) for prompt in draws}) == 1000
+    ranks = [sampler(1001, rank=rank, world_size=8) for rank in range(8)]
+    assert {len(list(own)) for own in ranks} == {*map(len, ranks)} == {125}
 
 
-@pytest.mark.filterwarnings("error:RetentionSampler")
+def test_a_loop_that_stops_each_pass_early_still_moves_on():
+    unsteered, steered = sampler(), sampler()
+    assert [list(islice(unsteered, 9)) for _ in range(3)] == [epoch(i)[:9] for i in range(3)]
+    steered.set_epoch(4)
+    next(iter(steered))  # A look at the first batch.
+    assert list(steered) == epoch(4)
+
+
 def test_advance_epochs():
     share = {"rank": 2, "world_size": 3}
     advancing = sampler(advance_epochs=True, **share)
@@ -166,13 +167,16 @@ def test_advance_epochs():
     assert [list(resumed), list(resumed)] == [epoch(7, **share), epoch(8, **share)]
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("saver", range(3))
-def test_all_ranks_resume_in_one_epoch_whichever_saved_at_its_end(saver):
+def test_all_ranks_resume_in_one_epoch_whichever_saved_at_its_end(saver, drop_last):
     def ranks():
-        return [sampler(10, rank=r, world_size=3, advance_epochs=True) for r in range(3)]
+        return [sampler(10, rank=r, world_size=3, drop_last=drop_last) for r in range(3)]
 
     finished = ranks()[saver]
     list(finished)
     for rank, resumed in enumerate(ranks()):
         resumed.load_state_dict(finished.state_dict())
-        assert list(resumed) == epoch(1, num_samples=10, rank=rank, world_size=3)
+        assert list(resumed) == epoch(
+            1, num_samples=10, rank=rank, world_size=3, drop_last=drop_last
+        )

@@ -17,8 +17,9 @@ both = pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "pla
 
 def test_known_values(op_device):
     rewards = torch.tensor([[0, 40, 5], [1, 60, 5]], device=op_device)
-    assert_close(tk.combine_rewards(rewards), [4, 8])
-    assert_close(tk.combine_rewards(rewards, [3, -0.5, 9]), [-2, 3])
+    assert_close(tk.combine_rewards(rewards), [-2, 2])
+    assert_close(tk.combine_rewards(rewards, center=False), [4, 8])
+    assert_close(tk.combine_rewards(rewards, [3, -0.5, 9], center=False), [-2, 3])
     assert_close(tk.normalize_advantages(rewards[:, 0] * -3), [0, -(2**0.5)])
     assert_close(tk.normalize_advantages(rewards[0] * 0), [0, 0, 0])
 
@@ -28,8 +29,9 @@ def test_known_values(op_device):
     st.sampled_from(LAYOUTS),
     st.lists(st.integers(0, 9), min_size=1, max_size=6),
     st.sampled_from([1.0, 0.6, 0.1]),
+    st.booleans(),
 )
-def test_every_layout_with_missing_values(module, layout, sizes, share):
+def test_every_layout_with_missing_values(module, layout, sizes, share, center):
     batch, weights = make_batch(layout, sizes, "cpu"), [1, 0.25, -2]
     rewards = torch.stack([batch.rand("cpu", torch.float64) * 10**i + i for i in range(3)], -1)
     keywords, present = dict(batch.keywords), ~rewards.isnan()
@@ -39,8 +41,8 @@ def test_every_layout_with_missing_values(module, layout, sizes, share):
     rewards = rewards.where(present, math.nan)
     table = [[None if math.isnan(x) else x for x in row] for row in rewards.view(-1, 3).tolist()]
     groups = [[i for i in members if table[i] != [None] * 3] for members in batch.groups]
-    want = [*map(float, exact.combine_rewards(table, groups, weights))]
-    got = module.combine_rewards(rewards, weights, **keywords).flatten().tolist()
+    want = [*map(float, exact.combine_rewards(table, groups, weights, center))]
+    got = module.combine_rewards(rewards, weights, center=center, **keywords).flatten().tolist()
     assert got == pytest.approx(want, abs=1e-12 * max(map(abs, want), default=0))
 
 
@@ -55,6 +57,41 @@ def test_a_functions_units_and_offset_change_no_advantage():
     torch.testing.assert_close(got, want)
     shifted = tk.combine_rewards(rewards + 100, mask=mask)
     torch.testing.assert_close(tk.tailrl_advantage(shifted, mask=mask.any(-1)), want)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_is_no_signal(module, dtype):
+    def combined(*columns):
+        return module.combine_rewards(torch.tensor(columns).T.to(dtype))
+
+    right = [0.0, 1, 1, 0]
+    cosine = [1 - 2**-24, 1, 1 + 2**-23, 1]
+    assert combined(right, cosine).tolist() == combined(right, [1] * 4).tolist() == [-1, 1, 1, -1]
+    assert not combined([0.3, 0.1, 0.4, 0.5], [0.6, 0.8, 0.5, 0.4]).any()
+    for faint in ([1, 1, 1.00001, 1], [1e-9, 1e-9, 4e-9, 1e-9], [9e6, 9e6, 9e6 + 1, 9e6]):
+        assert_close(combined(faint).float(), [-(3**-0.5), -(3**-0.5), 3**0.5, -(3**-0.5)])
+
+
+@both
+def test_float64_keeps_what_float32_would_round_away(module):
+    rewards = torch.tensor([[1.0], [1 + 1e-12]], dtype=torch.float64)
+    assert module.combine_rewards(rewards).tolist() == pytest.approx([-1, 1])
+
+
+def test_a_nearly_constant_function_rounds_no_other_away():
+    rewards = torch.stack([torch.rand(8192, 16), torch.full((8192, 16), 100.0)], -1)
+    rewards[0, 0, 1] = 99.99
+    first = rewards[1:, :, 0].double()
+    scale = rewards[..., 0].double().var(1, correction=0).mean().sqrt()
+    got = tk.tailrl_advantage(tk.combine_rewards(rewards))[1:].double()
+    torch.testing.assert_close(got, tk.reference.tailrl_advantage(first / scale), rtol=0, atol=1e-5)
+
+
+@both
+def test_a_tied_group_still_has_its_gradient(module):
+    rewards = torch.tensor([[0.5, 0.5], [0, 1]], dtype=torch.float64)[..., None].requires_grad_()
+    assert torch.autograd.gradcheck(module.combine_rewards, rewards)
 
 
 def test_the_batchs_scale_keeps_tailrl_apart_from_grpo():

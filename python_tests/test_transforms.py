@@ -31,7 +31,7 @@ def plain_rank(r, weights, center=True):
 
 
 def plain_likelihood(x):
-    tails = (x.exp() * (OUTCOMES[None] >= OUTCOMES.sort().values[:, None])).sum(-1)
+    tails = (x.softmax(-1) * (OUTCOMES[None] >= OUTCOMES.sort().values[:, None])).sum(-1)
     return (tails.log() * OUTCOMES.sort().values.diff(prepend=x.new_zeros(1))).sum()[None]
 
 
@@ -51,7 +51,7 @@ FUNCTIONS = {
     "grpo": (lambda m, r: m.grpo_advantage(r), lambda r: (r - r.mean()) / (r.std() + 1e-6)),
     "maxrl": (lambda m, r: m.maxrl_advantage(r), lambda r: r / r.mean() - 1),
     "combine": (
-        lambda m, r: m.combine_rewards(torch.stack([r, r * r], -1), [1, 2]),
+        lambda m, r: m.combine_rewards(torch.stack([r, r * r], -1), [1, 2], center=False),
         lambda r: r / r.std(correction=0) + 2 * r * r / (r * r).std(correction=0),
     ),
     "normalize": (lambda m, r: m.normalize_advantages(r), lambda r: r / r.square().mean().sqrt()),
@@ -59,7 +59,10 @@ FUNCTIONS = {
         lambda m, r: m.broadcast_to_tokens(r.exp(), TOKENS).flatten(),
         lambda r: (r.exp()[:, None] * TOKENS).flatten(),
     ),
-    "likelihood": (lambda m, x: m.tail_likelihood(x, OUTCOMES)[None], plain_likelihood),
+    "likelihood": (
+        lambda m, x: m.tail_likelihood(x.log_softmax(-1), OUTCOMES)[None],
+        plain_likelihood,
+    ),
 }
 HAS_EVERY_DERIVATIVE = ("tokens", "likelihood", "normalize")
 

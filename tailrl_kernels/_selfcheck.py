@@ -83,6 +83,9 @@ class _Inputs:
         values, dtype = self.fractions(), self.case.dtype
         if name == "log_probs":
             values = -8 * values * dtype.is_signed
+            if self.case.op == "tail_likelihood":  # Integers add up to 1 with one sure outcome.
+                sure = -99.0 * (torch.arange(values.shape[-1]) > 0).expand_as(values)
+                values = values.log_softmax(-1) if dtype.is_floating_point else sure
         elif dtype is torch.bool or (name == "posteriors" and not dtype.is_floating_point):
             values = values > 0.3
         elif name == "lengths":
@@ -91,6 +94,8 @@ class _Inputs:
             values = values * 64
         if self.case.op == "combine_rewards":
             values = torch.stack([values, values.flip(-1)], -1)
+        elif self.case.op == "tail_likelihood" and not dtype.is_signed:
+            values = values[..., :1]
         elif name == "entropies":
             values = values.flatten()
         elif name == "advantages" and "response_mask" in parameters(self.case.op):

@@ -71,12 +71,12 @@ def stages(device: str, out: Path, cores: int, sanitizer: str) -> list[Stage]:
     host = [PYTHON, "-m", "bench.host", f"--device={device}", f"--out={out / 'host.json'}"]
     rest = [*bench, "rest", *size, f"--out={out / 'timings.json'}"]
     return [
-        Stage("build", 90, {"build": [PYTHON, "setup.py", "build_ext", "--inplace"]}, False),
-        Stage("headline", 150, {"timings": headline}),
-        Stage("host", 190, {"host's cost": host}),
-        Stage("tests", 390 if shutil.which(sanitizer) else 470, testing, False),
-        Stage("sanitizers", 470, sanitizing, False, sanitizer),
-        Stage("timings", 530, {"other timings": rest}),
+        Stage("build", 180, {"build": [PYTHON, "setup.py", "build_ext", "--inplace"]}, False),
+        Stage("headline", 230, {"timings": headline}),
+        Stage("host", 270, {"host's cost": host}),
+        Stage("tests", 410 if shutil.which(sanitizer) else 480, testing, False),
+        Stage("sanitizers", 480, sanitizing, False, sanitizer),
+        Stage("timings", 535, {"other timings": rest}),
     ]
 
 
@@ -195,7 +195,7 @@ def _rehearse(out: Path) -> int:
         os.environ["TRITON_CACHE_DIR"] = cache
         summary = check(plan, out, cache)  # As a fingerprint, it is new.
         real = stages("cuda", out, gpu_check_times.CORES, PYTHON)
-        print(gpu_check_times.table(real, out, summary["steps"]["build"]["seconds"]))
+        print(gpu_check_times.table(real, out))
     return report(summary) or int(not summary["cases"]["tests"].get("passed"))
 
 

@@ -39,7 +39,14 @@ def _compile_timings() -> dict[str, float]:
     }
 
 
-def table(plan: list[Any], out: Path, build_seconds: float) -> str:
+def _longest_unit() -> float:
+    """The extension has fewer files than there are cores. Ninja logs the start and end of each."""
+    log = Path(__file__).parent.parent / "build/cmake/.ninja_log"
+    lines = [line.split("\t") for line in log.read_text().splitlines()[1:]]
+    return max({name: (int(end) - int(start)) / 1e3 for start, end, _, name, _ in lines}.values())
+
+
+def table(plan: list[Any], out: Path) -> str:
     """`plan` has the stages of a real run, and `out` the results of the rehearsal."""
     from bench.report import markdown
 
@@ -50,7 +57,7 @@ def table(plan: list[Any], out: Path, build_seconds: float) -> str:
     first_calls += host["large first calls"].values()
     cases = case_queue.read(out / "tests")
     parts = {
-        "build": {"the extension, as built here": build_seconds},
+        "build": {"the extension's slowest file": _longest_unit()},
         "headline": {"its kernels": timings["headline"]},
         "host": {"its first calls": sum(first_calls)},
         "tests": {},

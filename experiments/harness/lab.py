@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -70,9 +71,10 @@ class Lab:
     quick: bool
     pool: ProcessPoolExecutor
     known: Mapping[tuple[Any, Setting, int], Scores] = field(default_factory=dict)
+    search_seeds: int = 1  # Tuning goes by the mean of their scores.
 
     def _trial(self, entrant: Entrant, setting: Setting, seed: int) -> Trial:
-        split: Split = "validation" if seed == SEARCH_SEED else "test"
+        split: Split = "validation" if seed >= SEARCH_SEED else "test"
         return Trial(entrant.condition, setting, seed, self.steps, split, self.quick)
 
     def _run(
@@ -92,9 +94,16 @@ class Lab:
     def validate(
         self, title: str, run: Callable[[Trial], Scores], settings: Mapping[Entrant, list[Setting]]
     ) -> dict[Entrant, dict[Setting, Scores]]:
-        jobs = {e: [self._trial(e, s, SEARCH_SEED) for s in own] for e, own in settings.items()}
+        count, seeds = self.search_seeds, range(SEARCH_SEED, SEARCH_SEED + self.search_seeds)
+        jobs = {
+            e: [self._trial(e, s, seed) for s in own for seed in seeds]
+            for e, own in settings.items()
+        }
         done = self._run(title, run, jobs)
-        return {e: dict(zip(own, done[e], strict=True)) for e, own in settings.items()}
+        return {
+            e: {s: _mean(done[e][i * count : (i + 1) * count]) for i, s in enumerate(own)}
+            for e, own in settings.items()
+        }
 
     def tune(
         self,
@@ -136,6 +145,10 @@ class Lab:
         tuned = self.tune(run, entrants, rates, score, refinements)
         runs = self.test(run, {e: tuned[e]["setting"] for e in entrants})
         return [row(e, tuned[e], runs[e]) for e in entrants]
+
+
+def _mean(runs: list[Scores]) -> Scores:
+    return runs[0] if len(runs) == 1 else {key: fmean(x[key] for x in runs) for key in runs[0]}
 
 
 def searched(chosen: Setting, tried: Mapping[Setting, Scores]) -> dict[str, Any]:

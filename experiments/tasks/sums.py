@@ -49,10 +49,6 @@ def verify(reply: str, expected: str) -> bool:
     return re.findall(r"\[([^[\]]*)\]", reply)[-1:] == [expected]
 
 
-def is_well_formed(reply: str) -> bool:
-    return re.fullmatch(r"[^[\]]*\[\d\]", reply) is not None
-
-
 @cache
 def splits() -> dict[Split, list[Terms]]:
     """Equally many sums of each length. No sum is a reordering of one in another split."""

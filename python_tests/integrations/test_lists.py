@@ -73,3 +73,21 @@ def test_a_choice_in_the_users_own_partial_stands_unless_an_option_overrides_it(
     for_a_sum = partial(tailrl_advantage, scale_by_group_size=False)
     assert advantages([[0, 1, 3]], for_a_sum) == [[-1, -0.5, 1.5]]
     assert advantages([[0, 1, 3]], for_a_sum, scale_by_group_size=True) == [[-3, -1.5, 4.5]]
+
+
+def test_the_batchs_scale_leaves_rounding_alone():
+    assert advantages([[0.1 + 0.2, 0.3], [0.7, 0.7]], batch_scale=True) == [[0, 0], [0, 0]]
+    faint = advantages([[1, 1 + 1e-12], [1, 1]], batch_scale=True)
+    assert faint == [pytest.approx([-(2**0.5), 2**0.5]), [0, 0]]
+
+
+def test_settings_that_would_go_wrong():
+    with pytest.raises(ValueError, match="the size of the groups is 1"):
+        advantages([[0], [1]])
+    assert advantages([[0], [1]], center=False) == [[0], [1]]
+    with pytest.raises(ValueError, match="result is then GRPO"):
+        advantages([[0, 1]], batch_scale=True)
+    with pytest.raises(ValueError, match="Did you mean 'batch_scale'"):
+        advantages([[0, 1]], batch_scaled=True)
+    with pytest.raises(ValueError, match="Did you mean 'tailrl'"):
+        advantages([[0, 1]], "tail_rl")

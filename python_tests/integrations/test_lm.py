@@ -1,11 +1,17 @@
+from contextlib import nullcontext
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import near_misses
 from examples.reasonings import scores
 from tailrl_kernels import lm
+from tailrl_kernels.integrations._gate import TIE_TOLERANCE
 
 from ..processes import on_ranks
 from . import tiny
@@ -52,7 +58,7 @@ def test_only_scored_positions_get_logits_and_modes_are_restored():
         lambda head, _, logits: made.append((logits[..., 0].numel(), head.training))
     )
     assert not posteriors(model).requires_grad
-    assert sum(count for count, _ in made) == len("".join(ANSWERS))
+    assert sum(count for count, _ in made) == len("".join(ANSWERS)) + len(ANSWERS)
     assert not any(training for _, training in made)
     assert (model.training, model.lm_head.training, model.model.norm.training) == (
         True,
@@ -89,7 +95,7 @@ def test_entropies_however_they_are_batched(batch_size, capsys):
 
 
 @pytest.mark.extended
-def test_two_ranks_share_the_entropies_out():
+def test_two_ranks_with_the_same_prompts_with_others_and_with_a_sharded_model():
     assert "5/5" in on_ranks(2, __name__).stderr
 
 
@@ -132,7 +138,43 @@ def test_right_reasoning_beats_a_near_miss(real, score):
     assert ((right >= 1.1 * miss) & (right > 0)).float().mean() >= 0.9
 
 
+@pytest.mark.extended
+def test_the_trainers_penalty_reverses_no_near_miss(real):
+    posteriors = near_misses.scores(*real, "closed")
+    is_clear = posteriors[:, 0] >= 1.1 * posteriors[:, 1]
+    counts = [near_misses.reversals(posteriors[is_clear], ties) for ties in (None, TIE_TOLERANCE)]
+    assert counts[0] > 10
+    assert counts[1] == 0
+
+
+@pytest.mark.extended
+def test_a_real_model_scores_each_form_of_a_reference_alike(real):
+    forms = ["24", "$24$", "Four sixes make $\\boxed{24}$.", "4*6=<<4*6=24>>24\n#### 24", "024"]
+    chat, reply = [{"role": "user", "content": "4 times 6?"}], "4 times 6 is 24. \\boxed{24} cm^2"
+    found = lm.answer_posteriors(*real, [chat] * 5, [reply] * 5, forms)
+    assert found.tolist() == [found[0].item()] * 5
+    assert found[0] > 0.5
+
+
+def check_unequal_ranks(rank):
+    prompts = [["1+2?"], ["a?", "10+20?", "3+4?", "abc abc?"]][rank]
+    plain, sharded, tokenizer = tiny.model(), tiny.model(), tiny.tokenizer()
+    for module in (*sharded.model.layers, sharded):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    rows = prompts, ["a"] * len(prompts), ["12"] * len(prompts)
+    torch.testing.assert_close(posteriors(sharded, *rows, batch_size=1), posteriors(plain, *rows))
+    for model in (plain, sharded):
+        got = lm.direct_entropies(model, tokenizer, prompts, marker=MARKER, progress=False)
+        assert got.tolist() == pytest.approx([plain_entropy(plain, p, 16) for p in prompts], 1e-4)
+        with pytest.raises(TypeError) if rank == 0 else nullcontext():
+            lm.direct_entropies(model, tokenizer, [0.5] if rank == 0 else prompts, marker=MARKER)
+    with pytest.raises(ValueError, match="blank") if rank == 0 else nullcontext():
+        posteriors(sharded, ["a?"], ["a"], ["" if rank == 0 else "1"])
+
+
 if __name__ == "__main__":
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    dist.all_gather_object = None  # Under NCCL it would use the current device.
     check_entropies()
+    check_unequal_ranks(dist.get_rank())
     dist.destroy_process_group()

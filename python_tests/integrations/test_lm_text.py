@@ -114,6 +114,16 @@ LONG = "but then again, that may not be so, and it is worth going over all of it
         (f"\\boxed{{5}} {LONG}", APPENDED, 0),
         (f"I will write \\boxed{{ {LONG}", APPENDED, 0),
         ("so é 7", APPENDED, 0),
+        ("\\boxed{5}. Wait, 9", APPENDED, 0),
+        ("\\boxed{5} (no, 9)", APPENDED, 0),
+        ("\\boxed{5}, as 5+5=5", APPENDED, 0),
+        ("so \\boxed{24} cm^2", "so ", 1),
+        ("so $\\boxed{24}\\,\\text{m s}^{-1}$.", "so $", 1),
+        ("so \\boxed{44} g of CO2.", "so ", 1),
+        ("so \\boxed{12} (12 apples)", "so ", 1),
+        ("so \\boxed{0.5} (50%)", "so ", 1),
+        ("so \\boxed{3.14}, to 2 decimal places", "so ", 1),
+        ("so \\boxed{6} litres per 100 km", "so ", 1),
         ("so \\boxed{}.", "so ", 0),
         ("so \\boxed{12", "so ", 0),
         ("so $\\boxed{\\frac{1}{2}}$ apples.", "so $", 1),
@@ -130,6 +140,63 @@ def test_no_reasoning_is_dropped(family, reply, kept, reward):
     for form in (reply, running[len(prompt) :]):
         assert scored_text(tokenizer, prompt, form).removeprefix("<s>").lstrip() == f"Q\n{expected}"
     assert lm.format_reward([reply, [{"role": "assistant", "content": reply}]]) == [reward] * 2
+
+
+@pytest.mark.parametrize(
+    ("ending", "reward"),
+    [
+        ("Step 2", 0),
+        ("**Step 2: Add them**\nWe have", 0),
+        ("2. Add them", 0),
+        ("Find the area\nWe multiply the sides.", 0),
+        ("Setup\nWe first", 0),
+        ("Final answer:", 0),
+        ("# Details", 0),
+        ("Lima", 1),
+        ("Lima\nHope this helps!", 1),
+        ("The Treaty of Paris", 1),
+        ("24 square metres\nDone", 1),
+        ("2.5", 1),
+    ],
+)
+def test_a_markdown_heading_is_no_answer(ending, reward):
+    reply, marker = f"#### Step 1\nso\n#### {ending}", lm.Marker("#### ", "", "\n")
+    assert lm.format_reward([reply], marker=marker) == [reward]
+    kept = "#### Step 1\nso" if reward else reply
+    assert f"{kept}\n#### 7" in scored_text(families.tokenizer(), "Q\n", reply, marker=marker)
+
+
+@pytest.mark.parametrize("by_mask", [False, True])
+@pytest.mark.parametrize(
+    ("before", "after", "kept"),
+    [
+        ("add ", " so", None),
+        ("add ", "", None),
+        ("so \\boxed{9}", "", "so "),
+        ("", "\\boxed{9}", 2),
+    ],
+)
+def test_only_the_model_can_answer(before, after, kept, by_mask):
+    tokenizer, tool = families.tokenizer(), "<tool_response>3+4 = \\boxed{7}</tool_response>"
+    tool = "3+4 = \\boxed{7} " if by_mask else tool
+    reply, options = before + tool + after, {}
+    expected = {None: f"{reply.rstrip()}\n{ANSWER}", 2: f"{tool}\\boxed{{"}.get(kept, "so \\boxed{")
+    if by_mask:
+        parts = [tokenizer.encode(text) for text in (before, tool, after)]
+        options = {"completion_masks": [[i != 1 for i, ids in enumerate(parts) for _ in ids]]}
+        reply = [token for ids in parts for token in ids]
+    else:
+        assert lm.format_reward([reply]) == [kept is not None]
+    assert scored_text(tokenizer, "Q\n", reply, **options) == f"Q\n{expected}7"
+
+
+def test_a_tools_message_is_not_the_reply():
+    call, tool = {"role": "assistant", "content": "add"}, {"role": "tool", "content": "\\boxed{7}"}
+    assert lm.format_reward([[call, tool], [tool], [tool | {"role": "assistant"}, tool]]) == [
+        0,
+        0,
+        1,
+    ]
 
 
 def test_an_answer_within_thinking_gets_no_format_reward():
@@ -236,11 +303,46 @@ def test_each_score_against_its_definition(family, answer):
         (np.array(["7", " "]), "7"),
         ([None, 7], "7"),
         ("\\boxed{7}", "7"),
+        *((form, "24") for form in ("$24$", "$$ 24 $$.", "\\(24\\)", "024", "24.0", ["$24$"])),
+        ("Four sixes make $\\boxed{24}$.", "24"),
+        ("So $\\boxed{\\frac{1}{2}}$. Or: $\\fbox{\\frac{1}{2}}$", "\\frac{1}{2}"),
+        ("It is $\\boxed 2$.", "2"),
+        ("4*6=<<4*6=24>>24\n#### 24", "24"),
+        ("Add them.\n#### 1,080", "1080"),
+        ("Add them.\n#### 24\nThe answer is: 24", "24"),
+        ("['24']", "24"),
+        ("['$\\\\frac{1}{4}$']", "\\frac{1}{4}"),
+        ("$x=1$ or $x=2$", "x=1 or x=2"),
+        ("$\\$5$", "\\$5"),
+        ("\\boxed{['a', 'b']}", "['a', 'b']"),
+        *((same, same) for same in ("$5", "$5-$10", "[1, 2]", "0.5", "02134", "0", "C#", "1,080")),
     ],
 )
 def test_references_as_datasets_hold_them(reference, text):
+    found = scored_text(families.tokenizer(), "Q", "a", reference)
+    assert found.partition(ANSWER)[2] in (text, text.removesuffix("}"))
+
+
+def test_a_rollout_may_answer_as_the_dataset_pads():
     tokenizer = families.tokenizer()
-    assert scored_tokens(tokenizer, "Q", "a", reference) == scored_tokens(tokenizer, "Q", "a", text)
+    model = families.model(tokenizer)
+    seen = families.inputs_of(model)
+    for own, expected in (("007", {"7", "007"}), ("7", {"7"})):
+        seen.clear()
+        lm.answer_posteriors(model, tokenizer, ["Q"], [f"\\boxed{{{own}}}"], ["007"], batch_size=1)
+        assert {tokenizer.decode(ids).partition("{")[2].rstrip("}") for ids in seen} == expected
+
+
+@pytest.mark.parametrize(
+    ("reference", "cause"),
+    [
+        ("['a', 'b']", "a list saved as text"),
+        ("\\boxed{1}, \\boxed{2}", "2 different marked answers"),
+    ],
+)
+def test_an_ambiguous_reference_is_refused(reference, cause):
+    with pytest.raises(ValueError, match=cause):
+        scored_text(families.tokenizer(), "Q", "a", reference)
 
 
 @pytest.mark.parametrize("baseline", [False, True])

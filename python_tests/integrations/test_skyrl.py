@@ -104,12 +104,23 @@ def test_settings_that_train_on_nothing():
         register("maxrl")
     register(rlcpr=True)
     rows = [("a", 0.5, 2, 0), ("b", 0.5, 2, 0)]
-    with pytest.warns(UserWarning, match="generator.n_samples_per_prompt is 1"):
+    with pytest.raises(TypeError, match="Did you mean 'rlcpr'"):
+        register(rlpcr=True)
+    with pytest.raises(ValueError, match=r"generator\.n_samples_per_prompt is 1"):
         step(rows, "tailrl", "generator.n_samples_per_prompt=1")
     with pytest.warns(UserWarning, match="zero_variance_filter"):
         step(rows, "tailrl", "trainer.algorithm.zero_variance_filter=true")
     with pytest.raises(ValueError, match="use_kl_in_reward must be off"):
         step(rows, "tailrl", "trainer.algorithm.use_kl_in_reward=true")
+
+
+def test_the_default_kl_term_is_told_its_weight():
+    register()
+    register("scaled", "tailrl", {"batch_scale": True})
+    rows = [(uid, reward, 2, 0) for uid in "ab" for reward in (0.25, 0.5)]
+    with pytest.warns(UserWarning, match=r"kl_loss_coef weighs 2\.83 times.*batch_scale"):
+        step(rows)
+    assert_close(step(rows, "scaled")[0], [-1, 1] * 2)
 
 
 def test_the_gate_never_runs_without_rollout_boundaries(monkeypatch):

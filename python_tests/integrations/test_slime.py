@@ -55,6 +55,25 @@ def test_a_rollout_of_several_samples_counts_once(reward, settings):
     assert run(samples, tailrl=settings)[1] == pytest.approx([3] * 3 + [-1] * 3)
 
 
+def test_two_agents_of_a_rollout_count_in_no_order():
+    agents, other = [Sample(0, 1.0, rollout_id=1), Sample(0, 0.0, rollout_id=1)], Sample(0, 0.0)
+    for order in (agents, agents[::-1]):
+        with pytest.raises(ValueError, match=r"different rewards.*tailrl\.rollout_reward"):
+            run([*order, other])
+        assert run([*order, other], tailrl={"rollout_reward": "mean"})[1] == [0.5, 0.5, -0.5]
+    assert run([*agents[::-1], other], tailrl={"rollout_reward": "last"})[1] == [1, 1, -1]
+
+
+def test_an_entropy_term_is_told_its_weight():
+    samples = [Sample(group, reward) for group in (0, 1) for reward in (0.3, 0.4)]
+    on = {"grpo_std_normalization": True, "entropy_coef": 0.01}
+    with pytest.warns(UserWarning, match=r"--entropy-coef weighs 7\.07 times.*batch_scale") as said:
+        run(samples, **on), run(samples[:2] * 3, **on)
+    assert len(said) == 1
+    scaled = run(samples, tailrl={"estimator_options": {"batch_scale": True}}, **on)
+    assert scaled[1] == pytest.approx([-1, 1] * 2)
+
+
 def test_the_gate_with_one_key_as_the_posterior(logged):
     samples = [
         Sample(0, {"p": 0.5, "total": 2.0}, 4),
@@ -102,7 +121,11 @@ def test_every_kind_of_estimator(estimator, options, expected):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"tailrl": {"estimater": "grpo"}}, ValueError, "tailrl has no setting 'estimater'"),
+        ({"tailrl": {"estimater": "grpo"}}, ValueError, "Did you mean 'estimator'"),
+        ({"tail_rl": {"estimator": "grpo"}}, ValueError, "Did you mean 'tailrl'"),
+        ({"rlcpr": True}, ValueError, "Did you mean 'tailrl.rlcpr'"),
+        ({"n_samples_per_prompt": 1}, ValueError, "--n-samples-per-prompt is 1"),
+        ({"tailrl": {"rlcpr": True}, "rollout_batch_size": 1}, ValueError, "--rollout-batch-size"),
         ({"tailrl": {"estimator": "no.such.thing"}}, ValueError, "could not be imported"),
         ({"tailrl": {"estimator": "math.exp"}}, TypeError, "must be a function weights"),
         ({"tailrl": {"rlcpr": True}}, ValueError, "got 2. .* tailrl.rlcpr_posterior"),

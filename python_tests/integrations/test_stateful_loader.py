@@ -8,8 +8,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ..test_sampler import epoch, sampler
 
-pytestmark = pytest.mark.filterwarnings("error:RetentionSampler")
-
 
 def loader_for(workers, drop_last, **options):
     return StatefulDataLoader(

@@ -19,6 +19,7 @@ from ..processes import on_ranks
 
 WORDS = ["<pad>", "<eos>", *"abcdefghij"]
 WEIGHTS = [0.75, 0.25]
+ONE_GROUP = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1}
 
 
 def mean_token(ids):
@@ -29,10 +30,17 @@ def first_token(ids):
     return None if ids[0] % 2 else ids[0] / 16
 
 
-def total(ids):
-    parts = zip((mean_token(ids), first_token(ids)), WEIGHTS, strict=True)
-    scores = [Decimal(score * weight) for score, weight in parts if score is not None]
-    return sum(scores) if scores else None
+def totals(completions, size):
+    """A missing score is its function's mean in the group. Without any, a rollout has no total."""
+    table, result = [(mean_token(ids), first_token(ids)) for ids in completions], []
+    for i, row in enumerate(table):
+        columns = zip(*table[i - i % size :][:size], strict=True)
+        known = [[Decimal(x) for x in column if x is not None] for column in columns]
+        means = [sum(own) / len(own) if own else 0 for own in known]
+        parts = zip(row, means, WEIGHTS, strict=True)
+        total = sum(Decimal(w) * (mean if x is None else Decimal(x)) for x, mean, w in parts)
+        result.append(None if row == (None, None) else total)
+    return result
 
 
 class Watched(TailRLTrainer):
@@ -100,7 +108,8 @@ def scaled_tailrl(rewards):
 
 def scored_groups(completions, size):
     groups = (range(start, start + size) for start in range(0, len(completions), size))
-    return list(filter(None, ([i for i in g if total(completions[i]) is not None] for g in groups)))
+    rewards = totals(completions, size)
+    return list(filter(None, ([i for i in g if rewards[i] is not None] for g in groups)))
 
 
 def gate(completions, groups, rewards):
@@ -122,7 +131,7 @@ def check_batches(trainer, size, formula=scaled_tailrl, rlcpr=False):
     assert trainer.batches
     logs, ranks = [], trainer.accelerator.num_processes
     for completions, seen in trainer.batches:
-        groups, rewards = scored_groups(completions, size), [total(ids) for ids in completions]
+        groups, rewards = scored_groups(completions, size), totals(completions, size)
         if rlcpr:
             logs.append(gate(completions, groups, rewards))
         expected = [0.0] * len(completions)
@@ -152,7 +161,7 @@ def test_training_with_missing_rewards(tmp_path):
     before = trainer.model.lm_head.weight.clone()
     trainer.train()
     check_batches(trainer, 4)
-    assert any(total(ids) is None for ids in trainer.batches[0][0])
+    assert None in totals(trainer.batches[0][0], 4)
     assert not trainer.model.lm_head.weight.equal(before)
 
 
@@ -198,7 +207,7 @@ def check_batch_statistics(folder, config, formula=scaled_tailrl, **options):
     trainer = Watched(folder, config, **options)
     trainer.train()
     for completions, seen in trainer.batches:
-        groups, rewards = scored_groups(completions, 4), [total(ids) for ids in completions]
+        groups, rewards = scored_groups(completions, 4), totals(completions, 4)
         if "multi_objective_aggregation" in config:
             table = [[mean_token(ids), first_token(ids)] for ids in completions]
             rewards = exact.combine_rewards(table, groups, WEIGHTS)
@@ -217,6 +226,57 @@ NORMALIZE_THEN_SUM = {"multi_objective_aggregation": "normalize_then_sum"}
 @pytest.mark.parametrize("config", [{"scale_rewards": "batch"}, NORMALIZE_THEN_SUM])
 def test_batch_statistics(tmp_path, config):
     check_batch_statistics(tmp_path, config)
+
+
+def advantages_for(folder, functions, config=None, **options):
+    """Of two equal groups, from each function's scores in one."""
+    trainer = Watched(folder, {"reward_weights": [1, 1]} | (config or {}), **options)
+    trainer.model.train()
+    scores = torch.tensor(
+        [[torch.nan if x is None else x for x in own] for own in functions]
+    ).float()
+    return trainer._batch_advantages(scores.T.repeat(2, 1), torch.ones(8))[:4].tolist()
+
+
+@pytest.mark.parametrize("config", [{"scale_rewards": "batch"}, NORMALIZE_THEN_SUM])
+def test_rounding_is_not_scaled_up(tmp_path, config):
+    for shift in (0, -0.9, 100):
+        functions = [0.3, 0.1, 0.4, 0.5], [x + shift for x in (0.6, 0.8, 0.5, 0.4)]
+        assert advantages_for(tmp_path, functions, config) == [0] * 4
+    for faint in ([1, 1, 1.00001, 1], [1e-9, 1e-9, 4e-9, 1e-9]):
+        got = advantages_for(tmp_path, (faint, [0.0] * 4), config)
+        assert got == pytest.approx([-(3**-0.5), -(3**-0.5), 3**0.5, -(3**-0.5)])
+
+
+def test_a_failed_reward_call_neither_helps_nor_harms(tmp_path):
+    got = advantages_for(tmp_path, ([-2.5, -3, None, -2], [1] * 4), estimator="reinforce")
+    assert got == [0, -0.5, 0, 0.5]
+    for config in ({}, NORMALIZE_THEN_SUM):
+        judged = [2, 3, None, 3], [7, 8, 9, 6]
+        got = advantages_for(tmp_path, judged, config | {"reward_weights": [1, 0]})
+        assert (got[2], got[0] / got[1]) == (0, pytest.approx(-2))
+
+
+def test_combined_rewards_keep_their_mean_where_it_matters(tmp_path):
+    got = advantages_for(tmp_path, ([0, 1, 0, 0], [5] * 4), NORMALIZE_THEN_SUM, estimator="maxrl")
+    assert got == pytest.approx([-(3**-0.5), 3**0.5, -(3**-0.5), -(3**-0.5)])
+
+
+@pytest.mark.filterwarnings("error:.*restores GRPO")
+def test_a_loss_term_is_told_its_weight_once(tmp_path):
+    functions, bonus = ([0.3, 0.3, 0.4, 0.4], [0] * 4), {"entropy_coef": 0.01}
+    for quiet in ({}, bonus | {"scale_rewards": "batch"}, bonus | {"scale_rewards": "none"}):
+        advantages_for(tmp_path, functions, quiet)
+    with pytest.warns(UserWarning, match=r'entropy_coef weighs 8\.66 times.*scale_rewards="batch"'):
+        advantages_for(tmp_path, functions, bonus)
+    advantages_for(tmp_path, ([0, 0, 0, 1], [0] * 4), bonus)
+
+
+def test_misspelt_and_misplaced_settings(tmp_path):
+    with pytest.raises(TypeError, match="Did you mean 'estimator'"):
+        Watched(tmp_path, estimater="rloo")
+    with pytest.raises(TypeError, match="no argument 'score'"):
+        Watched(tmp_path, score="joint")
 
 
 def test_grpo_follows_scale_rewards_as_in_trl(tmp_path):
@@ -239,7 +299,7 @@ def test_rlcpr_with_one_function_as_the_posterior(tmp_path):
     )
     trainer.model.train()
     by_function = torch.tensor([[0.5, 4], [0.75, 0], [torch.nan, 2], [torch.nan, torch.nan]])
-    rewards = torch.tensor([1.375, 0.5625 - 1, 0.5])
+    rewards = torch.tensor([1.375, 0.5625 - 1, 0.75 * 0.625 + 0.5])
     result = trainer._batch_advantages(by_function, torch.tensor([3, 5, 9, 1]))
     torch.testing.assert_close(result, torch.cat([rewards - rewards.mean(), torch.zeros(1)]))
 
@@ -308,6 +368,11 @@ def test_two_gloo_ranks_that_share_a_group(tmp_path):
             {"estimator": "best_of(4)"},
             r"best_of\(4\) needs groups of 5, but num_generations is 4",
         ),
+        (ONE_GROUP | {"scale_rewards": "batch"}, {}, "then GRPO. Raise generation_batch_size"),
+        (ONE_GROUP | NORMALIZE_THEN_SUM, {}, "then GRPO. Raise generation_batch_size"),
+        (ONE_GROUP, {"rlcpr": True}, "would ever apply. Raise generation_batch_size"),
+        ({"reward_weights": [0, 0]}, {}, "reward_weights are all 0"),
+        ({}, {"rlcpr": {"tie_tolerence": 0.1}}, "Did you mean 'tie_tolerance'"),
         ({}, {"estimator": "ppo"}, "estimator must be one of"),
         ({}, {"estimator": "pkpo", "estimator_options": {"k": 5}}, "num_generations is 4"),
         ({}, {"rlcpr": {"strength": -1}}, "strength must be in"),

@@ -30,12 +30,16 @@ def reward(completion_ids, **_):
     return [ids[0] if ids[0] < 9 else None for ids in completion_ids]
 
 
-def trainer_for(folder, **options):
+def one(completion_ids, **_):
+    return [1.0] * len(completion_ids)
+
+
+def trainer_for(folder, rewards=reward, **options):
     args = AsyncGRPOConfig(
         str(folder), num_generations=5, use_cpu=True, bf16=False, report_to="none"
     )
     prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": "1?"}]] * 8})
-    return AsyncTailRLTrainer(tiny.model(), reward, args, prompts, tiny.tokenizer(), **options)
+    return AsyncTailRLTrainer(tiny.model(), rewards, args, prompts, tiny.tokenizer(), **options)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +47,11 @@ def trainer_for(folder, **options):
     [
         ({}, [-7, -17 / 3, 0, -5 / 3, 43 / 3]),
         ({"estimator": "order_statistic(2, 3)"}, [-4, -4, 0, 4, 4]),
+        ({"estimator": "reinforce", "rewards": [reward, one]}, [-2.75, -1.75, 0, 0.25, 4.25]),
+        (
+            {"estimator": "order_statistic(2, 3)", "estimator_options": {"batch_scale": True}},
+            [-1, -1, 0, 1, 1],
+        ),
     ],
 )
 def test_its_samples_carry_our_advantages(tmp_path, options, expected):

@@ -20,7 +20,9 @@ def card_of(trainer):
 
 
 def build(kind, folder, **options):
-    config = trl.GRPOConfig(str(folder), use_cpu=True, bf16=False, report_to="none")
+    config = trl.GRPOConfig(
+        str(folder), use_cpu=True, bf16=False, report_to="none", steps_per_generation=2
+    )
     rows = Dataset.from_dict({"prompt": ["1?"] * 8, "answer": ["1"] * 8})
     return kind(tiny.model(), lambda **_: [], config, rows, None, tiny.tokenizer(), **options)
 
@@ -39,13 +41,13 @@ def build(kind, folder, **options):
         (
             RLCPRTrainer,
             {"marker": tiny.MARKER, "score": "joint"},
-            "RLCPR's probability reward (`score='joint'`), entropy sampler, length penalty and T",
+            "RLCPR's probability reward (`score='joint'`), entropy sampler, length penalty (`tie_t",
             {"tailrl", "rlcpr"},
         ),
         (
             RLCPRTrainer,
             {"marker": tiny.MARKER, "rlcpr": False, "retention": False, "estimator": "rloo"},
-            "with RLCPR's probability reward (`score='mean'`) and RLOO advantages, from",
+            "with RLCPR's probability reward (`score='closed'`) and RLOO advantages, from",
             {"rloo", "rlcpr"},
         ),
     ],

@@ -26,11 +26,6 @@ def test_the_verifier(reply, is_right):
     assert sums.verify(reply, "6") is is_right
 
 
-def test_a_well_formed_reply_ends_with_its_one_answer():
-    replies = ["746hw[5]", "[6]", "746hw", "746[6", "746[6]h", "[5][6]", "7[]"]
-    assert [*map(sums.is_well_formed, replies)] == [True] * 2 + [False] * 5
-
-
 def test_no_sum_is_a_reordering_of_one_in_another_split():
     assert_disjoint([{tuple(sorted(terms)) for terms in own} for own in sums.splits().values()])
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,14 +12,16 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
+from huggingface_hub import HfApi
+from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig
 
 import tailrl_kernels as tk
 from tailrl_kernels import lm
-from tailrl_kernels.integrations.trl import RLCPRTrainer
+from tailrl_kernels.integrations.trl import RLCPRTrainer, TailRLTrainer
 
 from ..processes import on_ranks
-from . import tiny
+from . import families, tiny
 
 SUMS = Dataset.from_list(
     [{"prompt": f"{a}+{b}?", "answer": str(a + b)} for a in (1, 7, 30) for b in range(4)]
@@ -70,16 +73,15 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     with mock.patch.object(trainer, "_batch_advantages", wraps=trainer._batch_advantages) as seen:
         trainer.train()
     assert len(seen.call_args_list) == 5
-    for call, wanted in zip(seen.call_args_list, expected, strict=True):
-        pairs = [
-            (got, want)
-            for got, want in zip(call.args[0][:, 0].tolist(), wanted, strict=True)
-            if want
-        ]
-        assert pairs
-        assert [got for got, _ in pairs] == pytest.approx([want for _, want in pairs], rel=1e-3)
+    found = torch.cat([call.args[0][:, 0] for call in seen.call_args_list]).tolist()
+    wanted = [want for batch in expected for want in batch]
+    assert any(wanted[-24:])
+    assert [got for got, want in zip(found, wanted, strict=True) if want] == pytest.approx(
+        [*filter(None, wanted)], rel=1e-3
+    )
     first = trainer.state.log_history[0]
     total = first["rewards/posterior/mean"] + 0.5 * first["rewards/bonus/mean"]
+    total += first["rewards/format_reward/mean"]
     assert first["rlcpr/shaped_reward"] + first["rlcpr/mean_penalty"] == pytest.approx(
         total, rel=1e-4
     )
@@ -156,10 +158,9 @@ def test_entropies_are_cached_for_the_same_weights_and_prompts(tmp_path):
     ids=["config", "one embedding", "end tokens", "template"],
 )
 def test_entropies_are_measured_again_after_any_change(tmp_path, change):
-    chats = SUMS.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
     with mock.patch.object(lm, "direct_entropies", wraps=lm.direct_entropies) as measured:
         for edit in (lambda _: None, lambda _: None, change):
-            trainer = trainer_for(tmp_path, train_dataset=chats)
+            trainer = trainer_for(tmp_path, train_dataset=CHATS)
             trainer.processing_class.chat_template += "{{ tail }}"
             edit(trainer)
             trainer.get_train_dataloader()
@@ -167,7 +168,7 @@ def test_entropies_are_measured_again_after_any_change(tmp_path, change):
 
 
 @pytest.mark.filterwarnings("error:.*was trained with", "error:.*has no entropies")
-def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws(tmp_path):
+def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws_and_settings(tmp_path):
     drawn, config = [], {"save_strategy": "steps", "save_steps": 2}
 
     def note(prompts, **_):
@@ -187,8 +188,159 @@ def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws(tmp_path):
         "marker": "Marker(opening='[', closing=']', lead_in='=')"}"""
     )
     drawn.clear()
-    trainer_for(tmp_path, config, note).train(str(checkpoint))
+    resumed = trainer_for(tmp_path, config, note)
+    with pytest.warns(UserWarning, match="goes on with|those rewards are corrected") as said:
+        resumed.train(str(checkpoint))
     assert drawn == expected
+    assert sum("goes on with" in str(each.message) for each in said) == 3
+    for folder in (checkpoint, tmp_path / "checkpoint-4"):  # And from there again.
+        again = trainer_for(tmp_path / "again", {}, note)
+        with pytest.warns(UserWarning, match="goes on with"):
+            again.train(str(folder))
+        assert (again._score, again._recipe.gate.tolerance) == ("mean", None)
+        assert again.reward_weights.tolist() == [1, 1, 0]
+
+
+def test_a_resumed_run_keeps_the_score_unless_it_names_one(tmp_path):
+    config = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+    trainer_for(tmp_path, config, score="joint").train()
+    for named, message in ((None, "goes on with score='joint'"), ("mean", "this run has 'mean'")):
+        resumed = trainer_for(tmp_path, {"max_steps": 2}, score=named)
+        with pytest.warns(UserWarning, match=message):
+            resumed.train(True)
+        assert resumed._score == (named or "joint")
+        assert f"score={resumed._score!r}" in resumed._name
+
+
+CHATS = SUMS.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
+
+
+def recording(drawn):
+    return lambda answer, **_: drawn.append(answer) or [0.0] * len(answer)
+
+
+@pytest.mark.filterwarnings("error:.*has no entropies")
+def test_a_template_that_prints_the_date_resumes_to_the_same_draws(tmp_path):
+    runs = {"1": [], "22": []}
+    for day, drawn in runs.items():
+        config = {"save_strategy": "steps", "save_steps": 2}
+        trainer = trainer_for(tmp_path, config, recording(drawn), train_dataset=CHATS)
+        trainer.processing_class.chat_template += day
+        trainer.train(str(tmp_path / "checkpoint-2") if day == "22" else None)
+    assert runs["22"] == runs["1"][2:]
+
+
+def test_the_sampler_follows_a_replaced_dataset(tmp_path):
+    drawn = []
+    trainer = trainer_for(tmp_path, {}, recording(drawn), train_dataset=SUMS.select(range(4)))
+    trainer.train()
+    drawn.clear()
+    trainer.train_dataset = SUMS
+    trainer.train()
+    assert {answer for batch in drawn for answer in batch} - set(SUMS[:4]["answer"])
+    trainer.train_dataset = BLANKS
+    with pytest.raises(ValueError, match="no usable reference"):
+        trainer.train()
+    given = trainer_for(tmp_path, entropies=torch.arange(12.0))
+    given.train_dataset = SUMS.shuffle(seed=0)
+    with pytest.raises(ValueError, match="entropies that were given are for the old one"):
+        given.train()
+
+
+@pytest.mark.filterwarnings("error:.*has no entropies")
+@pytest.mark.parametrize("strategy", ["every_save", "all_checkpoints"])
+def test_no_entropies_reach_the_hub(tmp_path, strategy):
+    uploaded = []
+
+    def upload(_, folder_path, ignore_patterns=None, **__):
+        names = [str(file.relative_to(folder_path)) for file in Path(folder_path).rglob("*.*")]
+        uploaded.extend(filter_repo_objects(names, ignore_patterns=ignore_patterns))
+        return mock.Mock()
+
+    (tmp_path / "rlcpr_entropies.pt").write_bytes(b"")  # Where an earlier release left it.
+    config = {"push_to_hub": True, "hub_strategy": strategy, "hub_always_push": True}
+    config |= {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+    with (
+        mock.patch.object(HfApi, "upload_folder", upload),
+        mock.patch.object(RLCPRTrainer, "init_hf_repo"),
+    ):
+        trainer = trainer_for(tmp_path, config)
+        trainer.hub_model_id, trainer.push_in_progress = "a/b", None
+        with pytest.warns(UserWarning, match="is damaged.*measured again"):
+            trainer.train()
+        trainer.push_to_hub()
+    assert "model.safetensors" in uploaded
+    assert not [name for name in uploaded if "entropies" in name]
+    trainer_for(tmp_path, {"max_steps": 2}).train(True)
+
+
+@pytest.mark.parametrize("name", ["rlcpr_entropies.pt", "tailrl_kernels.json"])
+def test_a_full_disk_leaves_the_old_file_and_a_damaged_one_is_named(tmp_path, name):
+    trainer = trainer_for(tmp_path, {"save_strategy": "steps", "save_steps": 1, "max_steps": 1})
+    trainer.train()
+    file = tmp_path / "checkpoint-1" / name
+    before = file.read_bytes()
+    save = trainer._retention.save if name.endswith(".pt") else trainer._save_into
+    with mock.patch("os.fsync", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+        save(file.parent)
+    assert file.read_bytes() == before
+    file.write_bytes(b"")
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        trainer_for(tmp_path).train(True)
+
+
+def advantages_of(trainer, groups):
+    """A rollout is its posterior, whether it answered, and its length."""
+    trainer.model.train()
+    posteriors, answered, lengths = torch.tensor(groups).flatten(0, 1).T
+    others = [answered] * (len(trainer.reward_funcs) - 1)
+    by_function = torch.stack([posteriors, *others], 1)
+    return trainer._batch_advantages(by_function, lengths).view(len(groups), -1)
+
+
+def test_the_penalty_is_only_for_posteriors_that_are_close(tmp_path):
+    short = [[(0.0, 1, 1), (1.0, 1, 2)]] * 4
+    groups = [[(0.8, 1, 101), (0.1, 1, 100)], [(0.80, 1, 100), (0.81, 1, 121)], *short]
+    ours, papers = (
+        advantages_of(trainer_for(tmp_path, rlcpr=rlcpr), groups)[:2, 0].sign().tolist()
+        for rlcpr in (True, {"tie_tolerance": None})
+    )
+    assert (ours, papers) == ([1, 1], [-1, 1])
+
+
+@pytest.mark.parametrize(
+    ("functions", "config"),
+    [
+        (None, {}),
+        (lm.format_reward, {}),
+        (partial(lm.format_reward, marker=tiny.MARKER), {"reward_weights": [0.125]}),
+    ],
+)
+def test_not_answering_never_pays_and_answering_pays_once(tmp_path, functions, config):
+    trainer = trainer_for(tmp_path, config, functions, estimator="rloo")
+    short = [[(0.0, 1, 1), (1.0, 1, 2)]] * 4
+    groups = [[(0.5, 1, 200), (0.5, 0, 100)], [(0.5, 1, 1), (0.5, 0, 1)], *short]
+    weight = config.get("reward_weights", [1])[0]
+    assert advantages_of(trainer, groups)[:2, 0].tolist() == [weight] * 2
+
+
+@pytest.mark.parametrize("kind", [TailRLTrainer, RLCPRTrainer])
+def test_the_format_reward_sees_the_prompt_and_who_wrote_what(tmp_path, kind):
+    tokenizer, replies = families.tokenizer(), ["so \\boxed{7}", "so</think>\\boxed{7}"]
+    ids = [tokenizer.encode(reply) for reply in [*replies, *replies[1:] * 2]]
+    masks = [[int(i < 3)] * len(own) for i, own in enumerate(ids)]
+    rollouts = {"prompt_ids": [tokenizer.encode("Q\n<think>")] * 4, "completion_ids": ids}
+    trainer = kind(
+        families.model(tokenizer),
+        [lm.format_reward, lambda completions, **_: lm.format_reward(completions)],
+        trl.GRPOConfig(str(tmp_path), **SETTINGS),
+        train_dataset=SUMS,
+        processing_class=tokenizer,
+        rollout_func=lambda *_: rollouts | {"logprobs": None, "env_mask": masks},
+    )
+    trainer.model.train()
+    trainer._generate_and_score_completions([SUMS[0]] * 4)
+    assert trainer._by_function[:, -2:].T.tolist() == [[0, 1, 1, 0]] * 2
 
 
 def test_entropies_are_measured_on_the_device_and_in_the_runs_precision(tmp_path):
@@ -243,7 +395,7 @@ def test_bad_references_are_named_or_dropped_before_anything_runs(tmp_path):
         )
     kept = [0, 1, 2, 4, 5, 6, 7, 8, 10, 11]
     assert list(trainer.train_dataset) == list(SUMS.select(kept))
-    assert trainer._entropies.tolist() == kept
+    assert trainer._retention.entropies.tolist() == kept
     assert trainer.train().global_step == 5
 
 
@@ -258,6 +410,13 @@ def test_a_stream_is_filtered_as_it_goes(tmp_path):
     ("config", "options", "message"),
     [
         ({}, {"answer_column": "solution"}, "answer_column must be one of"),
+        ({"shuffle_dataset": False}, {}, "shuffle_dataset=False asks for"),
+        ({"num_generations": 8}, {}, "Raise generation_batch_size"),
+        (
+            {},
+            {"train_dataset": SUMS.map(lambda _: {"answer": "['a', 'b']"})},
+            r"0 \(.*saved as text",
+        ),
         ({}, {"score": "sum"}, "score must be one of"),
         ({}, {"train_dataset": SUMS.add_column("image", ["a.png"] * 12)}, "scores text alone"),
         ({}, {"retention": {"rates": []}}, "retention has no option 'rates'"),

@@ -70,7 +70,7 @@ def ragged_rows(formula):
 @pytest.mark.parametrize("multi", [False, True])
 @pytest.mark.parametrize("name", FORMULAS)
 def test_shuffled_ragged_and_padded_rows(name, multi):
-    check(ragged_rows(FORMULAS[name]), name, {"pkpo": {"k": 2}}, multi)
+    check(ragged_rows(FORMULAS[name]), name, {"pkpo": {"k": 2}} if name == "pkpo" else {}, multi)
 
 
 def test_options_come_from_the_config():
@@ -120,6 +120,14 @@ def test_a_group_smaller_than_k_gets_zero_and_a_warning():
     ("name", "config", "message"),
     [
         ("tailrl", {"tailrl": {"centre": False}}, "tailrl has no option 'centre'"),
+        ("grpo", {"rlcpr_scoer": "joint"}, "Did you mean 'rlcpr_score'"),
+        ("grpo", {"rlcpr_samplr": True}, "Did you mean 'rlcpr_sampler'"),
+        ("tailrl", {"rlcpr_posterier": "policy"}, "Did you mean 'rlcpr_posterior'"),
+        ("grpo", {"rlpcr": True}, "Did you mean 'rlcpr'"),
+        ("tailrl", {"rlcpr": True, "rlcpr_baseline": True}, "rlcpr_baseline needs .*=policy"),
+        ("grpo", {"tailrl": {"center": False}}, "needs algorithm.adv_estimator=tailrl"),
+        ("grpo", {"estimator_options": {"eps": 1}}, "needs an estimator of tailrl_kernels"),
+        ("pkpo", {"pkpo": {"k": 2}, "estimator_options": {"k": 1}}, "differ in k"),
         ("gdpo", {"rlcpr": True}, "gdpo reads rewards of its own"),
         ("pkpo", {}, "pkpo needs the option k"),
         ("pkpo", {"pkpo": {"k": 5}}, "no group has that many rollouts"),
@@ -212,7 +220,7 @@ def test_groups_that_all_lost_a_rollout_get_zero_and_a_warning():
 
 
 def test_settings_that_train_on_nonsense_warn():
-    with pytest.warns(UserWarning, match="actor_rollout_ref.rollout.n is 1"):
+    with pytest.raises(ValueError, match=r"actor_rollout_ref\.rollout\.n is 1"):
         check([("a_0_0", 1.0, 2, 0.0), ("b_0_0", 0.0, 2, 0.0)], "tailrl")
     rows = [("a_0_0", 0.0, 2, -1.0), ("a_1_0", 1.0, 2, 1.0)]
     with pytest.warns(UserWarning, match="filter_groups drops groups"):

@@ -13,7 +13,7 @@ from tailrl_kernels import lm
 
 from ..processes import ROOT
 from . import tiny
-from .verl_settings import ANSWERS, overrides
+from .verl_settings import ANSWERS, FORMAT_REWARD, MARKER, overrides
 
 # Ray asks cloud metadata services about the machine, so it gets a network with loopback alone.
 LOOPBACK_UP = (
@@ -35,11 +35,11 @@ JOB = "python_tests.integrations.verl_job"
 GATE = {"length_quantile": 0.1, "range_quantile": 1.0}
 RLCPR = [
     "algorithm.adv_estimator=grpo",
-    "+algorithm.rlcpr={length_quantile:0.1,range_quantile:1.0}",
+    "+algorithm.rlcpr={length_quantile:0.1,range_quantile:1.0,tie_tolerance:null}",
     "+algorithm.rlcpr_posterior=policy",
     "+algorithm.rlcpr_sampler=true",
     "+algorithm.rlcpr_drop_bad_answers=true",
-    "+algorithm.rlcpr_reward_weight=0.25",
+    MARKER,
 ]
 
 
@@ -134,7 +134,13 @@ def test_tailrl(tmp_path):
 
 @pytest.mark.extended
 def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
-    steps = run_job(tmp_path, "steps", *RLCPR, "+algorithm.rlcpr_score=joint")
+    steps = run_job(
+        tmp_path,
+        "steps",
+        *RLCPR,
+        "+algorithm.rlcpr_score=joint",
+        "+algorithm.rlcpr_format_weight=0.25",
+    )
     usable = [question for question, answer in ANSWERS.items() if answer != [" "]]
     entropies = lm.direct_entropies(
         tiny.model(), tiny.tokenizer(), [f"{q}:" for q in usable], marker=tiny.MARKER
@@ -149,11 +155,14 @@ def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
     assert have_moved(steps)
     assert any(step["metrics"]["rlcpr/gated_share"] for step in steps.values())
 
-    # Into another folder, and with the default score.
+    # Into another folder. It names no score, and has the format reward as its reward function.
     resumed = run_job(
         tmp_path,
         "resumed",
         *RLCPR,
+        *FORMAT_REWARD,
+        "+algorithm.rlcpr_reward_weight=0.25",
+        "+algorithm.rlcpr_format_weight=0",
         "trainer.resume_mode=resume_path",
         f"trainer.resume_from_path={tmp_path}/out/global_step_2",
         f"trainer.default_local_dir={tmp_path}/elsewhere",
@@ -162,4 +171,4 @@ def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
     assert all(map(torch.equal, resumed[3]["weights"].values(), steps[3]["weights"].values()))
     for number, step in resumed.items():
         assert sorted(questions(step)) == sorted(questions(steps[number]))
-        check_rlcpr(step)
+        check_rlcpr(step, score="joint")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,34 +10,34 @@ import pandas as pd
 import peft
 import pytest
 import torch
+import transfer_queue as tq
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl.trainer.ppo.reward import get_custom_reward_fn
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils.config import omega_conf_to_dataclass
 
 import tailrl_kernels as tk
 from tailrl_kernels import lm
 from tailrl_kernels._lm.tokens import Scored, Writer
-from tailrl_kernels.integrations._verl import actor, sampler
+from tailrl_kernels.integrations._verl import actor, rewards, sampler
+from tailrl_kernels.integrations._verl import trainer as hooks
+from tailrl_kernels.integrations.verl import compute_advantage
 
-from . import tiny
-from .verl_settings import ANSWERS, overrides
+from . import families, tiny
+from .verl_settings import ANSWERS, FORMAT_REWARD, MARKER, overrides
 
-POLICY = [
-    "+algorithm.rlcpr_posterior=policy",
-    "+algorithm.rlcpr_drop_bad_answers=true",
-    "+algorithm.rlcpr_reward_weight=1",
-]
+POLICY = ["+algorithm.rlcpr_posterior=policy", "+algorithm.rlcpr_drop_bad_answers=true"]
 SAMPLER = "+algorithm.rlcpr_sampler=true"
 PROMPTS = [tiny.ids(f"{question}:") for question in ANSWERS]
 
 
 def settings(folder, *extra):
+    marker = [MARKER] * any("rlcpr_" in each or each in FORMAT_REWARD for each in extra)
+    given = [*overrides(folder), "algorithm.adv_estimator=tailrl", *marker, *extra]
     with initialize_config_module("verl.trainer.config", version_base=None):
-        config = compose(
-            "ppo_trainer", [*overrides(folder), "algorithm.adv_estimator=tailrl", *extra]
-        )
+        config = compose("ppo_trainer", given)
     OmegaConf.resolve(config)
     return config
 
@@ -66,14 +67,16 @@ def measured(monkeypatch):
     [
         (["algorithm.adv_estimator=gdpo"], "gdpo reads rewards of its own"),
         (["+algorithm.rlcpr_score=sum"], "rlcpr_score must be one of"),
-        (
-            ["+algorithm.rlcpr_score=joint", "actor_rollout_ref.model.use_fused_kernels=true"],
-            "logits",
-        ),
+        (["actor_rollout_ref.model.use_fused_kernels=true"], r"logits.*rlcpr_score=mean"),
+        (["data.shuffle=false"], "data.shuffle=false asks for"),
+        (["actor_rollout_ref.rollout.n=1"], r"rollout\.n is 1"),
+        (["+algorithm.rlcpr=true", "data.train_batch_size=1"], "Raise data.train_batch_size"),
+        (["reward.custom_reward_function.path=mine.py"], "rlcpr_reward_weight=1 to add"),
+        (["algorithm.filter_groups.enable=true"], "filter_groups drops groups"),
         (["+algorithm.rlcpr_score=closed", "actor_rollout_ref.actor.strategy=megatron"], "logits"),
         (["+actor_rollout_ref.actor.megatron.router_replay.mode=R3"], "router_replay"),
         (["algorithm.rlcpr_drop_bad_answers=false"], r"in 1 of 14 rows: 13 \(\[' '\]\).*drop them"),
-        (["algorithm.rlcpr_posterior=reward"], "needs algorithm.rlcpr_posterior=policy"),
+        (["algorithm.rlcpr_posterior=reward"], "needs algorithm.rlcpr=true"),
     ],
 )
 def test_refusals_come_before_the_entropies(tmp_path, measured, extra, message):
@@ -101,13 +104,97 @@ def test_rows_that_cannot_be_scored_are_dropped_before_steps_are_counted(tmp_pat
     assert (len(trainer.train_dataset), trainer.steps_per_epoch) == (7, 1)
 
 
-def test_the_format_reward_gets_the_marker_or_says_that_it_is_unused(tmp_path):
-    from verl.trainer.ppo.reward import get_custom_reward_fn
+@pytest.mark.parametrize(
+    ("extra", "weights"),
+    [
+        ([], (1, 0)),
+        (FORMAT_REWARD, (0, 1)),
+        ([*FORMAT_REWARD, "+algorithm.rlcpr_reward_weight=0.5"], (0, 0.5)),
+        ([*FORMAT_REWARD, "+algorithm.rlcpr_format_weight=0.5"], (0.5, 0)),
+    ],
+)
+def test_answering_is_rewarded_once(tmp_path, extra, weights):
+    config = started(tmp_path, *POLICY, *extra).config
+    assert (config.algorithm.rlcpr_format_weight, config.algorithm.rlcpr_reward_weight) == weights
+    reward = partial(get_custom_reward_fn(config), ground_truth="7", extra_info={})
+    assert [reward(data_source="sums", solution_str=text) for text in ("a[7]", "a 7")] == [1, 0]
+    if not extra:  # Where verl has a verifier, validation still shows it.
+        assert reward(data_source="openai/gsm8k", solution_str="#### 7") == 1
 
-    with pytest.warns(UserWarning, match="format_reward has no effect"):
-        trainer = started(tmp_path, *POLICY[:2])
-    reward = get_custom_reward_fn(trainer.config)
-    assert [reward(solution_str=text, ground_truth="1") for text in ("a[7]", "a 7")] == [1, 0]
+
+def test_a_box_in_thinking_that_the_template_opened_is_no_answer(tmp_path):
+    config, tokenizer = settings(tmp_path, *FORMAT_REWARD), families.tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}\n<think>"
+    rewards.set_up(config, tokenizer)
+    reward = get_custom_reward_fn(config)
+    assert [reward(solution_str=text) for text in ("[7]", "</think>[7]")] == [0, 1]
+
+
+def test_only_the_models_own_tokens_earn_the_format_reward(tmp_path, monkeypatch):
+    trainer, stored = started(tmp_path, *FORMAT_REWARD), {}
+    replies = [torch.tensor(tiny.ids("a[7]b"))] * 2
+    masks = torch.tensor([[1, 0, 0, 0, 1], [1] * 5])
+    fields = {"prompts": torch.tensor(PROMPTS[:2]), "responses": torch.stack(replies)}
+    monkeypatch.setattr(tq, "kv_batch_get", lambda **_: fields | {"response_mask": masks})
+    monkeypatch.setattr(tq, "kv_batch_put", lambda fields, **_: stored.update(fields))
+    batch = SimpleNamespace(keys=["g_0_0", "g_1_0"], partition_id="train", tags=[{}, {}])
+    hooks.around_advantages(trainer, "tailrl", lambda: None, batch, {})
+    assert [row.sum() for row in stored["rm_scores"].unbind()] == [0, 1]
+
+
+def checkpoint(folder, trainer=None):
+    """As verl leaves one. Without a trainer, it has none of our files."""
+    step = folder / "out/global_step_2"
+    step.mkdir(parents=True, exist_ok=True)
+    (step / "data.pt").touch()
+    (folder / "out/latest_checkpointed_iteration.txt").write_text("2")
+    if trainer is not None:
+        trainer.global_steps = 2
+        hooks.around_saving(trainer, "tailrl", lambda: None)
+    return step
+
+
+def test_a_resumed_run_keeps_what_it_does_not_name(tmp_path):
+    def resumed(message, *extra):
+        with pytest.warns(UserWarning, match=message):
+            own = started(tmp_path, *POLICY, "+algorithm.rlcpr=true", *extra).config.algorithm
+        return own.rlcpr_score, own.rlcpr_format_weight, own.rlcpr.tie_tolerance
+
+    first = started(tmp_path, *POLICY, "+algorithm.rlcpr=true", "+algorithm.rlcpr_score=joint")
+    checkpoint(tmp_path)
+    assert resumed("goes on with score='mean'") == ("mean", 0, None)
+    checkpoint(tmp_path, first)
+    assert resumed("goes on with score='joint'") == ("joint", 1, 0.09)
+    assert resumed("this run has 'mean'", "+algorithm.rlcpr_score=mean") == ("mean", 1, 0.09)
+
+
+def test_a_template_that_prints_the_date_resumes_to_the_same_draws(tmp_path, measured):
+    first = started(tmp_path, SAMPLER)
+    step, tokenizer = checkpoint(tmp_path, first), tiny.tokenizer()
+    tokenizer.chat_template += "31"
+    tokenizer.save_pretrained(tmp_path / "model")
+    expected = list(first.train_dataloader.sampler)
+    assert list(started(tmp_path, SAMPLER).train_dataloader.sampler) == expected
+    (step / "rlcpr_entropies.pt").write_bytes(b"")  # The copy beside it serves.
+    assert list(started(tmp_path, SAMPLER).train_dataloader.sampler) == expected
+    pd.read_parquet(tmp_path / "sums.parquet")[::-1].to_parquet(tmp_path / "sums.parquet")
+    with pytest.raises(ValueError, match="from other rows"):
+        started(tmp_path, SAMPLER)
+    measured.assert_called_once()
+
+
+def test_a_kl_term_is_told_its_weight(tmp_path):
+    batch = torch.tensor([[0.25], [0.5]] * 2), torch.ones(4, 1), list("aabb")
+    config = settings(tmp_path, "actor_rollout_ref.actor.use_kl_loss=true")
+    with pytest.warns(UserWarning, match=r"kl_loss_coef weighs 2\.83 times.*(\+algorithm\S*) rest"):
+        compute_advantage("tailrl", *batch, config.algorithm)
+    config = settings(tmp_path, "+algorithm.estimator_options.batch_scale=true")
+    assert compute_advantage("tailrl", *batch, config.algorithm)[0].abs().eq(1).all()
+
+
+def test_a_marker_that_nothing_reads(tmp_path):
+    with pytest.raises(ValueError, match="rlcpr_marker needs"):
+        started(tmp_path, "++algorithm.rlcpr_marker.lead_in=a")
 
 
 def test_a_processor_is_refused_only_for_images(tmp_path):
@@ -177,8 +264,7 @@ def test_a_run_of_0_2_0_resumes_with_its_entropies_and_a_new_run_does_not(tmp_pa
     def digest(*parts):
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    (tmp_path / "out/global_step_2").mkdir(parents=True)
-    (tmp_path / "out/latest_checkpointed_iteration.txt").write_text("2")
+    checkpoint(tmp_path)
     keys = {"prompts": digest(PROMPTS), "model": digest(f"{tmp_path}/model", tiny.MARKER)}
     entropies = torch.arange(14.0)
     torch.save({"version": 1, "entropies": entropies, **keys}, tmp_path / "out/rlcpr_entropies.pt")

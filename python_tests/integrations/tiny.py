@@ -41,11 +41,10 @@ def text(tokens):
 
 @torch.no_grad()
 def probability(network, before, answer):
-    """The mean over the answer's characters, from one plain forward pass."""
+    """The closed score, from one plain forward pass."""
     chances = network(torch.tensor([ids(before + answer)])).logits[0].double().softmax(-1)
-    return sum(
-        chances[len(before) + i - 1, token].item() for i, token in enumerate(ids(answer))
-    ) / len(answer)
+    own = [chances[len(before) + i - 1, token].item() for i, token in enumerate(ids(answer + "]"))]
+    return (sum(own[:-2]) + own[-2] * own[-1]) / len(answer)
 
 
 def posterior(network, prompt, completion, answer):

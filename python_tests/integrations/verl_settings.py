@@ -6,6 +6,11 @@ from . import tiny
 
 ANSWERS = {f"{a}+{b}?": [str(a + b)] for a in (1, 7, 30) for b in range(4)}
 ANSWERS |= {"2+2?": ["4", "04", "abc"], "a+b?": [" "]}
+MARKER = "+algorithm.rlcpr_marker={opening:'[',closing:']',lead_in:'='}"
+FORMAT_REWARD = [
+    "reward.custom_reward_function.path=pkg://tailrl_kernels.integrations.verl",
+    "reward.custom_reward_function.name=format_reward",
+]
 
 
 def overrides(folder):
@@ -53,9 +58,6 @@ def overrides(folder):
         "actor_rollout_ref.rollout.n=3",
         "actor_rollout_ref.rollout.agent.num_workers=1",
         "reward.num_workers=1",
-        "reward.custom_reward_function.path=pkg://tailrl_kernels.integrations.verl",
-        "reward.custom_reward_function.name=format_reward",
         "transfer_queue.enable=true",
         "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
-        "+algorithm.rlcpr_marker={opening:'[',closing:']',lead_in:'='}",
     ]

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import reference
 from .._backends import lacks_kernels
 from .._core import arguments as check
+from .._core.bad_values import LOG_TOTAL, excess_mass
 from .._core.sums import row_sums
 from .._core.types import GroupIds, result_dtype
 from .._ops import measures as ops
@@ -102,7 +103,7 @@ def tail_likelihood(
     """TailRL's exact objective, for a policy over K outcomes whose rewards are all known.
 
     Args:
-        log_probs: ``[..., K]`` normalised log-probabilities.
+        log_probs: ``[..., K]`` normalised log-probabilities. Logits are a bad value.
         rewards: Each outcome's reward, in a shape that broadcasts to that of `log_probs`.
         min_tail_probability: Tail probabilities are clamped to at least this.
         validate: {shared}
@@ -123,11 +124,11 @@ def tail_likelihood(
         return reference.tail_likelihood(
             log_probs, rewards, min_tail_probability=floor, validate=validate
         )
-    bad_logs, bad_rewards = ops.find_bad(
-        [log_probs.detach(), rewards],
-        "log_probs rewards",
-        [-float("inf")] * 2,
-        [float("inf")] * 2,
+    bad_logs, bad_rewards, bad_totals = ops.find_bad(
+        [log_probs.detach(), rewards, excess_mass(log_probs)],
+        f"log_probs rewards {LOG_TOTAL}",
+        [-math.inf, -math.inf, 0.0],
+        [math.inf, math.inf, 0.0],
         validate,
     )
     # Rewards that rows share are sorted once.
@@ -137,7 +138,7 @@ def tail_likelihood(
     if floor > 0:
         log_tails = log_tails.clamp(min=math.log(floor))
     total = row_sums(_gaps_to_next(falling) * log_tails)
-    total = total.masked_fill((bad_logs | bad_rewards).any(-1), math.nan)
+    total = total.masked_fill((bad_logs | bad_rewards).any(-1) | bad_totals, math.nan)
     return total.to(result_dtype(log_probs, rewards))
 
 

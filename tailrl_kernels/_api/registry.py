@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._core.names import suggestion
 from ..objectives import Objective, _parse
 from . import advantages
 from .rank import rank_advantage
@@ -66,6 +67,7 @@ def resolve(estimator: str | Callable[..., Tensor]) -> Estimator:
             raise ValueError(
                 f"estimator must be one of {', '.join(ESTIMATORS)}, an objective such as "
                 f"'best_of(4)', an import path or a callable, got {estimator!r}"
+                f"{suggestion(estimator, ESTIMATORS)}"
             )
         estimator = _import(estimator)
     if not callable(estimator):

@@ -12,7 +12,6 @@ from torch.utils.data import Sampler
 from .._core import arguments as check
 from .._core import forks
 from .._core.bad_values import NOTHING_RETAINED
-from .._core.notices import warn_once
 from .entropy import entropy_bins
 
 _STATE_VERSION = 1
@@ -35,9 +34,9 @@ class RetentionSampler(Sampler[int]):
         quantiles: The edges between the bins, ascending, in [0, 1].
         filter_rates: For each bin, from the lowest entropy up, how much less often it is drawn.
         drop_last: Shorten the epoch to a multiple of `world_size`, so that every rank takes the
-            same number of steps.
-        advance_epochs: Go on to the next epoch after a finished one, for a trainer that never
-            calls ``set_epoch``. Otherwise such a pass repeats the same draws, with a warning.
+            same number of steps. Without it, some ranks may wait for ever for the others.
+        advance_epochs: Go on to the next epoch with each pass, unless ``set_epoch`` has named one.
+            Without it, such a pass repeats the same draws.
 
     Example:
         >>> list(RetentionSampler(torch.tensor([0.9, 0.1, 0.5, 0.3]), num_samples=6))
@@ -48,6 +47,8 @@ class RetentionSampler(Sampler[int]):
     _advance_epochs = False
     _is_finished = False  # Whether this rank has nothing left of the epoch.
     _named: int | None = None  # An epoch from set_epoch that no pass has begun yet.
+    _is_steered = False  # Whether set_epoch was ever called.
+    _follows_a_load = False  # Of the state of a finished epoch.
 
     @forks.on_one_thread
     def __init__(
@@ -60,8 +61,8 @@ class RetentionSampler(Sampler[int]):
         world_size: int = 1,
         quantiles: Sequence[float] = (0.33, 0.67),
         filter_rates: Sequence[float] = (0.0, 0.3, 0.7),
-        drop_last: bool = False,
-        advance_epochs: bool = False,
+        drop_last: bool = True,
+        advance_epochs: bool = True,
     ) -> None:
         self._num_samples = check.integer("num_samples", num_samples, 0)
         self._seed = check.integer("seed", seed, 0, _LARGEST_KEY)
@@ -102,16 +103,22 @@ class RetentionSampler(Sampler[int]):
                 self._begin(self._named)
             elif self._named is None and self._advance_epochs:
                 self._begin(self._epoch + 1)
+        elif self._drawn and self._advance_epochs and not self._is_steered:
+            # A loop that stops after a number of steps has left it. But after the state of a
+            # finished epoch, StatefulDataLoader's workers begin one pass that nobody sees.
+            self._begin(self._epoch + (not self._follows_a_load))
+            self._follows_a_load = False
         self._start, self._drawn = self._start if self._resuming else 0, 0
         return self._draw_share()
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch's draws. Call it before each epoch, as for ``DistributedSampler``.
+        """Chooses the epoch's draws. Call it before each epoch, or never.
 
         Args:
             epoch: From 0. Passing the epoch of a state that was just loaded keeps its position.
         """
         self._named = check.integer("epoch", epoch, 0, _LARGEST_KEY)
+        self._is_steered = True
         if self._named != self._epoch:
             self._begin(self._named)
 
@@ -169,6 +176,7 @@ class RetentionSampler(Sampler[int]):
         self._drawn, self._resuming = 0, True
         # Where a step is left for only some ranks, the others have finished. All must agree.
         self._is_finished = self._start > max(self._num_samples - self._world_size, 0)
+        self._follows_a_load = self._is_finished
 
     def _share(self, start: int) -> range:
         dropped = (self._num_samples - start) % self._world_size if self._drop_last else 0
@@ -177,12 +185,6 @@ class RetentionSampler(Sampler[int]):
     def _draw_share(self) -> Iterator[int]:
         # Only now does the pass begin: a DataLoader may make iterators that it never uses.
         share = self._share(self._start)
-        if self._is_finished and self._named is None and not self._resuming and share:
-            warn_once(
-                "RetentionSampler is repeating a finished epoch, so it draws the same prompts "
-                "again and never the others. Call set_epoch before each, or pass "
-                "advance_epochs=True"
-            )
         if self._named is not None and self._named <= self._epoch:
             self._named = None
         self._resuming, self._is_finished = False, not share

@@ -1,11 +1,14 @@
 """Several rewards, and the scale of a batch. Both keep the ranking within each group."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
 
 from .._core import arguments as check
+from .._core.rounding import rounding
 from .._core.types import GroupIds, Layout, float64_device, result_dtype
 from .._ops import scales as ops
 from .._ops.advantages import moments
@@ -32,14 +35,35 @@ def _centred(values: Tensor, layout: Layout) -> Tensor:
     return centred.to(float64_device(values)).double()
 
 
+def _filled(column: Tensor, present: Tensor, layout: Layout) -> Tensor:
+    """A column that is 0 where it has no value, in float64 and with its group's mean there."""
+    # Where a value is 0, it deviates by minus its group's mean. Two of those make a ratio.
+    wide = column.to(float64_device(column)).double()
+    total, share = (_centred(x.to(column.device), layout) for x in (wide, present.to(wide)))
+    return wide.where(present.to(wide.device), total / share.masked_fill(share == 0, torch.inf))
+
+
+def _has_signal(deviations: Tensor, noise: Tensor, layout: Layout, device: torch.device) -> Tensor:
+    """For each rollout, whether any deviation in its group is more than rounding. NaN is."""
+    is_more = ~(deviations.detach().abs() <= noise)
+    return is_more | (_centred(is_more.to(device), layout) != 0)
+
+
+def _zero_unless(is_kept: Tensor, values: Tensor) -> Tensor:
+    """With the derivative that the values have where they are exactly 0."""
+    return torch.where(is_kept, values, values - values.detach())
+
+
 @public_op(
-    f"(Tensor rewards, Tensor? weights=None, *, {GROUP_KEYWORDS}) -> Tensor",
-    f".sequence(Tensor rewards, float[]? weights=None, *, {GROUP_KEYWORDS}) -> Tensor",
+    f"(Tensor rewards, Tensor? weights=None, *, bool center=True, {GROUP_KEYWORDS}) -> Tensor",
+    ".sequence(Tensor rewards, float[]? weights=None, *, bool center=True, "
+    f"{GROUP_KEYWORDS}) -> Tensor",
 )
 def combine_rewards(
     rewards: Tensor,
     weights: Tensor | Sequence[float] | None = None,
     *,
+    center: bool = True,
     offsets: Tensor | None = None,
     group_ids: GroupIds | None = None,
     mask: Tensor | None = None,
@@ -48,12 +72,16 @@ def combine_rewards(
 ) -> Tensor:
     """The weighted sum of several reward functions, each first put on a common scale.
 
-    A function is divided by the root mean square, over the whole batch, of its deviations from its
-    groups' means. One that varies in no group adds 0. Differentiable in ``rewards``.
+    A function's deviations from its groups' means are divided by their root mean square over the
+    whole batch. Differences that are only rounding count as none, and a function that varies in no
+    group adds 0. Differentiable in ``rewards``.
 
     Args:
         rewards: ``[..., N, F]``, or ``[M, F]`` for flat groups: a last dimension of F functions.
         weights: ``[F]``; by default, ones.
+        center: With False, the groups' means are added back, on the same scale. That is for
+            estimators that a shift changes, such as MaxRL and PKPO. Pass float64 then, since a
+            mean may be so many times its spread that float32 rounds the other functions away.
         mask: In the shape of the result, or in that of ``rewards`` where single values are missing.
             A missing value counts as that function's mean over the rest of its group, so it
             neither helps nor harms. A rollout without any value is left out, and gets 0.
@@ -64,7 +92,7 @@ def combine_rewards(
 
     Example:
         >>> combine_rewards(torch.tensor([[0, 40], [1, 60]]))
-        tensor([4., 8.])
+        tensor([-2.,  2.])
     """
     rewards, factors, layout, present = check.several_rewards(
         rewards,
@@ -72,22 +100,21 @@ def combine_rewards(
         Layout(offsets, group_ids, mask, max_group_size),  # type: ignore[arg-type]
     )
     device, validate = float64_device(rewards), check.flag("validate", validate)
-    columns, deviations = [], []
+    center, home = check.flag("center", center), rewards.device
+    own_error = 4 * torch.finfo(result_dtype(rewards)).eps  # Of the deviations.
+    means, deviations, noises = [], [], []
     for i, column in enumerate(rewards.unbind(-1)):
         own = layout if present is None else layout._replace(mask=present[..., i])
-        deviations.append(_centred(column, own).reshape(-1))
-        column = column.to(device).double()
-        if own.mask is not None:
-            column = column.where(own.mask.to(device), 0)
-        if own.mask is not None and mask is not None and mask.dim() == rewards.dim():
-            # Where a value is 0, it deviates by minus its group's mean. Two of those make a ratio.
-            total, share = (
-                _centred(x.to(rewards.device), layout) for x in (column, own.mask.to(column))
-            )
-            fill = total / share.masked_fill(share == 0, torch.inf)
-            column = column.where(own.mask.to(device), fill)
-        columns.append(column)
-    rows = torch.stack(deviations)
+        column = column if own.mask is None else column.where(own.mask, column.new_zeros(()))
+        deviation, noise = _centred(column, own), rounding(column).to(device)
+        varies = _has_signal(deviation, noise, own, home)
+        deviations.append(_zero_unless(varies, deviation))
+        noises.append((noise + own_error * deviation.detach().abs()) * varies)
+        if not center and own.mask is None:
+            means.append(column.to(device).double() - deviation)
+        elif not center and own.mask is not None:
+            means.append(_filled(column, own.mask, layout) - deviation)
+    rows = torch.stack(deviations).flatten(1)
     norms = ops.norms(
         rewards.detach(),
         layout._replace(mask=present),
@@ -98,8 +125,16 @@ def combine_rewards(
     )
     counts = rows.shape[1] if present is None else present.flatten(0, -2).sum(0).to(device)
     divisors = _divisors(rows, norms, counts)
-    result = sum(column / divisors[i] * factors[i] for i, column in enumerate(columns))
-    assert isinstance(result, Tensor)
+
+    def total(parts: list[Tensor], weights: Tensor) -> Tensor:
+        return reduce(add, [part / divisors[i] * weights[i] for i, part in enumerate(parts)])
+
+    # Functions may cancel, and leave only their rounding and that of their means.
+    result, noise = total(deviations, factors), total(noises, factors.abs()).detach().float()
+    noise = 2 * noise - _centred(noise.to(home), layout)
+    result = _zero_unless(_has_signal(result, noise, layout, home), result)
+    if not center:
+        result = result + total(means, factors)
     return result.to(result_dtype(rewards)).to(rewards.device)
 
 

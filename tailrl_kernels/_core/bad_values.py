@@ -15,6 +15,8 @@ from .flat import kept_sizes
 from .limits import largest_value
 from .types import Layout
 
+LOG_TOTAL = "log_probs.logsumexp(-1)"
+
 
 class Domain(NamedTuple):
     """An argument, and the interval that its values must lie in besides being finite."""
@@ -59,10 +61,10 @@ def check_domain(domain: Domain, mask: Tensor | None = None) -> None:
         return
     limit = largest_value(values.dtype)
     position = first_of(bad)
-    after = (
-        f": {values[position].item()}; "
-        f"expected a finite number in [{max(low, -limit):g}, {min(high, limit):g}]"
-    )
+    expected = f"a finite number in [{max(low, -limit):g}, {min(high, limit):g}]"
+    if name == LOG_TOTAL:
+        expected = "0, since log_probs must be normalised. For logits, pass logits.log_softmax(-1)"
+    after = f": {values[position].item()}; expected {expected}"
     if values.dim() == 0:
         raise ValueError(f"{name} has a bad value{after}")
     raise PlacedError.at(f"{name} has a bad value at position ", position, after, name)
@@ -164,6 +166,15 @@ def rlcpr_domains(
         Domain("length_threshold", length_threshold),
         Domain("range_threshold", range_threshold),
     )
+
+
+def excess_mass(log_probs: Tensor) -> Tensor:
+    """Each row's LOG_TOTAL, or 0 if bfloat16 explains it: it adds up to 2^-8 of the entropy."""
+    logs = log_probs.detach() if log_probs.dtype is torch.float64 else log_probs.detach().float()
+    total = logs.logsumexp(-1, keepdim=True)
+    entropy = torch.special.entr((logs - total).exp()).sum(-1)
+    is_off = (total[..., 0].abs() > 2**-7 * (1 + entropy)) & (logs.shape[-1] > 0)
+    return total[..., 0].where(is_off, 0)
 
 
 def token_domains(advantages: Tensor, response_mask: Tensor) -> tuple[Domain, Domain]:

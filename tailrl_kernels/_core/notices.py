@@ -5,7 +5,12 @@ import warnings
 _given: set[str] = set()
 
 
-def warn_once(message: str) -> None:
-    if message not in _given:
-        _given.add(message)
+def was_given(topic: str) -> bool:
+    return topic in _given
+
+
+def warn_once(message: str, topic: str = "") -> None:
+    """Once for each topic, which by default is the message."""
+    if not was_given(topic or message):
+        _given.add(topic or message)
         warnings.warn(message, stacklevel=2)

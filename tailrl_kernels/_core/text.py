@@ -4,12 +4,34 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .names import refuse_unknown
+
 _BRACKETS = {"}": "{", "]": "[", ")": "("}
 _PLACEHOLDER = re.compile(
     r"[\s.…?_]*|\\[lc]?dots|[<{]?((your|final|the)[ _])*answer([ _]here)?[>}]?", re.IGNORECASE
 )
-# What may follow a final answer, such as a unit or a sign-off. More than this is reasoning.
-_REMARK = re.compile(r"\D{0,80}")
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+# Digits that are no new result: in a unit, a formula, a set phrase or an aside without doubt.
+_NO_RESULT = re.compile(
+    r"""
+    (?<![\d\s)])\s?[\^_]\s?[{(]?[-\N{MINUS SIGN}]?\d+ | (?<=[^\W\d])-?\d+
+    | \b(per|out\ of|base|mod|modulo|nearest)\ \d[\d.,]* | \d+\ ?(decimal|significant|d\.?p|s\.?f)
+    | ^[^\d(\n]* \( (?![^)]*\b(no|not|or|but|wait|maybe|actually)\b) [^()=?]* \)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_LONGEST_REMARK = 80
+_HEADING = re.compile(
+    r"""
+    [*_]* (\#.* | step | (step|part|case|stage|method)\ \(?(\d+|[a-z]|[ivx]+)\b.*
+    | \d+[.)]\ +[*_]*[a-z].* | .*:[*_]*)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_SECTION = re.compile(
+    r"solution|explanation|reasoning|approach|analysis|calculation|verification|summary|conclusion",
+    re.IGNORECASE,
+)
 _LONGEST_UNCLOSED = 80
 
 
@@ -29,6 +51,8 @@ class Marker(NamedTuple):
     @classmethod
     def of(cls, given: Any) -> "Marker":
         """From a Marker, its fields by name, or an opening and a closing."""
+        if isinstance(given, Mapping):
+            refuse_unknown("marker", given, cls._fields, "field")
         try:
             marker = cls(**given) if isinstance(given, Mapping) else cls(*given)
         except TypeError:
@@ -44,7 +68,7 @@ class Marked(NamedTuple):
     """The place of a reply's final answer."""
 
     start: int  # Of the marker's opening.
-    is_answered: bool  # The marker is closed, and holds more than a placeholder.
+    answer: str = ""  # Empty unless the marker is closed, and holds more than a placeholder.
 
 
 def answer_length(text: str, marker: Marker) -> int | None:
@@ -64,6 +88,23 @@ def answer_length(text: str, marker: Marker) -> int | None:
     return None
 
 
+def _is_remark(after: str, answer: str) -> bool:
+    """Such as a unit or a sign-off. A new number, or an equation, is more reasoning."""
+    numbers = set(_NUMBER.findall(_NO_RESULT.sub("", after[:_LONGEST_REMARK])))
+    is_new = not numbers <= set(_NUMBER.findall(answer)) or (bool(numbers) and "=" in after)
+    return len(after) <= _LONGEST_REMARK and not is_new
+
+
+def _is_heading(title: str, below: str) -> bool:
+    """For a marker that Markdown shares: by its title, or by a text below that is no sign-off."""
+    words, below = re.findall(r"[^\W\d]{2,}", re.sub(r"\\\w+", "", title)), below.strip()
+    if _HEADING.fullmatch(title):
+        return True
+    if not below or not words or title[0].isdigit():
+        return False
+    return len(words) > 2 or bool(_SECTION.search(title)) or below[-1] not in ".!"
+
+
 def final_answer(reply: str, marker: Marker) -> Marked | None:
     """The last marker, unless the reply reasons on after it."""
     opening = marker.opening.rstrip()
@@ -75,8 +116,10 @@ def final_answer(reply: str, marker: Marker) -> Marked | None:
     rest = reply[starts[-1] + len(opening) :]
     length = answer_length(rest if marker.closing else rest + "\n", marker)
     if length is None:  # The rollout was cut off, or the marker was only mentioned.
-        return Marked(starts[-1], False) if len(rest) <= _LONGEST_UNCLOSED else None
+        return Marked(starts[-1]) if len(rest) <= _LONGEST_UNCLOSED else None
     answer, after = rest[:length].strip(), rest[length + len(marker.closing) :]
     if _PLACEHOLDER.fullmatch(answer):
-        return None if re.search(r"\w", after) else Marked(starts[-1], False)
-    return Marked(starts[-1], True) if _REMARK.fullmatch(after) else None
+        return None if re.search(r"\w", after) else Marked(starts[-1])
+    if not marker.closing and set(opening.strip()) == {"#"} and _is_heading(answer, after):
+        return None
+    return Marked(starts[-1], answer) if _is_remark(after, answer) else None

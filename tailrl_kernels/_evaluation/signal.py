@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from .._core import arguments as check
-from ..integrations._recipe import Names, Recipe, Rollouts
+from ..integrations._recipe import Recipe
+from ..integrations._rollouts import Rollouts
+from ..integrations._settings import Names
 from . import plots
 
 _NAMES = Names(estimator="estimators", group_size="the size of the groups")

@@ -1,11 +1,17 @@
 """The entropy of a direct answer. It decodes by itself, so no setting of `generate` affects it."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from .._core.text import answer_length
+from .._ranks.collectives import device_for, gather
 from .models import CausalModel
 from .tokens import Writer
 
@@ -68,3 +74,41 @@ def in_batches(
         while batch := list(islice(alike, batch_size)):
             entropies = _decode(model, writer, [rows[i] for i in batch], max_new_tokens)
             yield dict(zip(batch, entropies, strict=True))
+
+
+class Sharing:
+    """Ranks divide the prompts among them, but only if all have the same."""
+
+    def __init__(self, is_on: bool, group: dist.ProcessGroup | None, model: CausalModel) -> None:
+        self._is_due = is_on and dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank(group) if self._is_due else 0
+        if self.rank < 0:
+            raise ValueError("this rank is not in process_group")
+        self._group, self._is_divided = group, False
+        self._device = device_for(group, model.device) if self._is_due else None
+
+    def __enter__(self) -> "Sharing":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._compare("bad input")  # If it came before `divide`, in which the others wait.
+
+    def _compare(self, *job: Any) -> None:
+        if self._is_due:
+            digest = list(hashlib.sha256(json.dumps(job, default=int).encode()).digest())
+            digests = gather(torch.tensor(digest, device=self._device), self._group)
+            self._is_due, self._is_divided = False, bool((digests == digests[0]).all())
+
+    def divide(self, rows: list[list[int]], *options: Any) -> list[int]:
+        """This rank's rows, shortest first."""
+        self._compare(rows, options)
+        ordered = sorted(range(len(rows)), key=lambda i: len(rows[i]))
+        ranks = dist.get_world_size(self._group) if self._is_divided else 1
+        return ordered[self.rank % ranks :: ranks]
+
+    def join(self, found: list[float]) -> Tensor:
+        """From this rank's entropies, with zeros for the rest."""
+        entropies = torch.tensor(found, dtype=torch.float32, device=self._device)
+        if self._is_divided:
+            dist.all_reduce(entropies, group=self._group)
+        return entropies

@@ -11,6 +11,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import DynamicCache, PreTrainedModel
 
 from .._core.notices import warn_once
+from .lockstep import Lockstep
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 _CACHE = ("cache", "past_key_values")  # The argument, and its name in older releases.
@@ -66,6 +67,7 @@ class CausalModel:
             model = next(model.children())
         self._model, self._base, self._config = model, base, base.config.get_text_config()
         self.device = next(model.parameters()).device
+        self._lockstep = Lockstep(model, self.device)
         self.generation_config = getattr(base, "generation_config", None)
         adapter = getattr(model, "active_peft_config", None)
         self._virtual_tokens = getattr(adapter, "num_virtual_tokens", None) or 0
@@ -78,9 +80,13 @@ class CausalModel:
     def evaluating(self) -> Iterator[None]:
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()
+        blank = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
         try:
             with torch.no_grad():
-                yield
+                try:
+                    yield
+                finally:
+                    self._lockstep.finish(lambda: self._model(input_ids=blank, use_cache=False))
         finally:
             for module, mode in modes:
                 module.training = mode
@@ -138,13 +144,13 @@ class CausalModel:
             narrowed.append(True)
             return (arguments[0][which, where][None], *arguments[1:])
 
+        inputs = {
+            "input_ids": torch.tensor(ids, device=self.device),
+            "attention_mask": torch.ones(len(rows), width, dtype=torch.int64, device=self.device),
+            "use_cache": cache is not None,
+        }
         with self._base.get_output_embeddings().register_forward_pre_hook(narrow):
-            output = self._model(
-                input_ids=torch.tensor(ids, device=self.device),
-                attention_mask=torch.ones(len(rows), width, dtype=torch.int64, device=self.device),
-                use_cache=cache is not None,
-                **options,
-            )
+            output = self._lockstep.run(lambda: self._model(**inputs, **options))
         logits = output[0] if isinstance(output, tuple) else output.logits
         if not narrowed:
             warn_once(

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .models import CausalModel
 from .references import acceptable
-from .tokens import Scored, Text, Writer
+from .tokens import Rollout, Scored, Writer
 
-SCORES = ("mean", "closed", "joint")
+SCORES, DEFAULT_SCORE = ("mean", "closed", "joint"), "closed"
 
 
 class Measured(NamedTuple):
@@ -41,23 +41,31 @@ def _score(score: str, text: Scored, measured: Measured) -> float:
     return math.prod(chances) if score == "joint" else sum(chances) / len(chances)
 
 
+def _texts(writer: Writer, rollout: Rollout, answer: Any) -> list[str]:
+    references = acceptable(answer, writer.marker)
+    padded = [r.padded for r in references if r.padded and r.padded == writer.answer(rollout)]
+    return [reference.text for reference in references] + padded
+
+
 def posteriors(
     writer: Writer,
     measure: Measure,
-    rollouts: Sequence[tuple[Sequence[int], Text, Any]],
+    rollouts: Sequence[Rollout],
+    answers: Sequence[Any],
     *,
     score: str,
     baseline: bool,
     limit: int | None,
 ) -> tuple[Tensor, int]:
-    """The score of each (prompt, completion, answer), and how many had their reasoning trimmed."""
+    """The score of each rollout, and how many had their reasoning trimmed."""
+    accepted = [_texts(writer, *pair) for pair in zip(rollouts, answers, strict=True)]
     choices = [
         [
-            writer.with_reference(prompt, completion if reasons else "", text, limit)
-            for text in acceptable(answer)
+            writer.with_reference(rollout if reasons else Rollout(rollout.prompt), text, limit)
+            for text in texts
         ]
         for reasons in (True, False)[: 1 + baseline]
-        for prompt, completion, answer in rollouts
+        for rollout, texts in zip(rollouts, accepted, strict=True)
     ]
     distinct = list(dict.fromkeys(text for texts in choices for text in texts))
     measured = measure(distinct, None if score == "mean" else writer.closing_tokens())
@@ -74,20 +82,17 @@ def posteriors(
 def measure_with(
     model: CausalModel, batch_size: int, texts: list[Scored], closing: list[int] | None
 ) -> list[Measured]:
-    """A `Measure`, in batches of rows whose lengths are close."""
+    """A `Measure`, in batches of rows whose lengths are close. The model must be `evaluating`."""
     ends = closing is not None  # The last token is an input only if what follows it is scored.
     results: dict[Scored, Measured] = {}
     ordered = sorted(texts, key=lambda text: (len(text.ids), text.ids))
-    with model.evaluating():
-        for _, alike in groupby(ordered, lambda text: model.length_class(len(text.ids) - 1 + ends)):
-            while batch := list(islice(alike, batch_size)):
-                counts = [text.answer_tokens + ends for text in batch]
-                rows = [text.ids if ends else text.ids[:-1] for text in batch]
-                for text, logs in zip(
-                    batch, model.log_probs(rows, counts).split(counts), strict=True
-                ):
-                    count = text.answer_tokens
-                    chosen = logs[range(count), text.ids[-count:]].tolist()
-                    end = logs[-1, closing].logsumexp(0).item() if ends else 0.0
-                    results[text] = Measured(chosen, end)
+    for _, alike in groupby(ordered, lambda text: model.length_class(len(text.ids) - 1 + ends)):
+        while batch := list(islice(alike, batch_size)):
+            counts = [text.answer_tokens + ends for text in batch]
+            rows = [text.ids if ends else text.ids[:-1] for text in batch]
+            for text, logs in zip(batch, model.log_probs(rows, counts).split(counts), strict=True):
+                count = text.answer_tokens
+                chosen = logs[range(count), text.ids[-count:]].tolist()
+                end = logs[-1, closing].logsumexp(0).item() if ends else 0.0
+                results[text] = Measured(chosen, end)
     return [results[text] for text in texts]

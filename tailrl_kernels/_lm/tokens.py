@@ -2,16 +2,24 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from .._core.text import Marked, Marker, answer_length, final_answer
+from .._core.text import Marked, Marker
+from .replies import Span, own_answer
 from .thinking import CLOSINGS, TAGS, thinking
 
 Text = str | Sequence[int]
 _JOIN = 8  # How many tokens before a join can affect how the text after it is split.
 _closing_tokens: WeakKeyDictionary[Any, dict[tuple[str, int], list[int]]] = WeakKeyDictionary()
+
+
+class Rollout(NamedTuple):
+    prompt: Sequence[int]
+    completion: Text = ""
+    mask: Sequence[int] | None = None  # For token ids: 0 where a tool or an environment wrote.
 
 
 class Scored(NamedTuple):
@@ -132,25 +140,37 @@ class Writer:
             return tokenizer.encode(text, add_special_tokens=False)
         return _token_ids("prompts", prompt)
 
-    def _read(self, context: Sequence[int], text: str) -> _Reply:
-        text = text.rstrip()
+    def _spans_of_others(self, rollout: Rollout, ids: list[int], mask: Any) -> list[Span]:
+        mask = mask.tolist() if hasattr(mask, "tolist") else mask
+        if len(mask) != len(ids):
+            raise ValueError("each of completion_masks must have an entry for each token id")
+        steps = enumerate(pairwise([True, *map(bool, mask), True]))
+        edges = [len(self.decode_after(rollout.prompt, ids[:n])) for n, (a, b) in steps if a != b]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def _read(self, rollout: Rollout) -> _Reply:
+        context, given, mask = rollout
+        ids = [] if isinstance(given, str) else _token_ids("completions", given)
+        text = (given if isinstance(given, str) else self.decode_after(context, ids)).rstrip()
         while text.endswith(self._endings):
             text = text.removesuffix(max(filter(text.endswith, self._endings), key=len)).rstrip()
         end, bridge = thinking(self.decode(context), text, self._endings)
-        if marked := final_answer(text[end:], self.marker):
-            return _Reply(text[: end + marked.start], self.marker.opening, marked)
+        others = None if mask is None else self._spans_of_others(rollout, ids, mask)
+        if marked := own_answer(text, end, self.marker, others):
+            return _Reply(text[: marked.start], self.marker.opening, marked)
         lead_in = self.marker.lead_in if text[end:] else self.marker.lead_in.lstrip()
         if not bridge and text.endswith("</think>"):
             bridge = "\n\n"
         return _Reply(text, bridge + lead_in + self.marker.opening, None)
 
-    def is_answered(self, context: Sequence[int], reply: Sequence[int]) -> bool:
-        marked = self._read(context, self.decode_after(context, reply)).marked
-        return marked is not None and marked.is_answered
+    def answer(self, rollout: Rollout) -> str:
+        """The rollout's own final answer, or nothing."""
+        marked = self._read(rollout).marked
+        return "" if marked is None else marked.answer
 
     def direct(self, context: Sequence[int]) -> list[int]:
         """The prompt, and a reply that is begun up to the answer."""
-        lead = self._read(context, "").lead.rstrip()  # A space belongs to the answer's first token.
+        lead = self._read(Rollout(context)).lead.rstrip()  # A space goes with the next token.
         for before in self._joins(context):
             head, whole = (
                 self.tokenizer.encode(text, add_special_tokens=False)
@@ -160,24 +180,11 @@ class Writer:
                 break
         return [*context, *whole[len(head) :]]
 
-    def _unmarked(self, answer: str) -> str:
-        """Some datasets' references come with the marker. A lone bracket may be part of one."""
-        opening, closing, _ = self.marker
-        inner = answer.removeprefix(opening)
-        if len(opening) > 1 and inner != answer:
-            length = answer_length(inner if closing else inner + "\n", self.marker)
-            if length and length + len(closing) == len(inner):
-                return inner[:length].strip() or answer
-        return answer
-
-    def with_reference(
-        self, context: Sequence[int], completion: Text, answer: str, limit: int | None
-    ) -> Scored:
+    def with_reference(self, rollout: Rollout, answer: str, limit: int | None) -> Scored:
         """The prompt, the reasoning and the answer, in at most `limit` tokens."""
+        context, completion, _ = rollout
         own = None if isinstance(completion, str) else _token_ids("completions", completion)
-        text = str(completion) if own is None else self.decode_after(context, own)
-        reasoning, lead, _ = self._read(context, text)
-        answer = self._unmarked(answer)
+        reasoning, lead, _ = self._read(rollout)
         start = len(reasoning + lead)
         end = start + len(answer)
         tokens = self._encode_after(context, reasoning + lead + answer + self.marker.closing)

@@ -1,6 +1,7 @@
 """Checks the ranks' shards against each other, and joins them where groups may span ranks.
 
-Everything travels in tensor collectives, on the shards' own device.
+Everything travels in tensor collectives. The first is on a device that the group alone decides, and
+the rest on the shards' own, if all ranks have theirs on the same kind.
 """
 
 import hashlib
@@ -17,6 +18,7 @@ from .._api.registry import describe
 from .._core import arguments as check
 from .._core.bad_values import PlacedError, layout_fault
 from .._core.types import Layout
+from .collectives import device_for, gather, kinds_of_device
 
 Result = TypeVar("Result")
 
@@ -97,11 +99,15 @@ class Shards:
                 f"rank {dist.get_rank()} is not in process_group; only its members may call"
             )
         self._values = next(iter(arguments.values()))
-        self.device = self._collective_device()
+        own = self._values.device if isinstance(self._values, Tensor) else None
+        self.device = device_for(group, own)
         self.own_result: Any = None
         self._pieces: dict[str, Tensor] = {}
         self._headers: list[dict[str, Any]] = []
         self._headers = self._exchange(lambda: self._describe(function, arguments, compute))
+        kinds = {header["device"] for header in self._headers}
+        if len(kinds) == 1 and kinds <= set(kinds_of_device(group)):
+            self.device = self._values.device
 
         everyone = dict(enumerate(self._headers))
         filled = {rank: header for rank, header in everyone.items() if header["rows"]}
@@ -127,7 +133,8 @@ class Shards:
             header = describe_own()
         except Exception as error:  # Raising now would leave the other ranks waiting.
             header = _failure(error)
-        rows = self._gather(_encode(header, self.device), _HEADER_BYTES)
+        own = _encode(header, self.device)
+        rows = gather(torch.nn.functional.pad(own, (0, _HEADER_BYTES - len(own))), self.group)
         headers = [_decode(data) for data in rows.cpu()]
         for rank, header in enumerate(headers):
             message = header.get("error")
@@ -151,13 +158,6 @@ class Shards:
 
         self._exchange(attempt)
         return results[0]
-
-    def _collective_device(self) -> torch.device:
-        """The shard's, unless the group cannot use it, or there is no tensor to tell."""
-        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
-        if isinstance(self._values, Tensor) and self._values.device.type in kinds:
-            return self._values.device
-        return torch.device("cpu" if "cpu" in kinds else kinds[0])
 
     def _describe(
         self, function: Any, arguments: dict[str, Any], compute: Callable[..., Any]
@@ -201,6 +201,7 @@ class Shards:
                 {"function": describe(function)} | {k: describe(v) for k, v in options.items()}
             ),
             "columns": columns,
+            "device": values.device.type,
             "offsets": layout.offsets is not None,
             "rows": len(values),
             "values": values.numel(),
@@ -209,12 +210,6 @@ class Shards:
             "is_broken": is_broken,
             "bytes": {key: piece.nbytes for key, piece in self._pieces.items()},
         }
-
-    def _gather(self, own: Tensor, size: int) -> Tensor:
-        """Each rank's bytes, as a row that zeros fill up."""
-        rows = own.new_empty(dist.get_world_size(self.group), size)
-        dist.all_gather(list(rows), torch.nn.functional.pad(own, (0, size - len(own))), self.group)
-        return rows
 
     def join(self) -> dict[str, Any]:
         """The arguments for the whole batch. Offsets travel as sizes."""

@@ -1,8 +1,10 @@
 """Keeps a dataset's entropies in a file, since they take a pass of the model over it."""
 
 import hashlib
+import io
 import json
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor
 
 from .._api.sampler import RetentionSampler
+from .._core.names import refuse_unknown
+from ._stored import write_whole
 
 FILE = "rlcpr_entropies.pt"
 _VERSION = 1
@@ -23,29 +27,52 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def read(folder: str | Path, *, is_resuming: bool = False, **keys: str) -> Tensor | None:
-    """The entropies in a folder, if they were saved under these keys.
+class DamagedError(ValueError):
+    pass
 
-    A resumed run must go on with the same draws, so it overlooks keys that an older file lacks.
-    """
+
+def _load(folder: str | Path) -> dict[str, Any] | None:
     path = Path(folder, FILE)
     if not path.exists():
         return None
-    saved = torch.load(path, weights_only=True)
+    try:
+        saved = torch.load(path, weights_only=True)
+    except Exception as error:  # Which one depends on where the file was cut off.
+        raise DamagedError(f"{path} is damaged, as by a full disk") from error
     if saved.get("version") != _VERSION:
         raise ValueError(
             f"{path} has version {saved.get('version')!r}; this release reads {_VERSION}"
         )
-    known = keys | saved if is_resuming else saved
-    return saved["entropies"] if all(known.get(k) == v for k, v in keys.items()) else None
+    return saved
+
+
+def cached(folder: str | Path, **keys: str) -> Tensor | None:
+    """For a new run: the entropies in a folder, if they were saved under these keys."""
+    try:
+        saved = _load(folder)
+    except DamagedError as error:
+        warnings.warn(f"{error}, so the entropies are measured again", stacklevel=2)
+        return None
+    return saved["entropies"] if saved and keys.items() <= saved.items() else None
+
+
+def resumed(folders: Iterable[str | Path]) -> dict[str, Any] | None:
+    """The first file among the folders, with its keys. New entropies would give other draws."""
+    damage = None
+    for folder in folders:
+        try:
+            if saved := _load(folder):
+                return saved
+        except DamagedError as error:
+            damage = damage or error
+    if damage:
+        raise ValueError(f"{damage}. Restore it, or delete it to go on with other draws")
+    return None
 
 
 def write(folder: str | Path, entropies: Tensor, **keys: str) -> None:
-    path = Path(folder, FILE)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(".partial")
-    torch.save({"version": _VERSION, "entropies": entropies.cpu(), **keys}, unfinished)
-    unfinished.replace(path)
+    torch.save({"version": _VERSION, "entropies": entropies.cpu(), **keys}, data := io.BytesIO())
+    write_whole(Path(folder, FILE), data.getvalue())
 
 
 def sampler_maker(name: str, setting: Any) -> Callable[..., RetentionSampler] | None:
@@ -55,11 +82,10 @@ def sampler_maker(name: str, setting: Any) -> Callable[..., RetentionSampler] | 
     options = {} if setting is True else setting
     if not isinstance(options, Mapping):
         raise TypeError(f"{name} must be True, False or a mapping of options, got {setting!r}")
-    if unknown := [key for key in options if key not in _SAMPLER_OPTIONS]:
-        raise ValueError(f"{name} has no option {unknown[0]!r}; it has {list(_SAMPLER_OPTIONS)}")
+    refuse_unknown(name, options, _SAMPLER_OPTIONS, "option")
 
     def make(entropies: Tensor, num_samples: int, seed: int) -> RetentionSampler:
-        return RetentionSampler(entropies, num_samples, seed=seed, advance_epochs=True, **options)
+        return RetentionSampler(entropies, num_samples, seed=seed, **options)
 
     make(torch.arange(1000), 0, 0)
     return make

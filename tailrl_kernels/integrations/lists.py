@@ -8,11 +8,17 @@ import torch
 from torch import Tensor
 
 from .._core.bad_values import Domain, first_of
-from ._recipe import Names, Recipe, Rollouts
+from ._recipe import Recipe
+from ._rollouts import Rollouts
+from ._settings import Names
 
 __all__ = ["advantages"]
 
-_NAMES = Names(estimator="estimator", group_size="the size of the groups")
+_NAMES = Names(
+    estimator="estimator",
+    group_size="the size of the groups",
+    batch_size="the number of groups in a call",
+)
 
 
 def _read(name: Any, group: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -54,6 +60,7 @@ def advantages(
             None is left out of its group, and gets 0.
         estimator: A name in ``tailrl_kernels.ESTIMATORS``, an objective or its text, or your own.
         **options: The estimator's. ``scale_by_group_size`` defaults to True.
+            ``batch_scale=True`` divides by the root mean square of all the groups' advantages.
 
     Returns:
         The advantages, in the same kinds of container. They carry no gradient.
@@ -67,6 +74,7 @@ def advantages(
         raise TypeError(f"groups must be a list of groups of rewards, got {type(groups).__name__}")
     named = dict(groups.items() if isinstance(groups, Mapping) else enumerate(groups))
     parts = [_read(*item) for item in named.items()]
+    recipe.check_batch_size(len(parts))
     rewards = torch.from_numpy(np.concatenate([np.empty(0), *(values for values, _ in parts)]))
     kept = torch.from_numpy(np.concatenate([np.empty(0, bool), *(own for _, own in parts)]))
     sizes = np.array([len(values) for values, _ in parts], dtype=np.int64)

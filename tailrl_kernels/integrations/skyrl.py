@@ -11,8 +11,10 @@ from torch import Tensor
 from .._api.tokens import broadcast_to_tokens
 from .._core.notices import warn_once
 from .._core.types import result_dtype
-from ._recipe import Names, Recipe, Rollouts
+from ._recipe import Recipe
+from ._rollouts import Rollouts
 from ._rows import RolloutRows, in_groups_with_tokens, locals_of_caller
+from ._settings import Names, options_of, refuse_unknown_keywords
 from ._versions import unsupported
 
 __all__ = ["register"]
@@ -27,6 +29,7 @@ _NAMES = Names(
     rlcpr="rlcpr",
     group_size="generator.n_samples_per_prompt",
     batch_size="trainer.train_batch_size",
+    batch_scale="register(estimator_options={'batch_scale': True})",
     length_limit="generator.sampling_params.max_generate_length",
     posterior_advice="The environment's reward is read as that; SkyRL has no rlcpr_posterior",
 )
@@ -40,6 +43,16 @@ def _lengths(caller: dict[str, Any]) -> Tensor:
         return tokens
     is_last = torch.tensor(data.metadata["is_last_step"], dtype=torch.int64)
     return RolloutRows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
+
+
+def _loss_terms(config: Any) -> list[str]:
+    def is_on(name: str) -> bool:
+        return bool(getattr(config, name, False))
+
+    if not is_on("grpo_norm_by_std") or is_on("advantage_batch_normalize"):
+        return []
+    terms = (term for term in ("kl_loss", "entropy_loss") if is_on(f"use_{term}"))
+    return [f"trainer.algorithm.{term}_coef" for term in terms if is_on(f"{term}_coef")]
 
 
 @torch.no_grad()
@@ -74,6 +87,8 @@ def _estimate(
         warn_once(f"the estimator was not called by SkyRL's {_METHOD}, so nothing is logged")
     else:
         recipe.check_group_size(caller["self"].cfg.generator.n_samples_per_prompt)
+        recipe.check_batch_size(caller["self"].cfg.trainer.train_batch_size)
+    recipe.loss_terms = _loss_terms(config)
     rewards = token_level_rewards.sum(-1, dtype=result_dtype(token_level_rewards))
     lengths = _lengths(caller) if has_batch else response_mask.sum(-1, dtype=torch.int64)
     groups, lengths = list(index), lengths.to(rewards.device)
@@ -90,6 +105,7 @@ def register(
     estimator: str | Callable[..., Tensor] | None = None,
     estimator_options: Mapping[str, Any] | None = None,
     rlcpr: bool | Mapping[str, Any] = False,
+    **_misspelt: Any,
 ) -> None:
     """Makes ``trainer.algorithm.advantage_estimator=<name>`` choose an estimator of this library.
 
@@ -101,6 +117,7 @@ def register(
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
         rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate first.
     """
+    refuse_unknown_keywords("register", _misspelt, options_of(register))
     settings: Any = {"estimator": estimator or name, "options": estimator_options, "rlcpr": rlcpr}
     recipe = Recipe(_NAMES, **settings)
     try:

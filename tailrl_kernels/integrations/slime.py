@@ -2,13 +2,17 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 
+from .._core.names import refuse_unknown
 from .._core.notices import warn_once
-from ._recipe import Names, Recipe, Rollouts
+from ._recipe import Recipe
+from ._rollouts import Rollouts
 from ._rows import RolloutRows, locals_of_caller
+from ._settings import Names
 
 __all__ = ["advantages"]
 
@@ -17,10 +21,12 @@ _NAMES = Names(
     rlcpr="tailrl.rlcpr",
     group_size="--n-samples-per-prompt",
     batch_size="--rollout-batch-size",
+    batch_scale="tailrl.estimator_options.batch_scale: true",
     length_limit="--rollout-max-response-len",
     posterior_advice="Set tailrl.rlcpr_posterior to the reward dictionary's key that gives one",
 )
 _SETTINGS = ("estimator", "estimator_options", "rlcpr", "rlcpr_posterior", "rollout_reward")
+_JOINS = ("sum", "mean", "last")
 # These give each token its sample's number as it is. slime's others take it for a reward.
 _PASS_THROUGH = ("grpo", "gspo", "cispo", "reinforce_plus_plus_baseline")
 
@@ -29,11 +35,14 @@ def _settings(args: Any) -> Mapping[str, Any]:
     settings = getattr(args, "tailrl", None) or {}
     if not isinstance(settings, Mapping):
         raise TypeError(f"tailrl must be a mapping with some of {_SETTINGS}, got {settings!r}")
-    if unknown := [name for name in settings if name not in _SETTINGS]:
-        raise ValueError(f"tailrl has no setting {unknown[0]!r}; it has {list(_SETTINGS)}")
-    if settings.get("rollout_reward", "last") not in ("last", "sum"):
+    refuse_unknown("tailrl", settings, _SETTINGS, "setting")
+    for name in vars(args).keys() - {"tailrl"}:  # The file's keys all become arguments.
+        if name in _SETTINGS or get_close_matches(name, ["tailrl"], cutoff=0.8):
+            meant = f"tailrl.{name}" if name in _SETTINGS else "tailrl"
+            raise ValueError(f"nothing reads the custom setting {name!r}. Did you mean {meant!r}?")
+    if settings.get("rollout_reward") not in (None, *_JOINS):
         raise ValueError(
-            f"tailrl.rollout_reward must be last or sum, got {settings['rollout_reward']!r}"
+            f"tailrl.rollout_reward must be one of {_JOINS}, got {settings['rollout_reward']!r}"
         )
     if settings.get("rlcpr_posterior") and settings.get("rlcpr") in (None, False):
         raise ValueError("tailrl.rlcpr_posterior is set, but tailrl.rlcpr is off")
@@ -42,6 +51,32 @@ def _settings(args: Any) -> Mapping[str, Any]:
             f"--advantage-estimator must be one of {', '.join(_PASS_THROUGH)} with tailrl_kernels"
         )
     return settings
+
+
+def _loss_terms(args: Any) -> list[str]:
+    given = vars(args)
+    if not given.get("grpo_std_normalization") or given.get("normalize_advantages"):
+        return []
+    terms = {
+        "--kl-loss-coef": given.get("use_kl_loss") and given.get("kl_loss_coef"),
+        "--entropy-coef": given.get("entropy_coef"),
+    }
+    return [name for name, is_on in terms.items() if is_on]
+
+
+def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> torch.Tensor:
+    """Samples come in the order in which they finished, so by default none is preferred."""
+    column = torch.tensor(values, dtype=torch.float64)
+    if join in ("sum", "mean"):
+        return rows.add_up(column) / (rows.add_up(torch.ones_like(column)) if join == "mean" else 1)
+    last = column[rows.last]
+    if join is None and (differs := (rows.spread(last) - column).abs() > 0).any():
+        at = int(differs.nonzero()[0])
+        raise ValueError(
+            f"the samples of one rollout have different rewards, {column[at]:g} and "
+            f"{rows.spread(last)[at]:g}. Set tailrl.rollout_reward to one of {_JOINS}"
+        )
+    return last
 
 
 def _log(args: Any, figures: dict[str, float]) -> None:
@@ -78,6 +113,9 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
     )
     if hasattr(args, "n_samples_per_prompt"):
         recipe.check_group_size(args.n_samples_per_prompt)
+    if hasattr(args, "rollout_batch_size"):
+        recipe.check_batch_size(args.rollout_batch_size)
+    recipe.loss_terms = _loss_terms(args)
     if recipe.gate is not None and getattr(args, "dynamic_sampling_filter_path", None):
         warn_once(
             "--dynamic-sampling-filter-path may drop groups of equal rewards, and those are the "
@@ -96,19 +134,14 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
         for i, s in enumerate(samples)
     ]
     rows = RolloutRows(names, range(len(samples)))
-
-    def per_rollout(values: list[float]) -> torch.Tensor:
-        column = torch.tensor(values, dtype=torch.float64)
-        return rows.add_up(column) if settings.get("rollout_reward") == "sum" else column[rows.last]
-
-    key = settings.get("rlcpr_posterior")
+    key, join = settings.get("rlcpr_posterior"), settings.get("rollout_reward")
     rollouts = Rollouts(
-        rewards=per_rollout(raw),
+        rewards=_per_rollout(raw, rows, join),
         groups=[samples[row].group_index for row in rows.last],
         lengths=rows.add_up(
             torch.tensor([s.effective_response_length for s in samples], dtype=torch.int64)
         ),
-        posteriors=per_rollout([sample.reward[key] for sample in samples]) if key else None,
+        posteriors=_per_rollout([s.reward[key] for s in samples], rows, join) if key else None,
     )
     result, figures = recipe.advantages(rollouts)
     _log(args, figures)

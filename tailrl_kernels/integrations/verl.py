@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._verl.batch import VerlRecipe, advantages_of
+from .._core.text import Marker
+from .._lm.replies import has_answer
+from ._verl.batch import advantages_of
+from ._verl.settings import VerlRecipe
 
 __all__ = ["compute_advantage", "format_reward"]
 
@@ -35,17 +38,16 @@ def compute_advantage(
     return advantages, advantages
 
 
-def format_reward(solution_str: str, marker: Any = None, **_: Any) -> float:
+def format_reward(solution_str: str, marker: Any = None, prompt: str = "", **_: Any) -> float:
     """``lm.format_reward``, for verl's ``reward.custom_reward_function``.
 
     Args:
         solution_str: The model's reply.
-        marker: The fields of a ``lm.Marker``. verl's default trainer passes
-            ``algorithm.rlcpr_marker``.
+        marker: The fields of a ``lm.Marker``. The plug-in passes ``algorithm.rlcpr_marker``.
+        prompt: A prompt in the chat template, which may open a thinking block. The plug-in
+            passes one.
 
     Returns:
         1.0 if the reply has a final answer in the marker, and else 0.0.
     """
-    from .. import lm
-
-    return lm.format_reward([solution_str], marker=lm.Marker.of(marker or {}))[0]
+    return float(has_answer(prompt, solution_str, Marker.of(marker or {})))

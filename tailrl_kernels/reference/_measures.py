@@ -93,13 +93,14 @@ def tail_likelihood(
     rewards = check.broadcast_to("rewards", rewards, log_probs).detach()
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
     domains = Domain("log_probs", log_probs), Domain("rewards", rewards)
+    mass = Domain(bad_values.LOG_TOTAL, bad_values.excess_mass(log_probs), 0, 0)
     if check.flag("validate", validate):
-        bad_values.check(Layout(), *domains)
+        bad_values.check(Layout(), *domains, mass)
     ascending, order = exact(rewards).expand(log_probs.shape).sort()
     log_tails = _log_tails(exact(log_probs).double().gather(-1, order))
     total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)
-    bad = (domains[0].violations() | domains[1].violations()).any(-1).cpu()
-    total = total.masked_fill(bad, math.nan)
+    bad = (domains[0].violations() | domains[1].violations()).any(-1) | mass.violations()
+    total = total.masked_fill(bad.cpu(), math.nan)
     return total.to(result_dtype(log_probs, rewards)).to(log_probs.device)
 
 

@@ -92,6 +92,8 @@ def on_own_device(
     The result is checked if a kernel is new. All arguments go by position.
     """
 
+    call: Callable[..., _Result] = launcher
+
     @wraps(launcher)
     def run(*arguments: Any) -> _Result:
         if (device := _device_of(arguments[0])) is None:
@@ -99,7 +101,7 @@ def on_own_device(
                 return run(*arguments)
         try:
             try:
-                result = launcher(device, *arguments)
+                result = call(device, *arguments)
             except WrongForecast:
                 result = _repeat(launcher, device, *arguments)
             if first_use.launched:

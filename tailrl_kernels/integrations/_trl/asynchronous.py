@@ -1,32 +1,53 @@
 """AsyncTailRLTrainer: AsyncGRPOTrainer with this library's advantages."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer, AsyncRolloutLoop
 
-from .. import lists
-from .._recipe import Names, Recipe
+from .._recipe import Recipe
+from .._rollouts import summed
+from .._settings import Names, options_of, refuse_unknown_keywords
 from .._versions import unsupported
 from .card import name_the_method
 
 _NAMES = Names(estimator="estimator", group_size="num_generations")
+_RECENT_GROUPS = 64
 
 
 class _RolloutLoop(AsyncRolloutLoop):
-    """TRL builds it in a process of its own, and hands it one group at a time."""
+    """TRL builds it in a process of its own, and hands it one group at a time.
+
+    So there is no batch, and `batch_scale` takes its scale from the most recent groups.
+    """
 
     def __init__(
         self, *arguments: Any, estimator: Any, options: dict[str, Any], **keywords: Any
     ) -> None:
         super().__init__(*arguments, **keywords)
-        self._estimator, self._options = estimator, options
+        self._recipe = Recipe(_NAMES, estimator, options, None)
+        self._normalizes, self._recipe.normalizes = self._recipe.normalizes, False
+        self._squares: deque[float] = deque(maxlen=_RECENT_GROUPS)
+        self._scored: tuple[Any, Any] = None, None
+
+    async def _calculate_rewards(self, group: Any) -> np.ndarray:
+        by_function = await super()._calculate_rewards(group)
+        self._scored = group, by_function  # TRL's sum of these counts a None as 0.
+        return by_function
 
     def compute_advantages(self, group: Any) -> np.ndarray:
-        rewards = np.ma.masked_where(np.isnan(group.rewards), group.rewards)
-        return lists.advantages([rewards], self._estimator, **self._options)[0]
+        by_function = self._scored[1] if self._scored[0] is group else group.rewards[None]
+        scores = torch.tensor(by_function.T[None], dtype=torch.float64)
+        advantages, figures = self._recipe.advantages(summed(scores, torch.ones(len(by_function))))
+        if self._normalizes and advantages.any():  # TRL drops the other groups.
+            self._squares.append(figures["tailrl/advantage_rms"] ** 2)
+            advantages /= fmean(self._squares) ** 0.5
+        return advantages.numpy()
 
 
 class AsyncTailRLTrainer(AsyncGRPOTrainer):
@@ -49,11 +70,16 @@ class AsyncTailRLTrainer(AsyncGRPOTrainer):
         for owner, name in (
             (AsyncGRPOTrainer, "loop_cls"),
             (AsyncRolloutLoop, "compute_advantages"),
+            (AsyncRolloutLoop, "_calculate_rewards"),
         ):
             if not hasattr(owner, name):
                 raise unsupported("trl", f"{owner.__name__} has no {name}")
         if not issubclass(self.loop_cls, _RolloutLoop):
             raise TypeError("loop_cls must be a subclass of AsyncTailRLTrainer.loop_cls")
+        known = options_of(AsyncTailRLTrainer.__init__, 1) + options_of(
+            AsyncGRPOTrainer.__init__, 1
+        )
+        refuse_unknown_keywords(type(self).__name__, keywords, known)
         recipe = Recipe(_NAMES, estimator, estimator_options, None)
         own = {"estimator": estimator, "options": dict(estimator_options or {})}
         self._rollout_loop_kwargs: dict[str, Any] = {**super()._rollout_loop_kwargs, **own}

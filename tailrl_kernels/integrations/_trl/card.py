@@ -1,5 +1,6 @@
 """Makes TRL's model card and Hub tags name the method that trained the model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ... import __version__
@@ -10,7 +11,7 @@ from .._versions import unsupported
 _TITLES = {name: name.upper() for name in ESTIMATORS} | {"tailrl": "TailRL", "maxrl": "MaxRL"}
 
 
-def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: tuple[str, ...] = ()) -> None:
+def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: Sequence[str] = ()) -> None:
     """Call it before TRL's __init__, which tags the model.
 
     The card says "This model was trained with <name>, a method introduced in <GRPO's paper>".
@@ -22,7 +23,8 @@ def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: tuple[str, ...] =
     method = f"{_TITLES.get(recipe.title, f'`{recipe.title}`')} advantages{_listed(options)}"
     parts = list(rlcpr_parts)
     if settings["rlcpr"] is not None:
-        parts.append(f"length penalty{_listed(settings['rlcpr'])}")
+        ties = {k: settings[k] for k in ["tie_tolerance"] if settings[k] is not None}
+        parts.append(f"length penalty{_listed(settings['rlcpr'] | ties)}")
     if parts:
         method = f"RLCPR's {', '.join(parts)} and {method}"
     trainer._name = f"{method}, from tailrl_kernels {__version__}, in the loop of {base._name}"

@@ -1,11 +1,9 @@
 """TailRLTrainer: GRPOTrainer with this library's advantages."""
 
 import inspect
-import json
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import trl
@@ -14,8 +12,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from ..._api.scales import combine_rewards
 from ..._core.notices import warn_once
+from ..._core.text import Marker
+from ..._lm.replies import Replies
+from ..._lm.tokens import Rollout, Writer
+from .. import _stored
 from .._entropies import digest
-from .._recipe import Names, Recipe, Rollouts
+from .._recipe import Recipe
+from .._rollouts import Rollouts, summed
+from .._settings import Names, options_of, refuse_unknown_keywords
 from .._versions import unsupported
 from .card import name_the_method
 
@@ -32,25 +36,17 @@ _WRAPPED = {
     "_save_checkpoint": ["self", "model", "trial"],
 }
 _SETTINGS = ("multi_objective_aggregation", "num_generations_eval")
+_LOSS_TERMS = ("beta", "entropy_coef", "use_adaptive_entropy")
 _AGGREGATIONS = ("sum_then_normalize", "normalize_then_sum")
-_STATE_FILE, _STATE_VERSION = "tailrl_kernels.json", 1
-# Settings that older files lack, as they were then.
-_IMPLIED = {"score": "'mean'", "normalize_then_sum": False, "batch_scale": False}
 _NAMES = Names(
     estimator="estimator",
     rlcpr="rlcpr",
     group_size="num_generations",
     batch_size="generation_batch_size",
+    batch_scale='scale_rewards="batch"',
     length_limit="max_completion_length",
     posterior_advice="Name the reward function that gives one with rlcpr_posterior",
 )
-
-
-class _Generated(NamedTuple):
-    """This rank's rollouts."""
-
-    prompt_ids: list[list[int]]
-    lengths: list[int]
 
 
 def _check_version() -> None:
@@ -70,12 +66,13 @@ class TailRLTrainer(trl.GRPOTrainer):
         estimator: A name in ``tailrl_kernels.ESTIMATORS``, an objective or its text, or your own:
             a weight function, an advantage function, or the import path of either.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
-        rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate over the whole batch.
+        rlcpr: True, or a mapping of options, to apply RLCPR's length penalty over the whole batch.
+            The options are those of ``rlcpr_rewards``, and ``tie_tolerance``.
         rlcpr_posterior: The name of the reward function that gives RLCPR's posteriors. By default
             they are the total reward.
     """
 
-    _rlcpr_parts: tuple[str, ...] = ()  # Besides the gate, for the model card.
+    _marker = Marker()
 
     def __init__(
         self,
@@ -87,11 +84,15 @@ class TailRLTrainer(trl.GRPOTrainer):
         **keywords: Any,
     ) -> None:
         _check_version()
+        inits = [vars(kind).get("__init__") for kind in type(self).__mro__]
+        known = [name for init in inits if inspect.isfunction(init) for name in options_of(init, 1)]
+        refuse_unknown_keywords(type(self).__name__, keywords, known)
         self._recipe = Recipe(_NAMES, estimator, estimator_options, rlcpr)
         self._posterior = rlcpr_posterior
-        self._generated: _Generated | None = None
+        self._generated: list[Rollout] = []  # This rank's.
+        self._writers: dict[Marker, Writer] = {}
         self._by_function: Tensor | None = None
-        name_the_method(self, self._recipe, self._rlcpr_parts)
+        name_the_method(self, self._recipe)
         super().__init__(*arguments, **keywords)
 
         aggregation, scaling = self.args.multi_objective_aggregation, self.args.scale_rewards
@@ -102,8 +103,16 @@ class TailRLTrainer(trl.GRPOTrainer):
         self._combines = aggregation == "normalize_then_sum"
         if estimator == "grpo" and scaling != "group":  # As in TRL, it then divides by no group.
             self._recipe = Recipe(_NAMES, "reinforce", estimator_options, rlcpr)
-        self._recipe.normalizes = self._combines or scaling == "batch"
+        self._recipe.normalizes |= self._combines or scaling == "batch"
         self._recipe.check_group_size(self.num_generations)
+        self._recipe.check_batch_size(self.args.generation_batch_size // self.num_generations)
+        if scaling == "group":
+            self._recipe.loss_terms = [name for name in _LOSS_TERMS if getattr(self.args, name, 0)]
+        for name in options_of(TailRLTrainer.__init__, 1):
+            if hasattr(self.args, name):
+                raise ValueError(f"nothing reads {name} on the config; pass it to the trainer")
+        if not self.reward_weights.any():
+            raise ValueError("reward_weights are all 0, so the run would learn nothing")
         if rlcpr_posterior is not None and self._recipe.gate is None:
             raise ValueError("rlcpr_posterior is set, but rlcpr is off")
         if rlcpr_posterior not in (None, *self.reward_func_names):
@@ -116,71 +125,69 @@ class TailRLTrainer(trl.GRPOTrainer):
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
         if folder:
-            self._resume_from(Path(folder))
+            self._resume_from(Path(folder), _stored.Record(Path(folder)))
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _settings(self) -> dict[str, Any]:
         return self._recipe.settings() | {
             "rlcpr_posterior": self._posterior,
             "normalize_then_sum": self._combines,
-            "batch_scale": self._recipe.normalizes,
         }
 
-    def _resume_from(self, checkpoint: Path) -> None:
-        path = checkpoint / _STATE_FILE
-        if not path.exists():  # From GRPOTrainer, or from release 0.1.0.
-            return
-        saved = json.loads(path.read_text())
-        if saved.get("version") != _STATE_VERSION:
-            raise ValueError(
-                f"{path} has version {saved.get('version')!r}; this release reads {_STATE_VERSION}"
-            )
-        saved = _IMPLIED | saved
-        for name, value in self._settings().items():
-            if saved.get(name) != value:
-                before = f"{checkpoint} was trained with {name}={saved.get(name)}"
-                warnings.warn(f"{before}, but this run has {value}", stacklevel=3)
+    def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
+        record.warn_of_changes(self._settings())
 
     def _save_into(self, checkpoint: Path) -> None:
-        state = {"version": _STATE_VERSION, **self._settings()}
-        (checkpoint / _STATE_FILE).write_text(json.dumps(state, indent=1) + "\n")
+        _stored.save(checkpoint, self._settings())
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:  # First, since the rest may upload the folder.
             folder = Path(
                 self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
             )
-            folder.mkdir(parents=True, exist_ok=True)
             self._save_into(folder)
         super()._save_checkpoint(model, trial)
 
     def _generate(self, prompts: Any) -> Any:
         result = super()._generate(prompts)
         prompt_ids, completion_ids, tool_masks = result[:3]
-        # Not from the loss's masks, which mask_truncated_completions empties.
-        lengths = [len(ids) for ids in completion_ids]
-        if tool_masks is not None:
-            if not isinstance(tool_masks, list) or [len(mask) for mask in tool_masks] != lengths:
-                raise unsupported("trl", "_generate no longer returns the tool masks third")
-            lengths = [int(sum(mask)) for mask in tool_masks]
-        self._generated = _Generated(prompt_ids, lengths)
+        if tool_masks is None:
+            tool_masks = [None] * len(completion_ids)
+        elif not isinstance(tool_masks, list) or [*map(len, tool_masks)] != [
+            *map(len, completion_ids)
+        ]:
+            raise unsupported("trl", "_generate no longer returns the tool masks third")
+        self._generated = list(map(Rollout, prompt_ids, completion_ids, tool_masks))
         return result
+
+    def _writer_for(self, marker: Marker) -> Writer:
+        if marker not in self._writers:
+            config = getattr(self.accelerator.unwrap_model(self.model), "generation_config", None)
+            self._writers[marker] = Writer(self.processing_class, marker, config)
+        return self._writers[marker]
+
+    def _answered(self, marker: Marker | None = None) -> list[bool]:
+        writer = self._writer_for(marker or self._marker)
+        return [bool(writer.answer(rollout)) for rollout in self._generated]
 
     def _calculate_rewards(
         self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
     ) -> Tensor:
-        by_function = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        replies = Replies(completions, self._answered)
+        by_function = super()._calculate_rewards(inputs, prompts, replies, completion_ids_list)
         self._by_function = by_function
         return by_function
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        self._generated = self._by_function = None
+        self._generated, self._by_function = [], None
         fingerprints = [int(digest(row.get("prompt"))[:15], 16) for row in inputs]
         output = super()._generate_and_score_completions(inputs)
         has_advantages = "advantages" in output and "advantages" in self._logs
-        if self._generated is None or self._by_function is None or not has_advantages:
+        if not self._generated or self._by_function is None or not has_advantages:
             raise unsupported("trl", "it no longer derives 'advantages' from _calculate_rewards")
-        by_function, lengths = self._by_function, self._generated.lengths
+        # Not from the loss's masks, which mask_truncated_completions empties.
+        lengths = [len(ids) if mask is None else int(sum(mask)) for _, ids, mask in self._generated]
+        by_function = self._by_function
         if len(by_function) != len(lengths) * self.accelerator.num_processes:
             raise unsupported(
                 "trl", "_calculate_rewards no longer returns the rewards of all ranks"
@@ -205,27 +212,27 @@ class TailRLTrainer(trl.GRPOTrainer):
     def _group_size(self) -> int:
         return self.num_generations if self.model.training else self.num_generations_eval
 
+    def _rollouts(self, by_function: Tensor, lengths: Tensor) -> Rollouts:
+        groups = by_function.unflatten(0, (-1, self._group_size()))
+        weights = self.reward_weights.to(by_function.device)
+        rollouts = summed(groups, weights)._replace(lengths=lengths)
+        if self._combines:  # In float64, since a function's mean may be many times its spread.
+            present, is_centred = ~groups.isnan() & (weights != 0), self._recipe.ignores_shifts
+            rewards = combine_rewards(groups.double(), weights, center=is_centred, mask=present)
+            rollouts = rollouts._replace(
+                rewards=rewards.flatten(), posteriors=rollouts.rewards, noise=None
+            )
+        if self._posterior is None:
+            return rollouts
+        column = self.reward_func_names.index(self._posterior)
+        return rollouts._replace(posteriors=by_function[:, column])
+
     def _batch_advantages(self, by_function: Tensor, lengths: Tensor) -> Tensor:
-        """For the rollouts of all ranks. One that no function scored is left out of its group."""
-        device, posteriors = by_function.device, None
+        """For the rollouts of all ranks."""
+        device = by_function.device
         if self._recipe.suits_the_cpu:  # The figures are read back anyway, and nothing is compiled.
             by_function, lengths = by_function.cpu(), lengths.cpu()
-        if self._posterior is not None:
-            posteriors = by_function[:, self.reward_func_names.index(self._posterior)]
-        weights = self.reward_weights.to(by_function.device)
-        rewards = (by_function * weights).nansum(1)
-        if self._combines:
-            posteriors = rewards if posteriors is None else posteriors
-            # In float64, since a function's mean may be many times its spread.
-            groups = by_function.double().unflatten(0, (-1, self._group_size()))
-            rewards = combine_rewards(groups, weights, mask=~groups.isnan()).flatten()
-        rollouts = Rollouts(
-            rewards=rewards,
-            groups=[i // self._group_size() for i in range(len(by_function))],
-            kept=~by_function.isnan().all(1),
-            lengths=lengths,
-            posteriors=posteriors,
-        )
+        rollouts = self._rollouts(by_function, lengths)
         advantages, figures = self._recipe.advantages(rollouts, self.model.training)
         for name, value in figures.items():
             self._metrics["train" if self.model.training else "eval"][name].append(value)

@@ -15,10 +15,10 @@ from ..._core import arguments as check
 from ..._lm import posteriors
 from ..._lm.models import context_length
 from ..._lm.posteriors import Measured
-from ..._lm.tokens import Scored, Writer
+from ..._lm.tokens import Rollout, Scored, Writer
 from .._versions import unsupported
-from .batch import rows_of, setting
 from .engine import ENDS
+from .settings import setting
 
 _FILLER_TOKENS = 128  # As verl's own padding. Shorter rows crash context parallelism.
 
@@ -35,7 +35,8 @@ def _refuse_unfit_actors(config: Any, score: str) -> None:
     if score != "mean" and (actor.strategy not in ("fsdp", "fsdp2") or is_fused):
         raise ValueError(
             f"algorithm.rlcpr_score={score} reads the actor's logits, so it needs "
-            "actor.strategy=fsdp or fsdp2, and model.use_fused_kernels=False"
+            "actor.strategy=fsdp or fsdp2, and model.use_fused_kernels=False. Otherwise set "
+            "+algorithm.rlcpr_score=mean, which needs none, but cannot tell 25 from 250"
         )
 
 
@@ -60,7 +61,9 @@ class Scorer:
     def __init__(self, config: Any, model_config: Any, writer: Writer) -> None:
         algorithm, self._writer = config.algorithm, writer
         score, baseline = (setting(algorithm, f"rlcpr_{key}") for key in ("score", "baseline"))
-        self._score = posteriors.checked_score("algorithm.rlcpr_score", score or "mean")
+        self._score = posteriors.checked_score(
+            "algorithm.rlcpr_score", score or posteriors.DEFAULT_SCORE
+        )
         self._baseline = check.flag("algorithm.rlcpr_baseline", baseline or False)
         _refuse_unfit_actors(config, self._score)
         self.limit = _token_limit(config, model_config)
@@ -69,19 +72,17 @@ class Scorer:
         if self._score != "mean":
             writer.closing_tokens()
 
-    def posteriors(self, actor: Any, batch: Any) -> tuple[Tensor, dict[str, float]]:
-        """Per row, 0 for all but a rollout's last; and the figures to log."""
-        fields = ["prompts", "responses", "reward_model"]
-        data = tq.kv_batch_get(
-            keys=batch.keys, partition_id=batch.partition_id, select_fields=fields
-        )
-        prompts, responses = data["prompts"].unbind(), data["responses"].unbind()
-        truths = list(data["reward_model"])
-        rows = sorted(r for r in rows_of(batch.keys).last if not batch.tags[r].get("is_padding"))
+    def posteriors(
+        self, actor: Any, batch: Any, rollouts: dict[int, Rollout]
+    ) -> tuple[Tensor, dict[str, float]]:
+        """Per row, 0 for all but a rollout's last, which `rollouts` has; and the figures to log."""
+        where, rows = {"keys": batch.keys, "partition_id": batch.partition_id}, list(rollouts)
+        truths = list(tq.kv_batch_get(**where, select_fields=["reward_model"])["reward_model"])
         scores, trimmed = posteriors.posteriors(
             self._writer,
             partial(self._measure, actor, batch),
-            [(prompts[r].tolist(), responses[r], truths[r]["ground_truth"]) for r in rows],
+            list(rollouts.values()),
+            [truths[row]["ground_truth"] for row in rows],
             score=self._score,
             baseline=self._baseline,
             limit=self.limit,

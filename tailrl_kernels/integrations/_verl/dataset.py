@@ -6,8 +6,8 @@ from torch.utils.data import Subset
 
 from ..._core import arguments as check
 from ..._lm import references
-from ..._lm.tokens import TooLongError, Writer, has_media
-from .batch import setting
+from ..._lm.tokens import Rollout, TooLongError, Writer, has_media
+from .settings import setting
 
 _COLUMN = "reward_model.ground_truth"
 _ROOM_FOR_THE_MARKER = 64  # Tokens.
@@ -30,7 +30,7 @@ def with_usable_answers(dataset: Any, config: Any, writer: Writer, limit: int | 
             return True
         try:
             prompt = writer.prompt(dataset[row]["raw_prompt"], template)
-            writer.with_reference(prompt, "", answer, limit)
+            writer.with_reference(Rollout(prompt), answer, limit)
         except TooLongError:
             return False
         return True
@@ -39,7 +39,7 @@ def with_usable_answers(dataset: Any, config: Any, writer: Writer, limit: int | 
     drop = check.flag(name, setting(config.algorithm, "rlcpr_drop_bad_answers") or False)
     rows = getattr(dataset, "dataframe", dataset)
     answers = ((row.get("reward_model") or {}).get("ground_truth") for row in rows)
-    kept = references.usable_rows(answers, _COLUMN, drop, f"+{name}=true", fits)
+    kept = references.usable_rows(answers, writer.marker, _COLUMN, drop, f"+{name}=true", fits)
     if kept is None:
         return dataset
     if rows is dataset:

@@ -1,6 +1,7 @@
 """Draws verl's prompts by entropy, which is measured before the trainer's workers start."""
 
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ import ray
 import torch
 from torch import Tensor
 from torchdata.stateful_dataloader import StatefulDataLoader
-from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.fs import copy_to_local
 from verl.utils.model import get_hf_auto_model_class
@@ -18,7 +18,7 @@ from ... import lm
 from ..._api.sampler import RetentionSampler
 from ..._lm.tokens import Writer
 from .. import _entropies
-from .batch import setting
+from .settings import setting
 
 _SECONDS_FOR_GPUS = 60
 
@@ -67,60 +67,78 @@ def _measure(config: Any, prompts: list[list[int]], marker: lm.Marker) -> Tensor
     return entropies
 
 
-def _resumed_folder(trainer: Any) -> Path | None:
-    """The folder that holds the checkpoint from which verl will resume."""
-    if trainer.resume_mode == "resume_path":
-        return Path(trainer.resume_from_path).absolute().parent
-    if trainer.resume_mode == "auto" and find_latest_ckpt_path(trainer.default_local_dir):
-        return Path(trainer.default_local_dir)
-    return None
-
-
 def _files(path: str | None) -> list[tuple[str, int, int]]:
     """Tells apart weights that were saved to the same folder."""
     files = sorted(file for file in Path(path).glob("*") if file.is_file()) if path else []
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
-def _stored_or_measured(config: Any, model_config: Any, writer: Writer, dataset: Any) -> Tensor:
-    template, model = (
-        setting(config.data, "apply_chat_template_kwargs"),
-        config.actor_rollout_ref.model,
-    )
-    prompts = [writer.prompt(dataset[i]["raw_prompt"], template) for i in range(len(dataset))]
-    adapter, overrides = setting(model, "lora_adapter_path"), setting(model, "override_config")
-    keys = {
-        "prompts": _entropies.digest(prompts),
-        "model": _entropies.digest(model.path, writer.marker),
-        "settings": _entropies.digest(adapter, overrides, model_config.hf_config_path),
-    }
-    folder, resumed = config.trainer.default_local_dir, _resumed_folder(config.trainer)
-    for place in [resumed, folder] if resumed else []:
-        if (entropies := _entropies.read(place, is_resuming=True, **keys)) is not None:
-            if Path(place).resolve() != Path(folder).resolve():
-                _entropies.write(folder, entropies, **keys)  # For resuming this run in turn.
-            return entropies
-    revision = getattr(model_config.hf_config, "_commit_hash", None)
-    files = _files(model_config.local_path), _files(adapter)
-    keys["weights"] = _entropies.digest(_entropies.METHOD, revision, *files)
-    entropies = _entropies.read(folder, is_resuming=False, **keys)
-    if entropies is None:
-        entropies = _measure(config, prompts, writer.marker)
-        _entropies.write(folder, entropies, **keys)
-    return entropies
+class Entropies:
+    """Those of the training set: as the resumed checkpoint had them, or as stored, or measured."""
 
+    def __init__(
+        self, trainer: Any, model_config: Any, writer: Writer, resumed: Path | None
+    ) -> None:
+        config, dataset = trainer.config, trainer.train_dataset
+        chats = [dataset[i]["raw_prompt"] for i in range(len(dataset))]
+        template = setting(config.data, "apply_chat_template_kwargs")
+        prompts = [writer.prompt(chat, template) for chat in chats]
+        # The tokens may change with the day, where a template prints it. The rows do not.
+        self._keys = {"rows": _entropies.digest(chats), "prompts": _entropies.digest(prompts)}
+        values = None if resumed is None else self._of_checkpoint(resumed, len(prompts))
+        self._values = (
+            self._of_model(config, model_config, writer, prompts) if values is None else values
+        )
 
-def replace_loader(
-    trainer: Any, model_config: Any, writer: Writer, make: Callable[..., RetentionSampler]
-) -> None:
-    config, dataset, old = trainer.config, trainer.train_dataset, trainer.train_dataloader
-    entropies = _stored_or_measured(config, model_config, writer, dataset)
-    draws = len(dataset) // old.batch_size * old.batch_size
-    trainer.train_dataloader = StatefulDataLoader(
-        dataset,
-        batch_size=old.batch_size,
-        num_workers=old.num_workers,
-        drop_last=old.drop_last,
-        collate_fn=old.collate_fn,
-        sampler=make(entropies, draws, config.data.get("seed") or 0),
-    )
+    def _of_checkpoint(self, checkpoint: Path, count: int) -> Tensor | None:
+        """Earlier releases kept them beside the checkpoints, and only by their tokens."""
+        saved = _entropies.resumed([checkpoint, checkpoint.parent])
+        if saved is None:
+            return None
+        if len(saved["entropies"]) != count or (self._keys | saved)["rows"] != self._keys["rows"]:
+            if not (checkpoint / "data.pt").exists():
+                return None
+            raise ValueError(
+                f"{checkpoint} drew its prompts from other rows than data.train_files now has. To "
+                "go on with the new ones, delete its data.pt"
+            )
+        if "rows" not in saved and saved["prompts"] != self._keys["prompts"]:
+            warnings.warn(
+                f"the prompts' tokens differ from those of {checkpoint}, as when a template prints "
+                "the date. Its entropies are kept, which is right if the rows are the same",
+                stacklevel=2,
+            )
+        return saved["entropies"]
+
+    def _of_model(
+        self, config: Any, model_config: Any, writer: Writer, prompts: list[list[int]]
+    ) -> Tensor:
+        model, folder = config.actor_rollout_ref.model, config.trainer.default_local_dir
+        adapter, overrides = setting(model, "lora_adapter_path"), setting(model, "override_config")
+        revision = getattr(model_config.hf_config, "_commit_hash", None)
+        files = _files(model_config.local_path), _files(adapter)
+        keys = self._keys | {
+            "model": _entropies.digest(model.path, writer.marker),
+            "settings": _entropies.digest(adapter, overrides, model_config.hf_config_path),
+            "weights": _entropies.digest(_entropies.METHOD, revision, *files),
+        }
+        entropies = _entropies.cached(folder, **keys)
+        if entropies is None:
+            entropies = _measure(config, prompts, writer.marker)
+            _entropies.write(folder, entropies, **keys)
+        return entropies
+
+    def save(self, checkpoint: Path) -> None:
+        _entropies.write(checkpoint, self._values, **self._keys)
+
+    def replace_loader(self, trainer: Any, make: Callable[..., RetentionSampler]) -> None:
+        dataset, old = trainer.train_dataset, trainer.train_dataloader
+        draws = len(dataset) // old.batch_size * old.batch_size
+        trainer.train_dataloader = StatefulDataLoader(
+            dataset,
+            batch_size=old.batch_size,
+            num_workers=old.num_workers,
+            drop_last=old.drop_last,
+            collate_fn=old.collate_fn,
+            sampler=make(self._values, draws, trainer.config.data.get("seed") or 0),
+        )

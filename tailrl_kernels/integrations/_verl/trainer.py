@@ -1,6 +1,11 @@
-"""What the plug-in does around the start and the steps of verl's default trainer."""
+"""What the plug-in does around the start, the steps and the checkpoints of verl's default trainer.
+
+Each hook gets the trainer, the estimator's name if it is ours, and verl's own method.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,48 +14,103 @@ from omegaconf import OmegaConf
 from tensordict import TensorDict
 from torch import Tensor
 from verl.trainer.ppo.v1 import trainer_base
+from verl.utils.checkpoint.checkpoint_manager import find_latest_ckpt_path
 from verl.utils.config import omega_conf_to_dataclass
 
-from ..._core.notices import warn_once
+from _tailrl_verl_plugin import uses_our_reward
+
 from ..._core.text import Marker
-from ..._lm.tokens import Writer
-from .. import _entropies
-from . import dataset, sampler
+from ..._lm.posteriors import DEFAULT_SCORE
+from ..._lm.tokens import Rollout, Writer
+from .. import _entropies, _stored
+from .._gate import TIE_TOLERANCE
+from .._versions import unsupported
+from . import dataset, rewards, settings
 from .actor import Scorer
-from .batch import Step, check_settings, current_step, setting, uses_policy_posteriors
+from .batch import Step, current_step, rows_of
+from .sampler import Entropies
+from .settings import setting
 
-_OUR_REWARDS = "pkg://tailrl_kernels.integrations.verl"
+
+@dataclass
+class _Run:
+    settings: dict[str, Any]  # As a checkpoint records them.
+    scorer: Scorer | None = None
+    entropies: Entropies | None = None
+    writer: Writer | None = None
+    format_writer: Writer | None = None  # If the reward function is our format reward.
 
 
-def _set_up_format_reward(config: Any, marker: Marker) -> None:
-    function, algorithm = config.reward.custom_reward_function, config.algorithm
-    if (function.path or "").replace("/", ".") != _OUR_REWARDS.replace("/", "."):
-        return
-    if setting(function, "reward_kwargs", "marker") is None:
-        OmegaConf.update(function, "reward_kwargs.marker", marker._asdict(), force_add=True)
-    if uses_policy_posteriors(algorithm) and setting(algorithm, "rlcpr_reward_weight") is None:
-        warn_once("format_reward has no effect until you set +algorithm.rlcpr_reward_weight")
+def _resumed_checkpoint(trainer: Any) -> Path | None:
+    if trainer.resume_mode == "resume_path":
+        return Path(trainer.resume_from_path).absolute()
+    latest = trainer.resume_mode == "auto" and find_latest_ckpt_path(trainer.default_local_dir)
+    return Path(latest) if latest else None
+
+
+def _fill_in(config: Any, recipe: settings.VerlRecipe, record: _stored.Record | None) -> None:
+    """Gives the settings that are not named their defaults, or the resumed checkpoint's values."""
+    algorithm = config.algorithm
+    for name, value in {"score": DEFAULT_SCORE, **rewards.default_weights(config)}.items():
+        if setting(algorithm, f"rlcpr_{name}") is not None:
+            continue
+        if (value := value if record is None else record.kept(name, value)) is None:
+            raise ValueError(
+                "a reward function or model is configured beside the policy's posteriors. Set "
+                "+algorithm.rlcpr_reward_weight=1 to add its score to them, or 0 to only log it"
+            )
+        OmegaConf.update(algorithm, f"rlcpr_{name}", value, force_add=True)
+    if record is not None and recipe.gate is not None and not recipe.gate.says_what_is_tied:
+        options = {} if algorithm.rlcpr is True else setting(algorithm, "rlcpr")
+        options["tie_tolerance"] = record.kept("tie_tolerance", TIE_TOLERANCE)
+        OmegaConf.update(algorithm, "rlcpr", options, merge=False, force_add=True)
+
+
+def _to_record(name: str | None, algorithm: Any) -> dict[str, Any]:
+    recipe = settings.VerlRecipe(name, algorithm)
+    if not recipe.by_policy:
+        return recipe.settings()
+    return recipe.settings() | {
+        "score": repr(algorithm.rlcpr_score),
+        "marker": repr(settings.marker_of(algorithm)),
+        "baseline": repr(settings.is_on(algorithm, "rlcpr_baseline")),
+        "format_weight": recipe.format_weight,
+        "reward_weight": recipe.reward_weight,
+    }
 
 
 def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None:
-    """All that is refused is refused here. `name` is None for an estimator of verl's own."""
+    """All that is refused is refused here."""
     config, algorithm = trainer.config, trainer.config.algorithm
-    check_settings(config, name, True)
-    marker = Marker.of(setting(algorithm, "rlcpr_marker") or {})
-    _set_up_format_reward(config, marker)
+    recipe, checkpoint = settings.check(config, name, True), _resumed_checkpoint(config.trainer)
+    record = None if checkpoint is None else _stored.Record(checkpoint)
+    if recipe.by_policy:
+        _fill_in(config, recipe, record)
+    run = trainer._tailrl_run = _Run(_to_record(name, algorithm))
+    if record is not None:
+        record.warn_of_changes(run.settings)
     make = _entropies.sampler_maker("algorithm.rlcpr_sampler", setting(algorithm, "rlcpr_sampler"))
-    by_policy = uses_policy_posteriors(algorithm)
-    if make is None and not by_policy:
+    rewards.set_up(config, trainer.tokenizer)
+    if make is None and not recipe.by_policy and not uses_our_reward(config):
         return load_data()
 
     model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    writer = Writer(trainer.processor or trainer.tokenizer, marker, model_config.generation_config)
-    scorer = trainer._rlcpr_scorer = Scorer(config, model_config, writer) if by_policy else None
+
+    def writer_for(marker: Marker) -> Writer:
+        return Writer(
+            trainer.processor or trainer.tokenizer, marker, model_config.generation_config
+        )
+
+    writer = run.writer = writer_for(settings.marker_of(algorithm))
+    if uses_our_reward(config):
+        marker = setting(config.reward.custom_reward_function, "reward_kwargs", "marker")
+        run.format_writer = writer_for(Marker.of(marker))
+    scorer = run.scorer = Scorer(config, model_config, writer) if recipe.by_policy else None
     create = trainer_base.create_rl_dataset
 
     def create_and_check(*arguments: Any, is_train: bool, **keywords: Any) -> Any:
         rows = create(*arguments, is_train=is_train, **keywords)
-        if is_train and trainer.processor is not None:
+        if is_train and trainer.processor is not None and (scorer or make):
             dataset.refuse_media(rows, config.data)
         if is_train and scorer is not None:
             return dataset.with_usable_answers(rows, config, writer, scorer.limit)
@@ -63,33 +123,78 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
     finally:
         trainer_base.create_rl_dataset = create
     if make is not None:
-        sampler.replace_loader(trainer, model_config, writer, make)
+        run.entropies = Entropies(trainer, model_config, writer, checkpoint)
+        run.entropies.replace_loader(trainer, make)
 
 
-def _store_rewards(batch: Any, rewards: Tensor) -> None:
-    """Where verl finds the rewards for `critic/rewards`. `critic/score` stays the function's."""
-    where = {"keys": batch.keys, "partition_id": batch.partition_id}
-    masks = tq.kv_batch_get(**where, select_fields=["response_mask"])["response_mask"].unbind()
-    rows = [torch.zeros(len(mask)) for mask in masks]
-    for row, reward in zip(rows, rewards.tolist(), strict=True):
-        row[-1:] = reward
-    nested = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
-    tq.kv_batch_put(**where, fields=TensorDict({"token_level_rewards": nested}, len(rows)))
+def _run_of(trainer: Any, name: str | None) -> _Run:
+    """A subclass may load its data without verl's method, and so without `start`."""
+    if not hasattr(trainer, "_tailrl_run"):
+        if settings.check(trainer.config, name, True).by_policy:
+            raise unsupported("verl", "the trainer did not call PPOTrainer._init_dataloader")
+        trainer._tailrl_run = _Run(_to_record(name, trainer.config.algorithm))
+    return trainer._tailrl_run
+
+
+def around_saving(trainer: Any, name: str | None, save: Callable[[], None]) -> None:
+    """Ours go first, so that no checkpoint that verl has declared complete lacks them."""
+    run = _run_of(trainer, name)
+    folder = Path(trainer.config.trainer.default_local_dir, f"global_step_{trainer.global_steps}")
+    _stored.save(folder, run.settings)
+    if run.entropies is not None:
+        run.entropies.save(folder)
+    save()
+
+
+def _get(batch: Any, *fields: str) -> list[Any]:
+    data = tq.kv_batch_get(
+        keys=batch.keys, partition_id=batch.partition_id, select_fields=[*fields]
+    )
+    return [data[field].unbind() for field in fields]
+
+
+def _put_on_last_tokens(batch: Any, field: str, values: Tensor) -> None:
+    rows = [torch.zeros(len(mask)) for mask in _get(batch, "response_mask")[0]]
+    for row, value in zip(rows, values.tolist(), strict=True):
+        row[-1:] = value
+    fields = TensorDict(
+        {field: torch.nested.as_nested_tensor(rows, layout=torch.jagged)}, len(rows)
+    )
+    tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
+
+
+def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
+    run, rows = trainer._tailrl_run, rows_of(batch.keys)
+    prompts, responses, masks = _get(batch, "prompts", "responses", "response_mask")
+    real = sorted(row for row in rows.last if not batch.tags[row].get("is_padding"))
+    rollouts = {row: Rollout(prompts[row].tolist(), responses[row], masks[row]) for row in real}
+
+    def answered(writer: Writer) -> Tensor:
+        flags = [row in rollouts and bool(writer.answer(rollouts[row])) for row in rows.last]
+        return rows.spread(torch.tensor(flags))
+
+    if run.format_writer is not None:  # The function saw text, which does not show who wrote it.
+        _put_on_last_tokens(batch, "rm_scores", answered(run.format_writer))
+    if run.scorer is not None:
+        step.posteriors, step.figures = run.scorer.posteriors(
+            trainer.actor_rollout_wg, batch, rollouts
+        )
+        step.answered = answered(run.writer)
+        step.figures["rlcpr/answered_share"] = step.answered[real].float().mean().item()
 
 
 def around_advantages(
-    trainer: Any, batch: Any, metrics: dict[str, Any], original: Callable[[], Any]
+    trainer: Any, name: str | None, original: Callable[[], Any], batch: Any, metrics: dict[str, Any]
 ) -> Any:
-    step = Step()
-    if uses_policy_posteriors(trainer.config.algorithm):
-        scorer = trainer._rlcpr_scorer
-        step.posteriors, step.figures = scorer.posteriors(trainer.actor_rollout_wg, batch)
+    step, run = Step(), _run_of(trainer, name)
+    if run.scorer is not None or run.format_writer is not None:
+        _read_replies(trainer, batch, step)
     token = current_step.set(step)
     try:
         result = original()
     finally:
         current_step.reset(token)
-    if step.rewards is not None:
-        _store_rewards(batch, step.rewards)
+    if step.rewards is not None:  # For `critic/rewards`. `critic/score` stays the function's.
+        _put_on_last_tokens(batch, "token_level_rewards", step.rewards)
     metrics.update(step.figures)
     return result

@@ -1,0 +1,83 @@
+"""What a checkpoint records of how its rewards were made."""
+
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+_FILE, _VERSION = "tailrl_kernels.json", 1
+_RULES = 2  # Raise it when the same settings give other rewards.
+# Settings that older checkpoints lack, as they were then.
+_IMPLIED = {
+    "score": "'mean'",
+    "normalize_then_sum": False,
+    "batch_scale": False,
+    "tie_tolerance": None,
+    "format_weight": 0.0,
+    "reward_weight": 0.0,
+}
+_RLCPR_DEFAULTS = ("score", "format_weight", "tie_tolerance")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A crash or a full disk leaves the file as it was."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"_{path.name}.partial")
+    try:
+        with unfinished.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def save(checkpoint: Path, settings: dict[str, Any]) -> None:
+    record = {"version": _VERSION, "rules": _RULES, **settings}
+    write_whole(checkpoint / _FILE, json.dumps(record, indent=1).encode() + b"\n")
+
+
+class Record:
+    """A checkpoint's settings. One without the file is from another trainer or an early release."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._checkpoint, path = checkpoint, checkpoint / _FILE
+        try:
+            self._saved = json.loads(path.read_bytes()) if path.exists() else {}
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged; resume from another checkpoint") from error
+        if path.exists() and self._saved.get("version") != _VERSION:
+            raise ValueError(
+                f"{path} has version {self._saved.get('version')!r}; this release reads {_VERSION}"
+            )
+
+    def kept(self, name: str, default: Any) -> Any:
+        """The value for a setting that the resumed run does not name."""
+        value = (_IMPLIED | self._saved)[name]
+        value = value.strip("'") if isinstance(value, str) else value
+        if value != default and default is not None:
+            warnings.warn(
+                f"the run goes on with {name}={value!r}, as in {self._checkpoint}. A new run "
+                f"would have {default!r}",
+                stacklevel=2,
+            )
+        return value
+
+    def warn_of_changes(self, settings: dict[str, Any]) -> None:
+        has_posteriors = "score" in settings
+        before = _IMPLIED | self._saved
+        if not self._saved:  # All that is known is that RLCPR's newer parts were not there.
+            before = {name: _IMPLIED[name] for name in _RLCPR_DEFAULTS if has_posteriors}
+        for name, value in settings.items():
+            if name in before and before[name] != value:
+                was = f"{self._checkpoint} was trained with {name}={before[name]}"
+                warnings.warn(f"{was}, but this run has {value}", stacklevel=2)
+        if (self._saved or has_posteriors) and self._saved.get("rules") != _RULES:
+            warnings.warn(
+                f"{self._checkpoint} is from a release of tailrl_kernels that read some answers, "
+                "references and missing rewards wrongly. From here on those rewards are corrected, "
+                "as its docs/upgrading.md lists",
+                stacklevel=2,
+            )

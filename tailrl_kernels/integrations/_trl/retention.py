@@ -1,0 +1,163 @@
+"""RLCPRTrainer's entropies: measured once, stored, and turned into TRL's order of prompts."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from ... import lm
+from ..._api.sampler import RetentionSampler
+from ..._core import arguments as check
+from .. import _entropies
+
+_NO_EFFECT = ("_name_or_path", "base_model_name_or_path", "use_cache")  # On entropies.
+# Entropies derive from the training data. The trainer uploads no name that starts with "_".
+_PRIVATE = "_rlcpr"
+
+
+class _RepeatedDraws(Sampler[int]):
+    """In GRPOTrainer's order: each prompt for a whole group, and each batch for all its steps."""
+
+    def __init__(
+        self, draws: RetentionSampler, epoch: Callable[[], int], batch: int, size: int, steps: int
+    ) -> None:
+        self._draws, self._epoch = draws, epoch
+        self._batch, self._size, self._steps = batch, size, steps
+
+    def __len__(self) -> int:
+        return len(self._draws) * self._size * self._steps
+
+    def __iter__(self) -> Iterator[int]:
+        # Asked for, since accelerate's set_epoch does not reach a sampler that it shards and skips.
+        self._draws.set_epoch(self._epoch())
+        prompts = torch.tensor(list(self._draws), dtype=torch.int64).view(-1, self._batch)
+        for batch in prompts:
+            yield from batch.repeat_interleave(self._size).repeat(self._steps).tolist()
+
+
+def _weights_digest(model: Any) -> list[Any]:
+    """LoRA starts as a no-op with a random half, which counts only once the other is not zero."""
+    named = dict(model.named_parameters())
+    is_adapted = any(p.any() for name, p in named.items() if "lora_B" in name)
+    return [
+        (p.flatten()[:8].tolist(), p.sum(dtype=torch.float32).item())
+        for name, p in named.items()
+        if is_adapted or "lora_A" not in name
+    ]
+
+
+def _config_digest(model: Any) -> list[Any]:
+    config = {k: v for k, v in model.config.to_dict().items() if k not in _NO_EFFECT}
+    adapters = getattr(model, "peft_config", {}).values()
+    return [config, [(a.to_dict() | dict.fromkeys(_NO_EFFECT)) for a in adapters]]
+
+
+class Retention:
+    """The entropies of one training set."""
+
+    def __init__(
+        self, trainer: Any, make: Callable[..., RetentionSampler], given: Tensor | None
+    ) -> None:
+        self._trainer, self._make, self.entropies = trainer, make, given
+        self._folder = Path(trainer.args.output_dir, _PRIVATE)
+        self._is_given, self._key = given is not None, ""
+        if trainer.args.shuffle_dataset is False:
+            raise ValueError(
+                "shuffle_dataset=False asks for the dataset's order, but retention draws prompts "
+                "at random, by entropy. Pass retention=False, or shuffle"
+            )
+        exposed = self._folder.parent / _entropies.FILE  # Where earlier releases kept them.
+        if trainer.args.should_save and exposed.exists():
+            self._folder.mkdir(exist_ok=True)
+            exposed.replace(self._folder / _entropies.FILE)
+
+    def follow(self, dataset: Any, kept: list[int] | None, size: int | None) -> None:
+        """Takes a training set. It had `size` rows, of which those in `kept` are left."""
+        if size is None:
+            raise ValueError(
+                "retention needs a train_dataset with a length; or pass retention=False"
+            )
+        self._prompts = [row["prompt"] for row in dataset]
+        key, is_first = _entropies.digest(self._prompts), not self._key
+        if is_first and self._is_given:
+            given = check.values("entropies", self.entropies, dims=1)
+            if len(given) != size:
+                raise ValueError(f"entropies must have {size} entries, got {len(given)}")
+            self.entropies = given if kept is None else given[kept]
+        elif key != self._key and self._is_given:
+            raise ValueError(
+                "train_dataset was replaced, but the entropies that were given are for the old "
+                "one. Make a new trainer"
+            )
+        elif key != self._key:
+            self.entropies = None
+        self._key = key
+
+    def _measure(self) -> Tensor:
+        trainer, writer = self._trainer, self._trainer._writer
+        accelerator, args = trainer.accelerator, trainer.args
+        model, precision = accelerator.unwrap_model(trainer.model), accelerator.mixed_precision
+        if trainer.is_deepspeed_enabled:  # It moves the model only after the loader is built.
+            model.to(accelerator.device)
+        template = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
+        template |= {"tools": trainer.tools} if trainer.tools else {}
+        prompts = [writer.prompt(prompt, template) for prompt in self._prompts]
+        rows = [*map(writer.direct, prompts)]
+        of_model = _entropies.METHOD, _weights_digest(model), _config_digest(model), precision
+        keys = {
+            "prompts": self._key,
+            "tokens": _entropies.digest(rows, writer.marker, sorted(writer.end_tokens)),
+            "model": _entropies.digest(*of_model),
+        }
+        entropies = _entropies.cached(self._folder, **keys)
+        # Ranks need not share a disk, and must all measure if one does.
+        found = torch.tensor([entropies is not None], device=accelerator.device).long()
+        if not accelerator.gather(found).all() or entropies is None:
+            # The model is not prepared yet, and under DeepSpeed accelerate's autocast does nothing.
+            dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
+            with torch.autocast(accelerator.device.type, dtype, enabled=dtype is not None):
+                entropies = lm.direct_entropies(
+                    model,
+                    trainer.processing_class,
+                    prompts,
+                    marker=writer.marker,
+                    batch_size=args.per_device_train_batch_size,
+                    progress=not args.disable_tqdm,
+                )
+            if args.should_save:
+                _entropies.write(self._folder, entropies, **keys)
+        return entropies
+
+    def sampler(self) -> Sampler[int]:
+        if self.entropies is None:
+            self.entropies = self._measure()
+        trainer, size = self._trainer, self._trainer.num_generations
+        batch = trainer.args.generation_batch_size // size
+        draws = self._make(self.entropies, len(self.entropies) // batch * batch, trainer.args.seed)
+        steps = trainer.num_iterations * trainer.args.steps_per_generation
+        return _RepeatedDraws(draws, lambda: int(trainer.state.epoch or 0), batch, size, steps)
+
+    def save(self, checkpoint: Path) -> None:
+        """In the checkpoint, unless that is uploaded whole."""
+        args = self._trainer.args
+        if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+            checkpoint = checkpoint.parent / _PRIVATE / checkpoint.name
+        if self.entropies is not None:
+            _entropies.write(checkpoint, self.entropies, prompts=self._key)
+
+    def resume(self, checkpoint: Path) -> None:
+        """Only the prompts must be the same. The model has changed, and a template's date may."""
+        if self._is_given:
+            return
+        saved = _entropies.resumed([checkpoint, checkpoint.parent / _PRIVATE / checkpoint.name])
+        self.entropies = saved["entropies"] if saved and saved["prompts"] == self._key else None
+        if self.entropies is None:
+            warnings.warn(
+                f"{checkpoint} has no entropies for these prompts, so they are measured again, "
+                "and the run will draw other prompts than it would have",
+                stacklevel=2,
+            )

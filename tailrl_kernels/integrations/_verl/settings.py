@@ -1,0 +1,168 @@
+"""Reads verl's configuration, and refuses what would be ignored or go wrong."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+import _tailrl_verl_plugin as plugin
+
+from ..._api.registry import ESTIMATORS
+from ..._core import arguments
+from ..._core.names import refuse_unknown
+from ..._core.notices import warn_once
+from ..._core.text import Marker
+from .._gate import TIE_TOLERANCE
+from .._recipe import Recipe
+from .._settings import Names
+from .._versions import unsupported, warn_if_untested
+
+_NAMES = Names(
+    estimator="algorithm.adv_estimator",
+    rlcpr="algorithm.rlcpr",
+    group_size="actor_rollout_ref.rollout.n",
+    batch_size="data.train_batch_size",
+    batch_scale="+algorithm.estimator_options.batch_scale=true",
+    length_limit="data.max_response_length",
+    posterior_advice="Have the policy supply it with +algorithm.rlcpr_posterior=policy",
+)
+
+
+def setting(config: Any, *path: str) -> Any:
+    """In plain Python values. None where it is not set."""
+    for name in path:
+        config = None if config is None else config.get(name, None)
+    return OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else config
+
+
+def is_on(config: Any, *path: str) -> bool:
+    return not any(setting(config, *path) is off for off in (None, False))
+
+
+def marker_of(algorithm: Any) -> Marker:
+    return Marker.of(setting(algorithm, "rlcpr_marker") or {})
+
+
+def weight(algorithm: Any, kind: str) -> float:
+    name = f"rlcpr_{kind}_weight"
+    return arguments.number(f"algorithm.{name}", setting(algorithm, name) or 0)
+
+
+def uses_policy_posteriors(config: Any) -> bool:
+    source = setting(config, "rlcpr_posterior")
+    if source not in (None, "reward", "policy"):
+        raise ValueError(f"algorithm.rlcpr_posterior must be reward or policy, got {source!r}")
+    return source == "policy"
+
+
+def _check_rlcpr(config: Any) -> None:
+    if setting(config, "use_kl_in_reward"):
+        raise ValueError(
+            "algorithm.rlcpr reads rewards as probabilities, so use_kl_in_reward must be off"
+        )
+    edits_masks = not setting(config, "rollout_correction", "bypass_mode")
+    if setting(config, "rollout_correction", "rollout_rs") and edits_masks:
+        raise ValueError(
+            "algorithm.rlcpr reads lengths from the response mask, which "
+            "rollout_correction.rollout_rs edits outside bypass_mode; turn one of them off"
+        )
+
+
+def _refuse_unread(name: str | None, algorithm: Any) -> None:
+    given = plugin.meant_for_us(algorithm)
+    refuse_unknown("algorithm", given, [*plugin.SETTINGS, *plugin._NEW_TO_VERL], "setting")
+    for key in (key for key in given if is_on(algorithm, key)):
+        need = None
+        if key in ESTIMATORS and key != name:
+            need = f"algorithm.adv_estimator={key}"
+        elif key == "estimator_options" and name is None:
+            need = "an estimator of tailrl_kernels as algorithm.adv_estimator"
+        elif plugin.SETTINGS.get(key) and not uses_policy_posteriors(algorithm):
+            need = "algorithm.rlcpr_posterior=policy"
+        elif key == "rlcpr_posterior" and given[key] == "reward" and not is_on(algorithm, "rlcpr"):
+            need = "algorithm.rlcpr=true"
+        if need:
+            raise ValueError(f"algorithm.{key} needs {need}; without it, nothing reads it")
+
+
+def _options(name: str | None, algorithm: Any) -> Any:
+    general = setting(algorithm, "estimator_options") or {}
+    own = setting(algorithm, name) if name in plugin._NEW_TO_VERL and name else None
+    if not isinstance(own, dict) or not isinstance(general, dict):
+        return general if own is None else own
+    if twice := [key for key in own if general.get(key, own[key]) != own[key]]:
+        raise ValueError(f"algorithm.{name} and algorithm.estimator_options differ in {twice[0]}")
+    return general | own
+
+
+def _loss_terms(algorithm: Any) -> list[str]:
+    """verl hands an estimator only `algorithm`, but that knows the configuration around it."""
+    if not isinstance(algorithm, DictConfig) or not algorithm.get("norm_adv_by_std_in_grpo"):
+        return []
+    actor = OmegaConf.select(algorithm, "..actor_rollout_ref.actor", default={})
+    terms = {
+        "actor.kl_loss_coef": actor.get("use_kl_loss") and actor.get("kl_loss_coef"),
+        "actor.entropy_coeff": actor.get("entropy_coeff"),
+    }
+    return [name for name, coefficient in terms.items() if coefficient]
+
+
+class VerlRecipe(Recipe):
+    """With `name` None, for an estimator of verl's own."""
+
+    def __init__(self, name: str | None, config: Any) -> None:
+        warn_if_untested("verl")
+        _refuse_unread(name, config)
+        lowering = ["algorithm.use_kl_in_reward"] * bool(setting(config, "use_kl_in_reward"))
+        super().__init__(_NAMES, name, _options(name, config), setting(config, "rlcpr"), lowering)
+        if name is not None and setting(config, "gdpo_reward_keys"):
+            warn_once(
+                f"algorithm.gdpo_reward_keys has no effect on {name}, which ranks the total score"
+            )
+        self.by_policy, self.loss_terms = uses_policy_posteriors(config), _loss_terms(config)
+        self.reward_weight, self.format_weight = weight(config, "reward"), weight(config, "format")
+        if self.gate is not None and self.by_policy:
+            self.gate.default_to(TIE_TOLERANCE)
+        if self.gate is not None or self.by_policy:
+            _check_rlcpr(config)
+        if self.by_policy and setting(config, "filter_groups", "enable"):
+            raise ValueError(
+                "algorithm.filter_groups drops groups by the reward function's score, before the "
+                "policy's posteriors are known. Turn it off"
+            )
+        if self.gate is not None and setting(config, "filter_groups", "enable"):
+            warn_once(
+                "algorithm.filter_groups drops groups of equal rewards before any estimator, "
+                "and those are the groups that algorithm.rlcpr is for. Turn it off"
+            )
+
+
+def refuse_gdpo(name: str) -> None:
+    if name == "gdpo":
+        raise ValueError("adv_estimator=gdpo reads rewards of its own, so RLCPR cannot shape them")
+
+
+def check(config: Any, name: str | None, is_default_trainer: bool) -> VerlRecipe:
+    """Before any worker starts. `name` is None for an estimator of verl's own."""
+    algorithm = config.algorithm
+    recipe, has_sampler = VerlRecipe(name, algorithm), is_on(algorithm, "rlcpr_sampler")
+    recipe.check_group_size(config.actor_rollout_ref.rollout.n)
+    recipe.check_batch_size(config.data.train_batch_size)
+    if recipe.gate is not None or recipe.by_policy:
+        refuse_gdpo(algorithm.adv_estimator)
+    needs = {"rlcpr_posterior=policy": recipe.by_policy, "rlcpr_sampler": has_sampler}
+    for key, is_set in needs.items():
+        if is_set and not is_default_trainer:
+            raise unsupported("verl", f"algorithm.{key} needs trainer.use_v1=True")
+    if is_on(algorithm, "rlcpr_marker") and not (
+        any(needs.values()) or plugin.uses_our_reward(config)
+    ):
+        raise ValueError(
+            "algorithm.rlcpr_marker needs algorithm.rlcpr_posterior=policy, the sampler "
+            "or the format reward; without them, nothing reads it"
+        )
+    if has_sampler and not config.data.shuffle:
+        raise ValueError(
+            "data.shuffle=false asks for the dataset's order, but algorithm.rlcpr_sampler draws "
+            "prompts at random, by entropy. Turn one of them off"
+        )
+    return recipe
