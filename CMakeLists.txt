@@ -37,7 +37,7 @@ file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 pybind11_add_module(_C ${sources})
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 
-file(GLOB simd_sources CONFIGURE_DEPENDS csrc/simd/*.cpp)
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS csrc/simd/*.cpp)
 function(add_instruction_set name vector_bytes)
   add_library(${name} OBJECT ${simd_sources})
   target_compile_definitions(${name} PRIVATE TAILRL_ISA=${name} TAILRL_VECTOR_BYTES=${vector_bytes})

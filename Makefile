@@ -3,83 +3,60 @@ PYTHON ?= python3
 # The torch to install, for example TORCH='torch --index-url <PyTorch's CPU index>'.
 TORCH ?= torch
 OUT ?= gpu-results
-# Narrows test-old-triton, for example to -m smoke.
-OLD_TRITON_TESTS ?=
+# These narrow test-compiled: to the tests with a marker, and to some of the other GPUs.
+MARKER ?= simulated
 OLD_TRITON_TARGETS ?= 80 90 100 gfx942
 CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
 
 BIN := $(CURDIR)/.venv/bin
-SOURCES := setup.py CMakeLists.txt pyproject.toml $(wildcard csrc/*.* csrc/simd/*)
+SOURCES := setup.py CMakeLists.txt pyproject.toml $(shell find csrc -type f)
 OLD_TRITON := $(CURDIR)/.venv/triton-3.6.0
 # Test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
 ALL_CORES := -n auto --dist worksteal
-# These start processes, trace or train, so test-quick leaves them to `test`.
-NOT_QUICK := integrations $(patsubst %,test_%.py,coverage distributed examples gpu_check internals \
-	launches ops runtime transforms)
-# The compiled GPU code, executed by tools/ptxsim.
-SIMULATE := TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(PYTEST) $(ALL_CORES) --every-kernel -k ptxsim \
-	--ignore python_tests/integrations
+# Importing these takes long.
+NO_MODELS := $(patsubst %,--ignore python_tests/%,integrations lm test_stored.py)
+SIMULATE := TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(PYTEST) $(ALL_CORES) $(NO_MODELS) \
+	--every-kernel -m 'simulated and $(MARKER) and not slow'
 ON_TRITON := TAILRL_KERNELS_BACKEND=triton $(BIN)/python
-TRACING_TESTS := python_tests/test_ops.py python_tests/test_transforms.py \
-	-k 'new_value_each_step or export_with_labels'
 BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
-.PHONY: demo test gpu-check bench test-slow lint test-old-triton compile-kernels sanitize \
-	test-wheel rehearse-gpu-check test-compiled check-traffic save-traffic main-job \
-	test-every-kernel test-new-transformers test-torch-range manylinux-wheel rehearse-experiments \
-	test-recipes test-quick test-extended
+.PHONY: demo test-quick test test-extended test-compiled test-manual lint sanitize wheel rehearse \
+	bench gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
-test: .venv/installed
-	$(PYTEST) $(ALL_CORES) -k 'not ptxsim' -m 'not extended and not slow'
-
 test-quick: .venv/installed
-	$(PYTEST) $(ALL_CORES) -k 'not triton and not ptxsim and not cpu_baseline' \
-		-m 'not extended and not slow' $(NOT_QUICK:%=--ignore python_tests/%)
+	$(PYTEST) $(ALL_CORES) $(NO_MODELS) -m 'not (triton or simulated or baseline or heavy or extended or slow)'
 
-test-extended: .venv/installed
-	$(PYTEST) $(ALL_CORES) -k 'not ptxsim' -m 'extended and not slow'
+test: .venv/installed
+	$(PYTEST) $(ALL_CORES) -m 'not (simulated or extended or slow)'
 
-gpu-check:
-	$(PYTHON) -m tools.gpu_check --out '$(OUT)'
-
-bench: .venv/installed
-	$(BIN)/python -m bench
-	$(BIN)/python -m bench.host
-	$(BIN)/python -m bench.memory
-	$(BIN)/python -m bench.ranks
-	$(BIN)/python -m bench.lm
-	$(BIN)/python -m bench.preview
-
-test-slow: .venv/installed
-	$(PYTEST) -m slow
-
-lint: .venv/installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror csrc/*.* csrc/simd/* tools/*/*.cpp
-	@# Code that needs AVX must share no symbol with the rest, or the linker may pick its copy.
-	nm -C -g --defined-only -A $$(find build/cmake -name '*.o' -path '*/avx*') > build/avx-symbols
-	! grep -v -e 'tailrl::avx' -e 'DW.ref.__gxx' -e '__clang_call_terminate' build/avx-symbols
-
-# The oldest Triton that torch 2.11 brings. `test` has the one that pip chose.
-test-old-triton: .venv/installed $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) $(OLD_TRITON_TESTS) -k 'triton and not test_ops' \
-		--ignore python_tests/integrations
-
-# verl holds `test` to an older transformers than TRL's users get.
-test-new-transformers: .venv/installed
-	rm -rf build/transformers
+# Then with the oldest Triton that torch 2.11 brings, and the newest and oldest transformers.
+test-extended: .venv/installed $(OLD_TRITON)
+	$(PYTEST) $(ALL_CORES) -m 'extended and not (simulated or slow)'
+	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) $(NO_MODELS) -m 'triton and smoke and not opcheck'
+	rm -rf build/transformers build/old-transformers
 	$(BIN)/uv pip install -q --python $(BIN)/python --target build/transformers transformers
-	PYTHONPATH=$(CURDIR)/build/transformers $(PYTEST) $(ALL_CORES) -k 'not real and not near_miss' \
-		python_tests/integrations/test_lm*.py python_tests/integrations/test_trl_rlcpr.py
+	PYTHONPATH=$(CURDIR)/build/transformers $(PYTEST) $(ALL_CORES) -m 'not extended' \
+		python_tests/lm python_tests/integrations/test_trl_rlcpr.py
+	$(BIN)/uv pip install -q --python $(BIN)/python --target build/old-transformers transformers==4.56.2
+	PYTHONPATH=$(CURDIR)/build/old-transformers $(PYTEST) -m 'not extended' python_tests/lm/test_scores.py
 
-# These trainers' requirements clash, so each gets its own, beside the torch that is installed.
-test-recipes: .venv/installed
+# The compiled GPU code under both Tritons: executed by tools/ptxsim, built for other GPUs, counted.
+test-compiled: .venv/installed $(OLD_TRITON)
+	$(SIMULATE)
+	PYTHONPATH=$(OLD_TRITON) $(SIMULATE)
+	$(ON_TRITON) -m tools.compile_kernels $(CURRENT_TRITON_TARGETS)
+	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m tools.compile_kernels $(OLD_TRITON_TARGETS)
+	$(ON_TRITON) -m bench.traffic --check
+	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m bench.traffic --check
+
+# The recipes' trainers have requirements that clash, so each gets its own, beside our torch.
+test-manual: .venv/installed
+	$(ON_TRITON) -m tools.main_job
+	$(PYTEST) -m slow
 	for trainer in tinker-cookbook openpipe-art ms-swift; do \
 		rm -rf build/recipe && printf '%s\ntransformers' $$trainer | $(BIN)/uv pip compile -q --python $(BIN)/python - \
 		| grep -Ev '^(torch==|triton|nvidia|cuda)' \
@@ -87,24 +64,14 @@ test-recipes: .venv/installed
 		PYTHONPATH=build/recipe $(BIN)/python -m python_tests.integrations.recipes $$trainer || exit 1; \
 	done
 
-test-every-kernel: .venv/installed $(OLD_TRITON)
-	$(SIMULATE) -m compiled
-	PYTHONPATH=$(OLD_TRITON) $(SIMULATE) -m compiled
-
-test-compiled: .venv/installed $(OLD_TRITON)
-	$(SIMULATE)
-	PYTHONPATH=$(OLD_TRITON) $(SIMULATE)
-
-compile-kernels: .venv/installed $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m tools.compile_kernels $(OLD_TRITON_TARGETS)
-	$(ON_TRITON) -m tools.compile_kernels $(CURRENT_TRITON_TARGETS)
-
-check-traffic save-traffic: %-traffic: .venv/installed $(OLD_TRITON)
-	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m bench.traffic --$*
-	$(ON_TRITON) -m bench.traffic --$*
-
-main-job: .venv/installed
-	$(ON_TRITON) -m tools.main_job
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(SOURCES)) tools/*/*.cpp
+	@# Code that needs AVX must share no symbol with the rest, or the linker may pick its copy.
+	nm -C -g --defined-only -A $$(find build/cmake -name '*.o' -path '*/avx*') > build/avx-symbols
+	! grep -v -e 'tailrl::avx' -e 'DW.ref.__gxx' -e '__clang_call_terminate' build/avx-symbols
 
 # This build also runs the 512-bit kernels, emulated, on machines that lack AVX-512.
 sanitize: .venv/installed
@@ -118,42 +85,38 @@ sanitize: .venv/installed
 	$(BIN)/cmake --build build/cmake-sanitized
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(PYTEST) $(ALL_CORES) --capture=sys -k 'cpu_ and not test_ops' \
-		--ignore python_tests/integrations
+		$(PYTEST) $(ALL_CORES) --capture=sys $(NO_MODELS) -m 'cpu and not (opcheck or slow)'
 
-# Builds the sdist, a wheel from it, and runs that wheel away from the sources.
-test-wheel: .venv/installed
-	rm -rf dist build/wheel
+# Builds the sdist, and from it a wheel without torch's OpenMP runtime, so that the two share one pool
+# of threads. It then runs under the oldest torch that is claimed and the newest, a few GB each.
+wheel: .venv/installed
+	rm -rf dist wheelhouse
 	$(BIN)/python -m build > build/wheel.log 2>&1 || (cat build/wheel.log && false)
-	$(BIN)/pip install -q --no-deps --target build/wheel dist/*.whl
-	cd build/wheel && $(BIN)/python -m tailrl_kernels
-
-# The same wheel under the oldest torch that is claimed, and under the newest. Each is a few GB.
-# Tracing is where releases differ most, so some of its tests run too.
-test-torch-range: test-wheel
+	PATH=$(BIN):$$PATH auditwheel repair --exclude libgomp.so.1 dist/*.whl
 	for torch in 'torch==2.11.*' torch; do \
 		$(BIN)/uv venv -q --clear --python $(BIN)/python build/torch && \
-		$(BIN)/uv pip install -q --no-cache --python build/torch "$$torch" dist/*.whl pytest hypothesis && \
-		(cd build/torch && bin/python -m tailrl_kernels) && \
-		build/torch/bin/python -m pytest -q $(TRACING_TESTS) || exit 1; \
+		$(BIN)/uv pip install -q --no-cache --python build/torch "$$torch" wheelhouse/*.whl pytest hypothesis && \
+		(cd build/torch && bin/python -m tailrl_kernels && bin/python - < $(CURDIR)/tools/check_openmp.py) && \
+		build/torch/bin/python -m pytest -q -m torch_range python_tests/dispatch || exit 1; \
 	done
 	rm -rf build/torch
 
-# torch's OpenMP runtime is left out of the wheel, so that the two share one pool of threads.
-manylinux-wheel: test-wheel
-	$(BIN)/pip install -q auditwheel patchelf
-	rm -rf wheelhouse build/manylinux
-	PATH=$(BIN):$$PATH auditwheel repair --exclude libgomp.so.1 dist/*.whl
-	$(BIN)/pip install -q --no-deps --target build/manylinux wheelhouse/*.whl
-	cd build/manylinux && $(BIN)/python -m tailrl_kernels
-	cd build/manylinux && $(BIN)/python - < $(CURDIR)/tools/check_openmp.py
+rehearse: .venv/installed
+	$(BIN)/python -m experiments maze shortcut grounding localization rlcpr --quick & \
+	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_check --device cpu --out build/gpu-rehearsal && wait $$!
 
-rehearse-gpu-check: .venv/installed
-	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_check --device cpu --out build/gpu-rehearsal
+bench: .venv/installed $(OLD_TRITON)
+	$(BIN)/python -m bench
+	$(BIN)/python -m bench.host
+	$(BIN)/python -m bench.memory
+	$(BIN)/python -m bench.ranks
+	$(BIN)/python -m bench.lm
+	$(BIN)/python -m bench.preview
+	$(ON_TRITON) -m bench.traffic --save
+	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m bench.traffic --save
 
-rehearse-experiments: .venv/installed
-	$(BIN)/python -m experiments maze shortcut grounding rlcpr --quick
-	$(BIN)/python -m examples.compare_estimators --quick
+gpu-check:
+	$(PYTHON) -m tools.gpu_check --out '$(OUT)'
 
 .venv-demo/installed: $(SOURCES)
 	$(PYTHON) -m venv .venv-demo

@@ -154,7 +154,7 @@ def _extend_engine(module: ModuleType) -> None:
             if CLOSING_TOKENS not in micro_batch.keys():  # noqa: SIM118
                 return call(output, output_args)
             engine = importlib.import_module("tailrl_kernels.integrations._verl.engine")
-            return engine.with_ends(call, output, output_args, micro_batch)
+            return engine.with_ends(call, output, output_args, micro_batch, CLOSING_TOKENS)
 
         return outputs
 

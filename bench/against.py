@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--log2-size", type=int, default=24)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--out", type=Path, default=Path("bench/results/against.json"))
+    parser.add_argument("--out", type=Path, default=Path("build/against.json"))
     arguments = parser.parse_args()
     size, context = 1 << arguments.log2_size, multiprocessing.get_context("spawn")
     # Each build has a process, since both register the same ops. The two take turns.

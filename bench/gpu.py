@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from tailrl_kernels._backends.triton import devices
+from tailrl_kernels._backends.triton.runtime import devices
 
 from . import peers
 from .gpu_cases import CASES

@@ -22,8 +22,8 @@ import triton
 import triton.language as tl
 
 import tailrl_kernels as tk
-from tailrl_kernels._backends.triton import devices
-from tailrl_kernels._backends.triton.launch import kernel
+from tailrl_kernels._backends.triton.runtime import devices
+from tailrl_kernels._backends.triton.runtime.launch import kernel
 from tools import stand_in
 
 from .report import markdown
@@ -83,6 +83,7 @@ def _forget_kernels() -> None:
     for each in gc.get_objects():
         if type(each) is kernel:
             each._plans.clear()
+            each._variants.clear()
             each._jit.device_caches.clear()
 
 

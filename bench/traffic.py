@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import triton
 
-from tailrl_kernels._backends.triton import devices
+from tailrl_kernels._backends.triton.runtime import devices
 from tools import ptxsim
 from tools.ptxsim import latency, sass
 

@@ -26,8 +26,6 @@ using PyIds = std::tuple<Address, int64_t, int64_t, PyArray>;
 using PyLayout = std::variant<PyGroups, PyIds>;
 using PyOutput = std::tuple<Address, int64_t, bool>;
 using PyTable = std::tuple<Address, Address, int64_t>;
-using PyRankOptions =
-    std::tuple<int, double, std::optional<Integers>, std::optional<PyTable>, bool, bool, bool>;
 using PySurvey = std::tuple<int64_t, int64_t, bool>;
 
 template <class T>
@@ -78,26 +76,29 @@ PySurvey tuple_of(Survey survey) { return {survey.count, survey.largest, survey.
 
 int64_t size_of(const Integers& values) { return static_cast<int64_t>(values.size()); }
 
-RankOptions options_of(const PyRankOptions& given) {
-  const auto& [kind, floor, ks, table, center, scale, best_of_k] = given;
-  const auto [values, starts, size] = table.value_or(PyTable{});
-  return {static_cast<WeightKind>(kind),
-          floor,
-          ks ? ks->data() : nullptr,
-          ks ? size_of(*ks) : 0,
-          {at<double>(values), at<int64_t>(starts), size},
-          center,
-          scale,
-          best_of_k};
-}
+// Python makes these by keyword, and keeps them for its next call.
+struct NamedRankOptions {
+  double floor;
+  Integers ks;
+  std::optional<PyTable> table;
+  bool center, scale, best_of_k;
+
+  RankOptions view() const {
+    const auto [values, starts, size] = table.value_or(PyTable{});
+    const WeightKind computed =
+        best_of_k || !ks.empty() ? WeightKind::kBinomial : WeightKind::kHarmonic;
+    return {table ? WeightKind::kTable : computed,           floor,  ks.data(), size_of(ks),
+            {at<double>(values), at<int64_t>(starts), size}, center, scale,     best_of_k};
+  }
+};
 
 void bind_kernels(py::module_ module, const Kernels& kernels) {
   auto def = [&](const char* name, auto function) {
     module.def(name, function, py::call_guard<py::gil_scoped_release>());
   };
-  def("rank", [&](PyArray rewards, PyArray grad, PyLayout layout, const PyRankOptions& given,
+  def("rank", [&](PyArray rewards, PyArray grad, PyLayout layout, const NamedRankOptions& given,
                   PyOutput out, int threads) {
-    const RankOptions options = options_of(given);
+    const RankOptions options = given.view();
     return run(rewards, grad, layout, out, threads,
                [&](auto& own, auto& own_grad, auto& groups, Output to, int team) {
                  return kernels.rank(own, own_grad, groups, options, to, team);
@@ -166,6 +167,11 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
 
 PYBIND11_MODULE(_C, module) {
   using namespace tailrl;
+  using namespace py::literals;
+  py::class_<NamedRankOptions>(module, "RankOptions")
+      .def(py::init<double, Integers, std::optional<PyTable>, bool, bool, bool>(), py::kw_only(),
+           "floor"_a = 0.0, "ks"_a = Integers(), "table"_a = py::none(), "center"_a = false,
+           "scale"_a = false, "best_of_k"_a = false);
   py::dict instruction_sets;
   for (const auto& [name, kernels] : usable_kernels()) {
     py::module_ submodule = module.def_submodule(name.c_str());

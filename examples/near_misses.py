@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrl_kernels import lm
-from tailrl_kernels.integrations._gate import TIE_TOLERANCE
-from tailrl_kernels.integrations._recipe import Recipe
-from tailrl_kernels.integrations._rollouts import Rollouts
-from tailrl_kernels.integrations._settings import Names
+from tailrl_kernels._recipe.gate import TIE_TOLERANCE
+from tailrl_kernels._recipe.recipe import Recipe
+from tailrl_kernels._recipe.rollouts import Rollouts
+from tailrl_kernels._recipe.settings import Names
 
 SCORES = ("mean", "closed", "joint")
 LEAD = 1.1

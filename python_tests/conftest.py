@@ -2,11 +2,10 @@
 
 Triton is one back end per process: the GPU if there is one, else the interpreter or, with
 TRITON_INTERPRET=0, the compiled code in tools/ptxsim, where a bad access or a race fails the test.
-Tests of flat batches run on it twice: as they are, and "listed", by the kernels of a large batch.
+Tests marked `flat` run on it twice: as they are, and "listed", by the kernels of a large batch.
 """
 
 import importlib.util
-import inspect
 import os
 import re
 import sys
@@ -23,7 +22,7 @@ from tailrl_kernels import _backends
 from tailrl_kernels._backends.cpu import extension
 from tailrl_kernels._core import notices
 
-from . import compiled
+from .processes import ROOT
 
 settings.register_profile(
     "seeded",
@@ -58,25 +57,46 @@ def pytest_addoption(parser):
     parser.addoption("--every-kernel", action="store_true", help="fail if ptxsim missed a kernel")
 
 
+def _param(name):
+    kind = name.partition("_")[0]
+    flags = {
+        "cpu": kind == "cpu",
+        "baseline": name == "cpu_baseline",
+        "triton": kind == "triton",
+        "simulated": name.startswith("triton_ptxsim"),
+        "listed": name == LISTED,
+    }
+    return pytest.param(name, marks=[getattr(pytest.mark, mark) for mark in flags if flags[mark]])
+
+
+def _on(*names):
+    return pytest.fixture(params=[*map(_param, names)])
+
+
 def pytest_itemcollected(item):
-    if compiled.is_chosen(item.nodeid):
-        item.add_marker("compiled")
-    is_brief = item.get_closest_marker("smoke") and LISTED not in item.name
-    if "triton_interpreter" in item.name and not is_brief:
+    has = item.get_closest_marker
+    is_interpreted = TRITON == "triton_interpreter" and has("triton")
+    if is_interpreted and (has("listed") or not has("smoke")):
         item.add_marker("extended")
 
 
 def _repeats_another(item):
     """Only flat batches and RLCPR have kernels of their own for a small batch."""
-    if LISTED not in item.nodeid or "rlcpr" in item.nodeid:
+    if not item.get_closest_marker("listed") or item.get_closest_marker("by_batch_size"):
         return False
-    text = item.name + inspect.getsource(item.function)
-    return "dense" in item.name or not re.search('offsets|ids_|[^(, ]ids|"ids|layout|rlcpr', text)
+    is_dense = str(item.callspec.params.get("layout")).startswith("dense")
+    return is_dense or not item.get_closest_marker("flat")
 
 
-@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not _repeats_another(item)]
+
+
+def _kernel_names():
+    sources = (ROOT / "tailrl_kernels/_backends/triton").rglob("*.py")
+    return {
+        name for file in sources for name in re.findall(r"@kernel\ndef (\w+)", file.read_text())
+    }
 
 
 class Watcher:
@@ -92,7 +112,7 @@ class Watcher:
         is_asked = self.config.getoption("--every-kernel") and not hasattr(
             self.config, "workerinput"
         )
-        if is_asked and (missed := compiled.kernel_names() - self.reached):
+        if is_asked and (missed := _kernel_names() - self.reached):
             print(f"\nNo test executed {', '.join(sorted(missed))}.")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -123,12 +143,12 @@ def _select(request, monkeypatch):
     if name.startswith("cpu_"):
         monkeypatch.setattr(extension, "kernels", extension.native.instruction_sets[name[4:]])
     if name == LISTED:
-        monkeypatch.setattr("tailrl_kernels._backends.triton.small.SMALL_BATCH", -1)
+        monkeypatch.setattr("tailrl_kernels._backends.triton.runtime.small.SMALL_BATCH", -1)
         name = TRITON
     if name == TRITON and importlib.util.find_spec("triton") is None:
-        pytest.fail("Triton is not installed; deselect its tests with -k 'not triton'")
+        pytest.fail("Triton is not installed; deselect its tests with -m 'not triton'")
     if name == TRITON:  # So that a test's kernels do not depend on the tests before it.
-        from tailrl_kernels._backends.triton import devices
+        from tailrl_kernels._backends.triton.runtime import devices
 
         for each in devices._devices.values():
             each.recent_traits.clear()
@@ -144,24 +164,24 @@ def seeded():
     notices._given.clear()
 
 
-@pytest.fixture(params=["reference", *INSTRUCTION_SETS, TRITON, LISTED])
+@_on("reference", *INSTRUCTION_SETS, TRITON, LISTED)
 def device(request, monkeypatch):
     yield from _select(request, monkeypatch)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, *["triton_cuda"] * (TRITON == "triton_cuda")])
+@_on(*INSTRUCTION_SETS, *["triton_cuda"] * (TRITON == "triton_cuda"))
 def fast_device(request, monkeypatch):
     """The compiled back ends, for inputs that are too large to interpret."""
     yield from _select(request, monkeypatch)
 
 
-@pytest.fixture(params=["reference", INSTRUCTION_SETS[-1], TRITON, LISTED])
+@_on("reference", INSTRUCTION_SETS[-1], TRITON, LISTED)
 def op_device(request, monkeypatch):
     """One of each kind of back end, for tests of what lies above the kernels."""
     yield from _select(request, monkeypatch)
 
 
-@pytest.fixture(params=[INSTRUCTION_SETS[-1], *[TRITON] * (TRITON != "triton_interpreter")])
+@_on(INSTRUCTION_SETS[-1], *[TRITON] * (TRITON != "triton_interpreter"))
 def compiled_device(request, monkeypatch):
     """The back ends that go through a compiler."""
     yield from _select(request, monkeypatch)

@@ -13,7 +13,8 @@ from tailrl_kernels import grpo_advantage, tailrl_advantage
 
 from .processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES += [ROOT / folder / "README.md" for folder in ("bench", "experiments", "tools/ptxsim")]
 BLOCK = re.compile(r"^```python(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 NEEDS_TRL = ROOT / "docs/getting-started.md"  # integrations/test_trl_getting_started.py runs it.
 VALUE = re.compile(r"# (\[[-\d., \[\]]+\]|-?[\d.]+)(,|$)")

@@ -4,30 +4,24 @@ A group is the rollouts of one prompt. Start with ``help(tailrl_advantage)``, wh
 ways to pass groups: dense, masked, ragged, or by id.
 """
 
-from . import objectives, reference
-from ._api.advantages import (
-    grpo_advantage,
-    maxrl_advantage,
-    pkpo_advantage,
-    reinforce_advantage,
-    rloo_advantage,
-    tailrl_advantage,
-)
-from ._api.diagnostics import diagnostics
-from ._api.entropy import entropy_bins, entropy_cdf, retention_probabilities
-from ._api.measures import best_of_k, tail_likelihood, tail_probability
-from ._api.rank import rank_advantage
-from ._api.registry import ESTIMATORS
-from ._api.rlcpr import probability_reward, rlcpr_rewards
-from ._api.sampler import RetentionSampler
-from ._api.scales import combine_rewards, normalize_advantages
-from ._api.tokens import broadcast_to_tokens
+from . import _stored_paths, objectives, reference  # noqa: F401
 from ._core import docstrings as _docstrings
 from ._core.types import Diagnostics, RLCPRResult
-from ._ops import internals as _internals
-from ._ops import released as _released  # noqa: F401
+from ._dispatch import internals as _internals
+from ._ops.baselines import grpo_advantage, maxrl_advantage, reinforce_advantage, rloo_advantage
+from ._ops.diagnostics import diagnostics
+from ._ops.entropy import entropy_bins, entropy_cdf, retention_probabilities
+from ._ops.likelihood import tail_likelihood
+from ._ops.measures import best_of_k, tail_probability
+from ._ops.rank import pkpo_advantage, tailrl_advantage
+from ._ops.rlcpr import probability_reward, rlcpr_rewards
+from ._ops.scales import combine_rewards, normalize_advantages
+from ._ops.tokens import broadcast_to_tokens
+from ._ops.weights import rank_advantage
+from ._recipe.registry import ESTIMATORS
+from ._sampler import RetentionSampler
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # What is stored names these classes by their public paths.
 Diagnostics.__module__ = RLCPRResult.__module__ = RetentionSampler.__module__ = __name__

@@ -38,7 +38,7 @@ def _main() -> int:
             verdict = "" if _versions.is_supported(trainer, version) else "NOT "
             print(
                 f"{trainer} {version} is {verdict}in the supported range, "
-                f"{_versions.requirement(trainer)}"
+                f"{trainer}{_versions.RANGES[trainer]}"
             )
     available = ", ".join(extension.native.instruction_sets)
     print(f"instruction set: {extension.instruction_set} (available: {available})")

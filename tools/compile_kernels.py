@@ -14,7 +14,7 @@ import torch
 import triton
 
 import tailrl_kernels as tk
-from tailrl_kernels._selfcheck import Case, results
+from tailrl_kernels._selfcheck import OPS, Case, results
 
 from . import ptxsim
 from .ptxsim import sass
@@ -47,6 +47,12 @@ CASES = [
     Case("entropy_bins", dtype=torch.float64),
     Case("broadcast_to_tokens", dtype=torch.int64, width=2048),
 ]
+_COMPOSED = (
+    "probability_reward",
+    "tail_likelihood",
+    "normalize_advantages",
+)  # They have no kernel.
+CASES += [Case(op) for op in OPS if op not in _COMPOSED and all(case.op != op for case in CASES)]
 
 
 def compile_call(job: tuple[Case, str]) -> dict[str, str | None]:

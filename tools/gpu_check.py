@@ -30,10 +30,16 @@ PYTHON = sys.executable
 PYTEST = [
     *(PYTHON, "-m", "pytest", "-q", "--tb=short", "-p", "tools.case_queue"),
     # These import packages that a GPU machine need not have, and run no GPU code of their own.
-    "--ignore=python_tests/integrations",
     *(
-        f"--ignore=python_tests/test_{name}.py"
-        for name in ("docstrings", "evaluation", "examples", "experiments", "preview")
+        f"--ignore=python_tests/{name}"
+        for name in (
+            "integrations",
+            "lm",
+            "evaluation",
+            "experiments",
+            "test_docstrings.py",
+            "test_stored.py",
+        )
     ),
 ]
 _LAST_CASE = 20  # Seconds that a case has, at least, before its stage's deadline.
@@ -49,9 +55,9 @@ class Stage(NamedTuple):
 
 def stages(device: str, out: Path, cores: int, sanitizer: str) -> list[Stage]:
     self_check, bench = [PYTHON, "-m", "tailrl_kernels"], [PYTHON, "-m", "bench.gpu"]
-    tests, size = [*PYTEST, "-k", "cuda"], list[str]()
+    tests, size = [*PYTEST, "-m", "triton and not slow"], list[str]()
     if device == "cpu":
-        tests = ["env", "TRITON_INTERPRET=0", *PYTEST, "-k", "triton_ptxsim", "--sample=10"]
+        tests = ["env", "TRITON_INTERPRET=0", *tests, "--sample=10"]
         size = ["--device=cpu", "--log2-size=12", "--most=1"]
     sanitize = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", sanitizer, "--error-exitcode=1"]
     workers = max(cores - 2, 2)
@@ -64,7 +70,7 @@ def stages(device: str, out: Path, cores: int, sanitizer: str) -> list[Stage]:
     }
     if device == "cuda":
         testing["main job"] = [PYTHON, "-m", "tools.main_job"]
-    memcheck = [*sanitize, *tests, "-m", "compiled", f"--queue={out / 'memcheck'}"]
+    memcheck = [*sanitize, *tests, "-m", "triton and compiled", f"--queue={out / 'memcheck'}"]
     sanitizing = {f"memcheck {i}": memcheck for i in range(min(workers, 8))}
     sanitizing["racecheck"] = [*sanitize, "--tool=racecheck", *self_check]
     headline = [*bench, "headline", *size, f"--out={out / 'headline.json'}"]
@@ -209,7 +215,7 @@ def main() -> int:
     if arguments.device == "cpu":
         return _rehearse(out)
     if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU; `make rehearse-gpu-check` needs none")
+        parser.error("PyTorch finds no GPU; `make rehearse` needs none")
     plan = stages("cuda", out, len(os.sched_getaffinity(0)), "compute-sanitizer")
     return report(check(plan, out, _fingerprint("cuda")))
 

@@ -1,4 +1,4 @@
-"""Runs one of the docs' recipes against the real package, for `make test-recipes`."""
+"""Runs one of the docs' recipes against the real package, for `make test-manual`."""
 
 import asyncio
 import os
@@ -80,7 +80,7 @@ def flow_grpo(recipe):
 if __name__ == "__main__":
     # Or ART's dependencies would fetch a price list, and report errors, over the network.
     os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", WANDB_ERROR_REPORTING="false")
-    name, page, scope = sys.argv[1], (ROOT / "docs/trainers.md").read_text(), {}
+    name, page, scope = sys.argv[1], (ROOT / "docs/trainers/others.md").read_text(), {}
     exec(re.search(rf'```python title="needs {name}"\n(.*?)```', page, re.DOTALL)[1], scope)
     assert globals()[name.replace("-", "_")](scope) == pytest.approx(ADVANTAGES)
     print(f"The recipe for {name} gives TailRL's advantages.")

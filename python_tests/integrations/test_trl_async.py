@@ -14,8 +14,8 @@ from trl.trainer import async_grpo_trainer as theirs
 
 from tailrl_kernels.integrations.trl import AsyncTailRLTrainer
 
+from ..lm import tiny
 from ..test_docstrings import check_documented
-from . import tiny
 from .test_trl_card import card_of
 
 

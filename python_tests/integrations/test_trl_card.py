@@ -7,8 +7,8 @@ from huggingface_hub import ModelCard
 
 from tailrl_kernels.integrations.trl import RLCPRTrainer, TailRLTrainer
 
+from ..lm import tiny
 from ..test_docstrings import check_documented
-from . import tiny
 
 
 def card_of(trainer):

@@ -6,7 +6,7 @@ import pytest
 
 from experiments.tasks import sums
 
-from ..test_experiments import assert_disjoint, check_page
+from ..experiments.test_experiments import assert_disjoint, check_page
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ import tailrl_kernels as tk
 from tailrl_kernels import lm
 from tailrl_kernels.integrations.trl import RLCPRTrainer, TailRLTrainer
 
+from ..lm import families, tiny
 from ..processes import on_ranks
-from . import families, tiny
 
 SUMS = Dataset.from_list(
     [{"prompt": f"{a}+{b}?", "answer": str(a + b)} for a in (1, 7, 30) for b in range(4)]

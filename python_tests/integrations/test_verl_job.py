@@ -11,8 +11,8 @@ import torch
 import tailrl_kernels as tk
 from tailrl_kernels import lm
 
+from ..lm import tiny
 from ..processes import ROOT
-from . import tiny
 from .verl_settings import ANSWERS, FORMAT_REWARD, MARKER, overrides
 
 # Ray asks cloud metadata services about the machine, so it gets a network with loopback alone.

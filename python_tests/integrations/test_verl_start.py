@@ -20,12 +20,12 @@ from verl.utils.config import omega_conf_to_dataclass
 
 import tailrl_kernels as tk
 from tailrl_kernels import lm
-from tailrl_kernels._lm.tokens import Scored, Writer
 from tailrl_kernels.integrations._verl import actor, rewards, sampler
 from tailrl_kernels.integrations._verl import trainer as hooks
 from tailrl_kernels.integrations.verl import compute_advantage
+from tailrl_kernels.lm._tokens import Scored, Writer
 
-from . import families, tiny
+from ..lm import families, tiny
 from .verl_settings import ANSWERS, FORMAT_REWARD, MARKER, overrides
 
 POLICY = ["+algorithm.rlcpr_posterior=policy", "+algorithm.rlcpr_drop_bad_answers=true"]

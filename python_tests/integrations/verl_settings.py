@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from . import tiny
+from ..lm import tiny
 
 ANSWERS = {f"{a}+{b}?": [str(a + b)] for a in (1, 7, 30) for b in range(4)}
 ANSWERS |= {"2+2?": ["4", "04", "abc"], "a+b?": [" "]}

@@ -1,13 +1,22 @@
-"""The one place that chooses among the back ends."""
+"""The one place that chooses among the back ends: `cpu`, `triton` and `reference`.
+
+Each is a module with the same functions, and knows nothing of ops or trainers. Shapes, types and
+options have been checked, but not the contents of tensors. No function raises for those: it gives a
+bad group NaN, and returns a flag beside its result. With `grad`, the result is the gradient in the
+rewards. The last argument is `validate`; without it, the flag is not read and the device must not
+be waited for. All arguments go by position.
+"""
 
 import os
+from collections.abc import Callable
 from functools import cache
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from . import cpu, reference
-from .protocol import Backend
+from . import reference
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 forced = os.environ.get("TAILRL_KERNELS_BACKEND") or None
@@ -25,16 +34,20 @@ def lacks_kernels(values: Tensor) -> bool:
 
 
 @cache
-def _triton() -> Backend:
+def _triton() -> Any:
     try:
         from . import triton
     except ImportError as error:
-        raise RuntimeError("tailrl_kernels needs Triton here, and cannot import it") from error
+        raise RuntimeError(
+            f"tailrl_kernels needs Triton here, and cannot import it: {error}"
+        ) from error
     return triton
 
 
-def backend_for(values: Tensor) -> Backend:
+def on_backend(function: Function, values: Tensor) -> Function:
+    """What stands for a function of `cpu` in the back end that serves these values."""
     if forced is None and values.is_cpu:
-        return cpu
+        return function
     # Not by values.device.type, since making a torch.device slows a small call.
-    return _triton() if name_for("cuda" if values.is_cuda else "other") == "triton" else reference
+    is_triton = name_for("cuda" if values.is_cuda else "other") == "triton"
+    return getattr(_triton() if is_triton else reference, function.__name__)

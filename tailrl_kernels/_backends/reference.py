@@ -73,18 +73,6 @@ def rank(
     )
 
 
-def best_of_k(
-    rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
-) -> tuple[Tensor, Flag]:
-    return _run(partial(reference.best_of_k, k=ks), rewards, layout)
-
-
-def tail_probability(
-    rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
-) -> tuple[Tensor, Flag]:
-    return _run(partial(reference.tail_probability, thresholds=thresholds), rewards, layout)
-
-
 def moments(
     rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, Flag]:
@@ -117,11 +105,6 @@ def summarize(advantages: Tensor, layout: Layout, validate: bool) -> Summary:
     return _measures.totals(advantages, tuple(layout), False)
 
 
-def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, Flag]:
-    result = reference.entropy_cdf(entropies, validate=False)
-    return result, result.isnan().any()
-
-
 def entropy_bins(
     entropies: Tensor, quantiles: Sequence[float], validate: bool
 ) -> tuple[Tensor, Flag]:
@@ -138,6 +121,21 @@ def retention(
     return result, result.isnan().any()
 
 
+def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, Flag]:
+    result = reference.entropy_cdf(entropies, validate=False)
+    return result, result.isnan().any()
+
+
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tuple[Tensor, Flag]:
     result = reference.broadcast_to_tokens(advantages.detach(), response_mask, validate=False)
     return result, result.isnan().any()
+
+
+def __getattr__(name: str) -> Callable[..., tuple[Tensor, Flag]]:
+    """Any other is ``name(values, layout, *arguments, validate)``, for the reference's `name`."""
+    if name not in reference.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    function = getattr(reference, name)
+    return lambda values, layout, *rest: _run(
+        lambda given, **named: function(given, *rest[:-1], **named), values, layout
+    )

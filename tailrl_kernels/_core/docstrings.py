@@ -29,6 +29,8 @@ _SHARED = {
     "marker": "How answers are marked: a ``lm.Marker``, by default ``\\boxed{...}``.",
     "chat_template_kwargs": "Options of the tokenizer's ``apply_chat_template``.",
 }
+_ADVANTAGES = """The advantages, in the shape of `rewards` and differentiable in them: float64 for
+    float64 rewards, and else float32."""
 
 
 def _entries(names: str) -> str:
@@ -42,7 +44,7 @@ def _entries(names: str) -> str:
 
 def with_shared_arguments(function: Function) -> Function:
     """Expands each line such as ``offsets, mask: {shared}`` in a docstring."""
-    text = inspect.getdoc(function) or ""
+    text = (inspect.getdoc(function) or "").replace("{advantages}", _ADVANTAGES)
     function.__doc__ = re.sub(r"(?m)^    (.+): \{shared\}$", lambda m: _entries(m[1]), text)
     return function
 

@@ -1,1 +1,1 @@
-"""The private ops, a file per family. Each runs a back end, and turns its flag into an error."""
+"""A file for each family of ops: public function, checks, private op, fake and gradient."""

@@ -1,4 +1,4 @@
-"""The op that sums up a batch's advantages."""
+"""A few figures that tell whether a batch's advantages can teach anything."""
 
 import math
 
@@ -6,13 +6,55 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._backends import backend_for
-from .._core.bad_values import Domain, check
+from .._backends import cpu, on_backend
+from .._core import arguments as check
+from .._core import bad_values
+from .._core.bad_values import Domain
 from .._core.sums import row_sums
-from .._core.types import Layout, Summary, result_dtype
-from . import batching
-from .private import private_op, when_validating
-from .schema import LAYOUT
+from .._core.types import Diagnostics, GroupIds, Layout, Summary, result_dtype
+from .._dispatch import batching
+from .._dispatch.private import private_op
+from .._dispatch.public import GROUP_KEYWORDS, public_op
+
+
+@public_op(
+    "(Tensor advantages, *, Tensor? rewards=None, Tensor? base_rewards=None, "
+    f"{GROUP_KEYWORDS.replace('validate=True', 'validate=False')}) -> (Tensor no_signal_share, "
+    "Tensor effective_rollouts, Tensor advantage_rms, Tensor shaped_reward, Tensor mean_penalty)"
+)
+def diagnostics(
+    advantages: Tensor,
+    *,
+    rewards: Tensor | None = None,
+    base_rewards: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = False,
+) -> Diagnostics:
+    """Metrics that show how much learning signal a batch's advantages carry.
+
+    Args:
+        advantages: ``[..., N]`` or ``[M]``, from any estimator. Pass the same group arguments that
+            the estimator got.
+        rewards: RLCPR's rewards, in the same shape, for ``shaped_reward``.
+        base_rewards: The rewards before RLCPR's penalty, in the same shape, for ``mean_penalty``.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        A :class:`Diagnostics` of scalars on the input's device.
+
+    Example:
+        >>> advantages = tailrl_advantage(torch.tensor([[0, 0, 0, 1], [1, 1, 1, 1]]))
+        >>> diagnostics(advantages).no_signal_share.item()
+        0.5
+    """
+    advantages = check.values("advantages", advantages).detach()
+    layout = check.layout(advantages, offsets, group_ids, mask, max_group_size)
+    shaped, base = check.shaped_rewards(rewards, base_rewards, advantages)
+    figures = summarize(advantages, layout, shaped, base, check.flag("validate", validate))
+    return Diagnostics(*figures.unbind())
 
 
 def _figures(total: Summary) -> list[float]:
@@ -36,17 +78,15 @@ def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 @private_op(
-    f"(Tensor advantages, {LAYOUT}, Tensor? shaped, Tensor? base, bool validate) -> Tensor",
     fake=lambda advantages, **_: advantages.new_empty(5, dtype=result_dtype(advantages)),
     vmap=batching.one_by_one,
     gradient=None,
-    synchronizes=when_validating,
 )
 def summarize(
     advantages: Tensor, layout: Layout, shaped: Tensor | None, base: Tensor | None, validate: bool
 ) -> Tensor:
     """The fields of Diagnostics. `shaped` and `base` are rewards after and before the gate."""
-    total = backend_for(advantages).summarize(advantages, layout, validate)
+    total = on_backend(cpu.summarize, advantages)(advantages, layout, validate)
     dtype = result_dtype(advantages)
     if isinstance(total.norm, Tensor):
         figures = pad(_figures_on_the_device(total), (0, 2), value=math.nan).to(dtype)
@@ -57,5 +97,5 @@ def summarize(
         if base is not None:
             figures[4] = _mean(base - shaped, layout.mask)
     if validate:
-        check(layout, Domain("advantages", advantages))
+        bad_values.check(layout, Domain("advantages", advantages))
     return figures

@@ -1,16 +1,100 @@
-"""RLCPR's ops: the gate, and the functions of entropies."""
+"""RLCPR's rewards: the length penalty, and the probability of the reference answer."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import backend_for
-from .._core.bad_values import NOTHING_RETAINED, Domain, check_domain, explain, rlcpr_domains
-from .._core.types import GateOptions, Layout, result_dtype
-from . import batching, fakes
-from .private import private_op, when_validating
-from .schema import LAYOUT
+from .. import reference
+from .._backends import cpu, lacks_kernels, on_backend
+from .._core import arguments as check
+from .._core.bad_values import explain, rlcpr_domains
+from .._core.sums import row_sums
+from .._core.types import GateOptions, GroupIds, Layout, RLCPRResult, result_dtype
+from .._dispatch import batching
+from .._dispatch.private import private_op
+from .._dispatch.public import GROUP_KEYWORDS, public_op
+from .checks import find_bad
+
+
+def _schema(overload: str, length_type: str, range_type: str) -> str:
+    return (
+        f"{overload}(Tensor posteriors, Tensor lengths, *, float length_quantile=0.5, "
+        f"float range_quantile=0.5, float strength=1.0, {length_type}? length_threshold=None, "
+        f"{range_type}? range_threshold=None, Tensor? base_rewards=None, {GROUP_KEYWORDS}) "
+        "-> (Tensor rewards, Tensor gated, Tensor length_threshold, Tensor range_threshold)"
+    )
+
+
+@public_op(
+    _schema("", "Tensor", "Tensor"),
+    _schema(".integer_length", "int", "Tensor"),
+    _schema(".integer_length_number_range", "int", "float"),
+    _schema(".number_length", "float", "Tensor"),
+    _schema(".number_range", "Tensor", "float"),
+    _schema(".numbers", "float", "float"),
+)
+def rlcpr_rewards(
+    posteriors: Tensor,
+    lengths: Tensor,
+    *,
+    length_quantile: float = 0.5,
+    range_quantile: float = 0.5,
+    strength: float = 1.0,
+    length_threshold: float | Tensor | None = None,
+    range_threshold: float | Tensor | None = None,
+    base_rewards: Tensor | None = None,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> RLCPRResult:
+    """RLCPR's rewards: a length penalty in the groups that are long and whose rewards nearly agree.
+
+    A group is gated when its shortest rollout is longer than the length threshold and the range of
+    its posteriors is below the range threshold. There, a rollout of length L loses
+    ``strength * (L - min L) / max(max L - min L, 1)``.
+
+    Args:
+        posteriors: ``[..., N]``, or ``[M]`` with `offsets` or `group_ids`: the probability of the
+            reference answer after each rollout's reasoning, in [0, 1].
+        lengths: Each rollout's length in tokens, in the same shape.
+        length_quantile: The length threshold is this quantile of the batch's lengths.
+        range_quantile: The range threshold is this quantile of the groups' ranges.
+        strength: The penalty of a gated group's longest rollout.
+        length_threshold: A number or a scalar tensor, in place of `length_quantile`.
+        range_threshold: A number or a scalar tensor, in place of `range_quantile`.
+        base_rewards: What to subtract the penalty from, in the same shape; by default, the
+            posteriors.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        An :class:`RLCPRResult`, without a gradient. Pass its `rewards` to any estimator.
+
+    Example:
+        >>> posteriors = torch.tensor([[0.1, 0.9], [0.50, 0.51]])
+        >>> rlcpr_rewards(posteriors, torch.tensor([[1, 2], [100, 200]])).rewards
+        tensor([[ 0.1000,  0.9000],
+                [ 0.5000, -0.4900]])
+    """
+    posteriors = check.values("posteriors", posteriors).detach()
+    if base_rewards is not None:
+        base_rewards = check.values_like("base_rewards", base_rewards, posteriors).detach()
+    results = gate(
+        posteriors,
+        check.layout(posteriors, offsets, group_ids, mask, max_group_size),
+        check.values_like("lengths", lengths, posteriors).detach(),
+        base_rewards,
+        check.number("length_quantile", length_quantile, high=1.0),
+        check.number("range_quantile", range_quantile, high=1.0),
+        check.number("strength", strength),
+        check.threshold("length_threshold", length_threshold, posteriors),
+        check.threshold("range_threshold", range_threshold, posteriors),
+        check.flag("validate", validate),
+    )
+    return RLCPRResult(*results)
 
 
 def _fake_gate(posteriors: Tensor, base_rewards: Tensor | None, **_: Any) -> Any:
@@ -23,13 +107,9 @@ def _fake_gate(posteriors: Tensor, base_rewards: Tensor | None, **_: Any) -> Any
 
 
 @private_op(
-    f"(Tensor posteriors, {LAYOUT}, Tensor lengths, Tensor? base_rewards, float length_quantile, "
-    "float range_quantile, float strength, Tensor? length_threshold, Tensor? range_threshold, "
-    "bool validate) -> (Tensor, Tensor, Tensor, Tensor)",
     fake=_fake_gate,
     vmap=batching.one_by_one,
     gradient=None,
-    synchronizes=when_validating,
 )
 def gate(
     posteriors: Tensor,
@@ -45,7 +125,7 @@ def gate(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     thresholds = length_threshold, range_threshold
     options = GateOptions(length_quantile, range_quantile, strength, *thresholds)
-    result, bad = backend_for(posteriors).rlcpr(
+    result, bad = on_backend(cpu.rlcpr, posteriors)(
         posteriors, lengths, base_rewards, layout, options, validate
     )
     if validate and bad:
@@ -53,46 +133,44 @@ def gate(
     return result
 
 
-@private_op(
-    "(Tensor entropies, bool validate) -> Tensor",
-    fake=lambda entropies, **_: fakes.per_value(entropies),
-    vmap=batching.one_by_one,
-    gradient=None,
-    synchronizes=when_validating,
+@public_op(
+    "(Tensor log_probs, Tensor mask, *, Tensor? baseline=None, bool validate=True) -> Tensor",
+    ".number(Tensor log_probs, Tensor mask, *, float? baseline=None, bool validate=True) -> Tensor",
 )
-def entropy_cdf(entropies: Tensor, validate: bool) -> Tensor:
-    result, bad = backend_for(entropies).entropy_cdf(entropies, validate)
-    if validate and bad:
-        explain(Layout(), Domain("entropies", entropies, 0))
-    return result
-
-
-@private_op(
-    "(Tensor entropies, float[] quantiles, bool validate) -> Tensor",
-    fake=lambda entropies, **_: entropies.new_empty(entropies.shape, dtype=torch.int64),
-    vmap=batching.one_by_one,
-    gradient=None,
-    synchronizes=when_validating,
-)
-def entropy_bins(entropies: Tensor, quantiles: list[float], validate: bool) -> Tensor:
-    result, bad = backend_for(entropies).entropy_bins(entropies, quantiles, validate)
-    if validate and bad:
-        explain(Layout(), Domain("entropies", entropies, 0))
-    return result
-
-
-@private_op(
-    "(Tensor entropies, float[] quantiles, float[] filter_rates, bool validate) -> Tensor",
-    fake=lambda entropies, **_: fakes.per_value(entropies),
-    vmap=batching.one_by_one,
-    gradient=None,
-    synchronizes=when_validating,
-)
-def retention(
-    entropies: Tensor, quantiles: list[float], filter_rates: list[float], validate: bool
+def probability_reward(
+    log_probs: Tensor,
+    mask: Tensor,
+    *,
+    baseline: Tensor | float | None = None,
+    validate: bool = True,
 ) -> Tensor:
-    result, bad = backend_for(entropies).retention(entropies, quantiles, filter_rates, validate)
-    if validate and bad:
-        check_domain(Domain("entropies", entropies, 0))
-        raise ValueError(NOTHING_RETAINED)
-    return result
+    """RLPR's reward: the mean probability of the reference answer's tokens.
+
+    Args:
+        log_probs: ``[..., T]`` log-probabilities of the tokens, at most 0.
+        mask: ``[..., T]``, non-zero at the answer's tokens.
+        baseline: The same score without reasoning, as a number or ``[...]``. The result is then
+            ``clamp(score - baseline, 0, 1)``.
+        validate: {shared}
+
+    Returns:
+        ``[...]`` rewards in [0, 1], without a gradient; 0 for an answer without tokens.
+
+    Example:
+        >>> probability_reward(torch.tensor([[0.9, 0.5, 0.1]]).log(), torch.tensor([[1, 1, 0]]))
+        tensor([0.7000])
+    """
+    log_probs = check.values("log_probs", log_probs).detach()
+    kept = check.values_like("mask", mask, log_probs) != 0
+    validate = check.flag("validate", validate)
+    if lacks_kernels(log_probs):
+        return reference.probability_reward(log_probs, mask, baseline=baseline, validate=validate)
+    tokens = kept.sum(-1)
+    floor = check.baseline(baseline, tokens)
+    log_probs = log_probs.masked_fill(~kept, 0)
+    bad_logs, bad_floor = find_bad(
+        [log_probs, floor], "log_probs baseline", [-float("inf"), 0.0], [0.0, 1.0], validate
+    )
+    score = row_sums(torch.where(kept, log_probs.double().exp(), 0)) / tokens.clamp(min=1)
+    reward = (score - floor.double()).clamp(0, 1).to(result_dtype(log_probs))
+    return reward.masked_fill(bad_logs.any(-1) | bad_floor, math.nan)

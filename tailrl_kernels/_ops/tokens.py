@@ -1,17 +1,44 @@
-"""The op that spreads advantages over tokens. It is linear, so it has every derivative."""
+"""From one advantage per rollout to one per token. It is linear, so it has every derivative."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._backends import backend_for
+from .._backends import cpu, on_backend
+from .._core import arguments as check
 from .._core.bad_values import explain, token_domains
 from .._core.sums import row_sums
 from .._core.types import Layout, result_dtype
-from . import batching
-from .derivatives import Gradient
-from .private import private_op, when_validating
+from .._dispatch import batching
+from .._dispatch.derivatives import Gradient
+from .._dispatch.private import private_op
+from .._dispatch.public import public_op
+
+
+@public_op("(Tensor advantages, Tensor response_mask, *, bool validate=True) -> Tensor")
+def broadcast_to_tokens(
+    advantages: Tensor, response_mask: Tensor, *, validate: bool = True
+) -> Tensor:
+    """Gives each token its rollout's advantage: ``advantages[:, None] * response_mask``, fused.
+
+    Args:
+        advantages: ``[B]``, one per rollout.
+        response_mask: ``[B, T]``: bool, integer or float. Where it is 0 the result is 0, even if
+            the advantage is NaN.
+        validate: {shared}
+
+    Returns:
+        ``[B, T]``, differentiable in `advantages`: float64 if they are, and else float32.
+
+    Example:
+        >>> broadcast_to_tokens(torch.tensor([2.0, 3.0]), torch.tensor([[1, 1], [1, 0]]))
+        tensor([[2., 2.],
+                [3., 0.]])
+    """
+    advantages = check.values("advantages", advantages, dims=1)
+    mask = check.response_mask(response_mask, advantages).detach()
+    return broadcast(advantages, mask, check.flag("validate", validate))
 
 
 def _fake(advantages: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
@@ -28,14 +55,12 @@ def _jvp(tangent: Tensor, advantages: Tensor, response_mask: Tensor, **_: Any) -
 
 
 @private_op(
-    "(Tensor advantages, Tensor response_mask, bool validate) -> Tensor",
     fake=_fake,
     vmap=batching.one_by_one,
     gradient=Gradient(of="advantages", backward=_backward, jvp=_jvp),
-    synchronizes=when_validating,
 )
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> Tensor:
-    result, bad = backend_for(advantages).broadcast(advantages, response_mask, validate)
+    result, bad = on_backend(cpu.broadcast, advantages)(advantages, response_mask, validate)
     if validate and bad:
         explain(Layout(), *token_domains(advantages, response_mask))
     return result

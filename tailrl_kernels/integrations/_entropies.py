@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api.sampler import RetentionSampler
 from .._core.names import refuse_unknown
+from .._sampler import RetentionSampler
 from ._stored import write_whole
 
 FILE = "rlcpr_entropies.pt"

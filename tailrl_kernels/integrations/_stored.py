@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from .._stored_paths import with_public_paths
+
 _FILE, _VERSION = "tailrl_kernels.json", 1
 _RULES = 2  # Raise it when the same settings give other rewards.
 # Settings that older checkpoints lack, as they were then.
@@ -45,7 +47,7 @@ class Record:
     def __init__(self, checkpoint: Path) -> None:
         self._checkpoint, path = checkpoint, checkpoint / _FILE
         try:
-            self._saved = json.loads(path.read_bytes()) if path.exists() else {}
+            self._saved = json.loads(with_public_paths(path.read_text())) if path.exists() else {}
         except ValueError as error:
             raise ValueError(f"{path} is damaged; resume from another checkpoint") from error
         if path.exists() and self._saved.get("version") != _VERSION:

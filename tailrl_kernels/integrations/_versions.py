@@ -1,17 +1,14 @@
 """The releases of each trainer that the adapters support. pyproject.toml's extras repeat them."""
 
 import importlib.metadata
-import re
 from functools import cache
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from .._core.notices import warn_once
 
-# From the first, up to but not including the second.
-RANGES = {"trl": ("1.20", "2"), "verl": ("0.9", "0.10"), "skyrl": ("0.3", "0.5")}
-
-
-def requirement(trainer: str) -> str:
-    return "{}>={},<{}".format(trainer, *RANGES[trainer])
+RANGES = {"trl": ">=1.20,<2", "verl": ">=0.9,<0.10", "skyrl": ">=0.3,<0.5"}
 
 
 @cache
@@ -20,19 +17,15 @@ def installed(trainer: str) -> str | None:
     return found and found.version
 
 
-def _numbers(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)[:2]]
-
-
 def is_supported(trainer: str, version: str) -> bool:
-    low, high = map(_numbers, RANGES[trainer])
-    return low <= _numbers(version) < high
+    """A development build counts as the release that it leads to."""
+    return Version(version).base_version in SpecifierSet(RANGES[trainer])
 
 
 def unsupported(trainer: str, what: str) -> RuntimeError:
     return RuntimeError(
         f"tailrl_kernels does not support {trainer} {installed(trainer)}: {what}. "
-        f"It supports {requirement(trainer)}"
+        f"It supports {trainer}{RANGES[trainer]}"
     )
 
 

@@ -1,4 +1,4 @@
-"""For trainers that hold rewards in lists or arrays. docs/trainers.md has recipes."""
+"""For trainers that hold rewards in lists or arrays. docs/trainers/others.md has recipes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core.bad_values import Domain, first_of
-from ._recipe import Recipe
-from ._rollouts import Rollouts
-from ._settings import Names
+from .._recipe.recipe import Recipe
+from .._recipe.rollouts import Rollouts
+from .._recipe.settings import Names
 
 __all__ = ["advantages"]
 

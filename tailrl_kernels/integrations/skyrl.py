@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._api.tokens import broadcast_to_tokens
 from .._core.notices import warn_once
 from .._core.types import result_dtype
-from ._recipe import Recipe
-from ._rollouts import Rollouts
+from .._ops.tokens import broadcast_to_tokens
+from .._recipe.recipe import Recipe
+from .._recipe.rollouts import Rollouts
+from .._recipe.settings import Names, options_of, refuse_unknown_keywords
 from ._rows import RolloutRows, in_groups_with_tokens, locals_of_caller
-from ._settings import Names, options_of, refuse_unknown_keywords
 from ._versions import unsupported
 
 __all__ = ["register"]

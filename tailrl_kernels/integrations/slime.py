@@ -9,10 +9,10 @@ import torch
 
 from .._core.names import refuse_unknown
 from .._core.notices import warn_once
-from ._recipe import Recipe
-from ._rollouts import Rollouts
+from .._recipe.recipe import Recipe
+from .._recipe.rollouts import Rollouts
+from .._recipe.settings import Names
 from ._rows import RolloutRows, locals_of_caller
-from ._settings import Names
 
 __all__ = ["advantages"]
 

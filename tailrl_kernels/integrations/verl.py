@@ -1,12 +1,12 @@
-"""The adapter for verl, which finds it by itself. docs/trainers.md lists its settings."""
+"""The adapter for verl, which finds it by itself. docs/trainers/verl.md lists its settings."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.text import Marker
-from .._lm.replies import has_answer
+from ..lm._markers import Marker
+from ..lm._replies import has_answer
 from ._verl.batch import advantages_of
 from ._verl.settings import VerlRecipe
 

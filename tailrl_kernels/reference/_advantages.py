@@ -14,6 +14,17 @@ from .._core.tables import WeightFunction
 from .._core.types import GroupIds, Layout, WeightTable, float64_device, result_dtype
 from ._groups import Groups, exact, gaps, minus, naming
 
+__all__ = [
+    "broadcast_to_tokens",
+    "grpo_advantage",
+    "maxrl_advantage",
+    "pkpo_advantage",
+    "rank_advantage",
+    "reinforce_advantage",
+    "rloo_advantage",
+    "tailrl_advantage",
+]
+
 
 def _groups(
     rewards: Tensor, layout: tuple[Any, ...], validate: bool, low: float = -math.inf, k: int = 0

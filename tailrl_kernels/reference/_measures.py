@@ -15,6 +15,8 @@ from .._core.sums import row_sums
 from .._core.types import Diagnostics, GroupIds, Layout, Summary, result_dtype
 from ._groups import Groups, exact, gaps
 
+__all__ = ["best_of_k", "diagnostics", "tail_likelihood", "tail_probability"]
+
 
 def best_of_k(
     rewards: Tensor,

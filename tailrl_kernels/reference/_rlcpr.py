@@ -13,6 +13,14 @@ from .._core.bad_values import Domain
 from .._core.types import GroupIds, Layout, RLCPRResult, float64_device, result_dtype
 from ._groups import Groups, exact
 
+__all__ = [
+    "entropy_bins",
+    "entropy_cdf",
+    "probability_reward",
+    "retention_probabilities",
+    "rlcpr_rewards",
+]
+
 
 def _quantile(parts: list[Tensor], q: float) -> Fraction | float:
     if not parts:

@@ -14,6 +14,8 @@ from .._core.rounding import rounding
 from .._core.types import GroupIds, Layout, result_dtype
 from ._groups import Groups, exact, minus
 
+__all__ = ["combine_rewards", "normalize_advantages"]
+
 
 def _rms(values: Tensor) -> Tensor:
     """Infinity for zeros, which dividing then leaves as they are."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,12 +17,14 @@ from ..._core.types import (
     MomentOptions,
     RankOptions,
     Summary,
+    WeightTable,
     result_dtype,
 )
 from . import extension
 from .arrays import Call, float32_rows, output
 
-_HARMONIC, _BINOMIAL, _TABLE = range(3)  # WeightKind in csrc/arguments.h.
+__all__ = ["best_of_k", "broadcast", "moments", "rank", "summarize", "tail_probability"]
+
 _FEW_THRESHOLDS = 48  # Up to here, a comparison with each is quicker than a search among them.
 
 
@@ -42,18 +45,23 @@ def _per_rollout(
     return result.fill_(math.nan), True
 
 
+@lru_cache(64, typed=True)
+def _computed_weights(weights: Harmonic | Binomial, center: bool, scale: bool) -> Any:
+    """Kept, since passing keywords to C++ would take a tenth of a small call's time."""
+    if isinstance(weights, Harmonic):
+        return extension.native.RankOptions(floor=weights.floor, center=center, scale=scale)
+    return extension.native.RankOptions(ks=[weights.k], center=center, scale=scale)
+
+
 def rank(
     rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
     weights, center, scale = options
-    own: tuple[Any, ...]  # PyRankOptions in csrc/bindings.cpp.
-    if isinstance(weights, Harmonic):
-        own = _HARMONIC, weights.floor, None, None, center, scale, False
-    elif isinstance(weights, Binomial):
-        own = _BINOMIAL, 0.0, [weights.k], None, center, scale, False
-    else:
+    if isinstance(weights, WeightTable):
         table = weights.values.data_ptr(), weights.starts.data_ptr(), len(weights.starts)
-        own = _TABLE, 0.0, None, table, center, scale, False
+        own = extension.native.RankOptions(table=table, center=center, scale=scale)
+    else:
+        own = _computed_weights(weights, center, scale)
     return _per_rollout(extension.kernels.rank, rewards, grad, layout, own)
 
 
@@ -82,7 +90,7 @@ def best_of_k(
     rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
 ) -> tuple[Tensor, bool]:
     def kernel(values: Any, groups: Any, *rest: Any) -> bool:
-        options = _BINOMIAL, 0.0, ks, None, False, False, True
+        options = extension.native.RankOptions(ks=ks, best_of_k=True)
         return extension.kernels.rank(values, None, groups, options, *rest)
 
     return _per_group(kernel, rewards, layout, len(ks))

@@ -19,6 +19,8 @@ from ..._core.types import GateOptions, Layout, RLCPRResult, result_dtype
 from . import extension
 from .arrays import Call, output
 
+__all__ = ["entropy_bins", "entropy_cdf", "retention", "rlcpr"]
+
 _NO_KEY = -1
 _NO_OUTPUT = (0, 0, False)
 

@@ -13,13 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Divisor, Layout, MomentOptions, result_dtype
-from . import pieces
-from .batch import PIECES, TILES, Batch, Rows, Span, count_kept, find_groups, raise_flag
-from .devices import Device, on_own_device
-from .launch import Float64, Int64, fill, flat, kernel
-from .numbers import beyond, is_good, minus, row_sum, widen
-from .schedule import Schedule, for_each_tile
-from .walk import Slots, find_slots, read, survey_length, walk_length, write
+from .runtime import pieces
+from .runtime.batch import PIECES, TILES, Batch, Rows, Span, count_kept, find_groups, raise_flag
+from .runtime.devices import Device, on_own_device
+from .runtime.launch import Float64, Int64, fill, flat, kernel
+from .runtime.numbers import beyond, is_good, minus, row_sum, widen
+from .runtime.schedule import Schedule, for_each_tile
+from .runtime.walk import Slots, find_slots, read, survey_length, walk_length, write
 
 RLOO = tl.constexpr(Divisor.RLOO.value)
 GRPO = tl.constexpr(Divisor.GRPO.value)

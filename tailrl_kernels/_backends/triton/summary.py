@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..._core.sums import row_norms
 from ..._core.types import Layout, Summary
-from .batch import Batch, Rows, count_kept, find_groups
-from .devices import Device, on_own_device
-from .launch import flat, kernel
-from .numbers import row_sum, widen
-from .pieces import combine
-from .schedule import Schedule, for_each_tile
-from .walk import find_slots, finishes, read, survey_length
+from .runtime.batch import Batch, Rows, count_kept, find_groups
+from .runtime.devices import Device, on_own_device
+from .runtime.launch import flat, kernel
+from .runtime.numbers import row_sum, widen
+from .runtime.pieces import combine
+from .runtime.schedule import Schedule, for_each_tile
+from .runtime.walk import find_slots, finishes, read, survey_length
 
 # Squares of float64 values can leave its range, so those are summed at three scales.
 _SHIFT = tl.constexpr(2.0**600)

@@ -4,11 +4,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, result_dtype
-from .batch import Batch, Rows, find_groups, raise_flag
-from .devices import Device, on_own_device
-from .launch import cdiv, flat, kernel
-from .numbers import is_good, widen
-from .schedule import PLAIN_CLASSES, Schedule
+from .runtime.batch import Batch, Rows, find_groups, raise_flag
+from .runtime.devices import Device, on_own_device
+from .runtime.launch import cdiv, flat, kernel
+from .runtime.numbers import is_good, widen
+from .runtime.schedule import PLAIN_CLASSES, Schedule
 
 
 @kernel

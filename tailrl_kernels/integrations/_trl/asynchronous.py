@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer, AsyncRolloutLoop
 
-from .._recipe import Recipe
-from .._rollouts import summed
-from .._settings import Names, options_of, refuse_unknown_keywords
+from ..._recipe.recipe import Recipe
+from ..._recipe.rollouts import summed
+from ..._recipe.settings import Names, options_of, refuse_unknown_keywords
 from .._versions import unsupported
 from .card import name_the_method
 

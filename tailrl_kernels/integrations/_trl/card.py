@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import __version__
-from ..._api.registry import ESTIMATORS
-from .._recipe import Recipe
+from ..._recipe.recipe import Recipe
+from ..._recipe.registry import ESTIMATORS
 from .._versions import unsupported
 
 _TITLES = {name: name.upper() for name in ESTIMATORS} | {"tailrl": "TailRL", "maxrl": "MaxRL"}

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from ... import lm
-from ..._api.sampler import RetentionSampler
 from ..._core import arguments as check
+from ..._sampler import RetentionSampler
 from .. import _entropies
 
 _NO_EFFECT = ("_name_or_path", "base_model_name_or_path", "use_cache")  # On entropies.

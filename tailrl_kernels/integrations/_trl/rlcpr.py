@@ -13,12 +13,13 @@ from torch.utils.data import Sampler
 from ... import lm
 from ..._core import arguments as check
 from ..._core.notices import warn_once
-from ..._lm import posteriors, references
-from ..._lm.models import CausalModel
-from ..._lm.tokens import Writer, has_media
+from ..._recipe.gate import TIE_TOLERANCE
+from ..._recipe.rollouts import Rollouts
+from ...lm import _posteriors as posteriors
+from ...lm import _references as references
+from ...lm._models import CausalModel
+from ...lm._tokens import Writer, has_media
 from .. import _entropies, _stored
-from .._gate import TIE_TOLERANCE
-from .._rollouts import Rollouts
 from .card import name_the_method
 from .retention import Retention
 from .tailrl import TailRLTrainer

@@ -10,16 +10,16 @@ import trl
 from torch import Tensor
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from ..._api.scales import combine_rewards
 from ..._core.notices import warn_once
-from ..._core.text import Marker
-from ..._lm.replies import Replies
-from ..._lm.tokens import Rollout, Writer
+from ..._ops.scales import combine_rewards
+from ..._recipe.recipe import Recipe
+from ..._recipe.rollouts import Rollouts, summed
+from ..._recipe.settings import Names, options_of, refuse_unknown_keywords
+from ...lm._markers import Marker
+from ...lm._replies import Replies
+from ...lm._tokens import Rollout, Writer
 from .. import _stored
 from .._entropies import digest
-from .._recipe import Recipe
-from .._rollouts import Rollouts, summed
-from .._settings import Names, options_of, refuse_unknown_keywords
 from .._versions import unsupported
 from .card import name_the_method
 

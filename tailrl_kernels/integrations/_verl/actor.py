@@ -12,10 +12,10 @@ from verl.utils.tensordict_utils import list_of_dict_to_tensordict
 from _tailrl_verl_plugin import CLOSING_TOKENS
 
 from ..._core import arguments as check
-from ..._lm import posteriors
-from ..._lm.models import context_length
-from ..._lm.posteriors import Measured
-from ..._lm.tokens import Rollout, Scored, Writer
+from ...lm import _posteriors as posteriors
+from ...lm._models import context_length
+from ...lm._posteriors import Measured
+from ...lm._tokens import Rollout, Scored, Writer
 from .._versions import unsupported
 from .engine import ENDS
 from .settings import setting

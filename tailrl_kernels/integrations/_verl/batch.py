@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._api.tokens import broadcast_to_tokens
 from ..._core.types import result_dtype
-from .._rollouts import Rollouts
+from ..._ops.tokens import broadcast_to_tokens
+from ..._recipe.rollouts import Rollouts
 from .._rows import RolloutRows, in_groups_with_tokens
 from .._versions import unsupported
 from .settings import VerlRecipe, is_on, refuse_gdpo

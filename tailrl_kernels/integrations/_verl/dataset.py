@@ -5,8 +5,8 @@ from typing import Any
 from torch.utils.data import Subset
 
 from ..._core import arguments as check
-from ..._lm import references
-from ..._lm.tokens import Rollout, TooLongError, Writer, has_media
+from ...lm import _references as references
+from ...lm._tokens import Rollout, TooLongError, Writer, has_media
 from .settings import setting
 
 _COLUMN = "reward_model.ground_truth"

@@ -8,21 +8,20 @@ import torch
 from torch.distributed.tensor import DTensor
 from verl.utils.tensordict_utils import get_non_tensor_data
 
-from _tailrl_verl_plugin import CLOSING_TOKENS
-
 ENDS = "rlcpr_end_log_probs"
 _POSITIONS_AT_ONCE = 256  # Of logits in float32.
 
 
 def with_ends(
-    outputs: Callable[[Any, Any], Any], output: Any, output_args: Any, micro_batch: Any
+    outputs: Callable[[Any, Any], Any], output: Any, output_args: Any, micro_batch: Any, key: str
 ) -> Any:
     """verl's outputs, and for each position the log-probability that a closing token follows.
 
-    That goes through verl's own function as a vocabulary of two, closing or not, so that verl
+    The batch has the closing tokens under `key`. Their total goes
+    through verl's own function as a vocabulary of two, closing or not, so that verl
     undoes its packing, padding and sequence parallelism.
     """
-    closing = get_non_tensor_data(micro_batch, CLOSING_TOKENS, None)
+    closing = get_non_tensor_data(micro_batch, key, None)
     logits = output.logits.full_tensor() if isinstance(output.logits, DTensor) else output.logits
     is_closing = torch.zeros(logits.shape[-1], dtype=torch.bool, device=logits.device)
     is_closing[list(closing)] = True

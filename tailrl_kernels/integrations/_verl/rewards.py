@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 
 from _tailrl_verl_plugin import uses_our_reward
 
-from ..._lm.tokens import Writer
+from ...lm._tokens import Writer
 from ..verl import format_reward
 from .settings import marker_of, setting, uses_policy_posteriors
 

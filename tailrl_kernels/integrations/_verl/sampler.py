@@ -15,8 +15,8 @@ from verl.utils.fs import copy_to_local
 from verl.utils.model import get_hf_auto_model_class
 
 from ... import lm
-from ..._api.sampler import RetentionSampler
-from ..._lm.tokens import Writer
+from ..._sampler import RetentionSampler
+from ...lm._tokens import Writer
 from .. import _entropies
 from .settings import setting
 

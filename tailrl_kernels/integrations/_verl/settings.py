@@ -6,14 +6,14 @@ from omegaconf import DictConfig, OmegaConf
 
 import _tailrl_verl_plugin as plugin
 
-from ..._api.registry import ESTIMATORS
 from ..._core import arguments
 from ..._core.names import refuse_unknown
 from ..._core.notices import warn_once
-from ..._core.text import Marker
-from .._gate import TIE_TOLERANCE
-from .._recipe import Recipe
-from .._settings import Names
+from ..._recipe.gate import TIE_TOLERANCE
+from ..._recipe.recipe import Recipe
+from ..._recipe.registry import ESTIMATORS
+from ..._recipe.settings import Names
+from ...lm._markers import Marker
 from .._versions import unsupported, warn_if_untested
 
 _NAMES = Names(

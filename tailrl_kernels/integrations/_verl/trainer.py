@@ -19,11 +19,11 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from _tailrl_verl_plugin import uses_our_reward
 
-from ..._core.text import Marker
-from ..._lm.posteriors import DEFAULT_SCORE
-from ..._lm.tokens import Rollout, Writer
+from ..._recipe.gate import TIE_TOLERANCE
+from ...lm._markers import Marker
+from ...lm._posteriors import DEFAULT_SCORE
+from ...lm._tokens import Rollout, Writer
 from .. import _entropies, _stored
-from .._gate import TIE_TOLERANCE
 from .._versions import unsupported
 from . import dataset, rewards, settings
 from .actor import Scorer

@@ -1,0 +1,14 @@
+"""Streams, devices, graphs, threads and errors, through Triton's real launcher."""
+
+import pytest
+
+from ..processes import python
+
+pytestmark = pytest.mark.heavy
+
+
+def test_what_reaches_the_driver_from_compiled_triton():
+    from tools import stand_in
+
+    with stand_in.variables() as variables:
+        assert python("-m", "python_tests.backends.launches", **variables).stdout.count("ok ") == 11

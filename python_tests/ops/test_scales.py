@@ -1,0 +1,161 @@
+"""combine_rewards and normalize_advantages."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tailrl_kernels as tk
+
+from .. import exact
+from ..batches import LAYOUTS, assert_close, assert_same_bits, make_batch
+
+both = pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
+
+
+def test_known_values(op_device):
+    rewards = torch.tensor([[0, 40, 5], [1, 60, 5]], device=op_device)
+    assert_close(tk.combine_rewards(rewards), [-2, 2])
+    assert_close(tk.combine_rewards(rewards, center=False), [4, 8])
+    assert_close(tk.combine_rewards(rewards, [3, -0.5, 9], center=False), [-2, 3])
+    assert_close(tk.normalize_advantages(rewards[:, 0] * -3), [0, -(2**0.5)])
+    assert_close(tk.normalize_advantages(rewards[0] * 0), [0, 0, 0])
+
+
+@both
+@given(
+    st.sampled_from(LAYOUTS),
+    st.lists(st.integers(0, 9), min_size=1, max_size=6),
+    st.sampled_from([1.0, 0.6, 0.1]),
+    st.booleans(),
+)
+def test_every_layout_with_missing_values(module, layout, sizes, share, center):
+    batch, weights = make_batch(layout, sizes, "cpu"), [1, 0.25, -2]
+    rewards = torch.stack([batch.rand("cpu", torch.float64) * 10**i + i for i in range(3)], -1)
+    keywords, present = dict(batch.keywords), ~rewards.isnan()
+    if share < 1:
+        kept = keywords.get("mask", torch.tensor(True))[..., None]
+        keywords["mask"] = present = kept & (torch.rand(rewards.shape) < share)
+    rewards = rewards.where(present, math.nan)
+    table = [[None if math.isnan(x) else x for x in row] for row in rewards.view(-1, 3).tolist()]
+    groups = [[i for i in members if table[i] != [None] * 3] for members in batch.groups]
+    want = [*map(float, exact.combine_rewards(table, groups, weights, center))]
+    got = module.combine_rewards(rewards, weights, center=center, **keywords).flatten().tolist()
+    assert got == pytest.approx(want, abs=1e-12 * max(map(abs, want), default=0))
+
+
+def test_a_functions_units_and_offset_change_no_advantage():
+    rewards = torch.rand(20, 8, 2, dtype=torch.float64)
+    moved = rewards * torch.tensor([1e-200, 1e200], dtype=torch.float64) + torch.tensor([0, 3])
+    mask = torch.rand(20, 8, 2) < 0.8
+    got, want = (
+        tk.tailrl_advantage(tk.combine_rewards(x, mask=mask), mask=mask.any(-1))
+        for x in (moved, rewards)
+    )
+    torch.testing.assert_close(got, want)
+    shifted = tk.combine_rewards(rewards + 100, mask=mask)
+    torch.testing.assert_close(tk.tailrl_advantage(shifted, mask=mask.any(-1)), want)
+
+
+@both
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_is_no_signal(module, dtype):
+    def combined(*columns):
+        return module.combine_rewards(torch.tensor(columns).T.to(dtype))
+
+    right = [0.0, 1, 1, 0]
+    cosine = [1 - 2**-24, 1, 1 + 2**-23, 1]
+    assert combined(right, cosine).tolist() == combined(right, [1] * 4).tolist() == [-1, 1, 1, -1]
+    assert not combined([0.3, 0.1, 0.4, 0.5], [0.6, 0.8, 0.5, 0.4]).any()
+    for faint in ([1, 1, 1.00001, 1], [1e-9, 1e-9, 4e-9, 1e-9], [9e6, 9e6, 9e6 + 1, 9e6]):
+        assert_close(combined(faint).float(), [-(3**-0.5), -(3**-0.5), 3**0.5, -(3**-0.5)])
+
+
+@both
+def test_float64_keeps_what_float32_would_round_away(module):
+    rewards = torch.tensor([[1.0], [1 + 1e-12]], dtype=torch.float64)
+    assert module.combine_rewards(rewards).tolist() == pytest.approx([-1, 1])
+
+
+def test_a_nearly_constant_function_rounds_no_other_away():
+    rewards = torch.stack([torch.rand(8192, 16), torch.full((8192, 16), 100.0)], -1)
+    rewards[0, 0, 1] = 99.99
+    first = rewards[1:, :, 0].double()
+    scale = rewards[..., 0].double().var(1, correction=0).mean().sqrt()
+    got = tk.tailrl_advantage(tk.combine_rewards(rewards))[1:].double()
+    torch.testing.assert_close(got, tk.reference.tailrl_advantage(first / scale), rtol=0, atol=1e-5)
+
+
+@both
+def test_a_tied_group_still_has_its_gradient(module):
+    rewards = torch.tensor([[0.5, 0.5], [0, 1]], dtype=torch.float64)[..., None].requires_grad_()
+    assert torch.autograd.gradcheck(module.combine_rewards, rewards)
+
+
+def test_the_batchs_scale_keeps_tailrl_apart_from_grpo():
+    rewards = torch.tensor([[1.0, 0, 0, 0], [1, 1, 1, 0]])
+    got = tk.normalize_advantages(tk.tailrl_advantage(rewards))
+    assert got.square().mean() == pytest.approx(1)
+    assert got[0, 0] / got[1, 0] == pytest.approx(9)  # 3 in GRPO.
+
+
+@both
+@pytest.mark.parametrize("size", [5e-324, 1e-170, 1e160, 1e300])
+def test_extreme_scales(module, size):
+    got = module.normalize_advantages(torch.tensor([size, -size], dtype=torch.float64))
+    assert got.tolist() == pytest.approx([1, -1], rel=1e-12)
+
+
+def test_the_same_bits_with_any_number_of_threads(threads):
+    rewards, results = torch.randn(50_001, 7, 2, dtype=torch.float64), []
+    for count in (1, 2, 5):
+        threads(count)
+        results.append((tk.combine_rewards(rewards), tk.normalize_advantages(rewards)))
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
+
+
+def test_gradients_with_missing_values_and_a_constant_function():
+    rewards, mask = torch.rand(3, 4, 2, dtype=torch.float64), torch.rand(3, 4, 2) < 0.7
+    assert torch.autograd.gradcheck(
+        lambda r: tk.combine_rewards(r, mask=mask), rewards.requires_grad_()
+    )
+    weights = torch.rand(2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda w: tk.combine_rewards(rewards.detach(), w), weights)
+    flat = torch.ones(4, 2, requires_grad=True)
+    (tk.combine_rewards(flat).sum() + tk.normalize_advantages(flat * 0).sum()).backward()
+    assert not flat.grad.any()
+
+
+@both
+@pytest.mark.parametrize("bad", [math.nan, math.inf, 1e31])
+def test_bad_values(module, bad):
+    rewards = torch.rand(2, 3, 2)
+    with pytest.raises(ValueError, match="weights has a bad value at position 1"):
+        module.combine_rewards(rewards, torch.tensor([1, bad]))
+    rewards[1, 2, 0] = bad
+    for function in (module.combine_rewards, module.normalize_advantages):
+        with pytest.raises(ValueError, match=r"bad value at position \(1, 2, 0\)"):
+            function(rewards)
+        assert function(rewards, validate=False).isnan().all()
+        assert function(rewards, mask=rewards < 2).isfinite().all()
+
+
+@both
+def test_bad_shapes_and_layouts(module):
+    rewards = torch.rand(4, 2)
+    for arguments, options, message in (
+        ([rewards[0]], {}, "a last dimension of at least one reward function"),
+        ([rewards, [1]], {}, "weights must have 2 entries"),
+        ([rewards], {"mask": torch.ones(4, 3) > 0}, "mask must have shape"),
+        ([rewards], {"offsets": torch.tensor([0, 8])}, "number of rollouts, 4, got 8"),
+        ([rewards], {"group_ids": list("aaab"), "max_group_size": 2}, "id 'a' has 3"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            module.combine_rewards(*arguments, **options)
+    assert (
+        module.combine_rewards(rewards, offsets=torch.tensor([0, 8]), validate=False).isnan().all()
+    )
+    assert module.combine_rewards(torch.empty(0, 4, 2)).shape == (0, 4)

@@ -1,1 +1,0 @@
-"""The public functions and the sampler, a file per topic."""

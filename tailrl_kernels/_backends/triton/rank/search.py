@@ -1,0 +1,258 @@
+"""The fast path on NVIDIA GPUs, for rewards that float32 holds.
+
+A tile is read with neighbouring threads on neighbouring rollouts, and each keeps its own rewards.
+Through a table in shared memory, a team of LANES threads takes a whole group, up to 32 places each,
+and sorts the bare values in registers. It writes them back, with each place's result in a second
+table. Every rollout then finds its reward by binary search and takes the result beside it:
+
+    own      3  0  1  1        sorted   0   1   1   3        found    3   0   1   1
+                               results  a   b   b'  c        stored   c   a   b   b
+
+So nothing travels with a reward, loads and stores are coalesced, and ties, which all find the first
+of their places, get the same bits.
+
+A gradient needs stable ranks. So the place that a rollout found and its own cell make one number,
+(3, 0) (0, 1) (1, 2) (1, 3) above, and a second sort of those gives each place its rollout's cell.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime import ptx
+from ..runtime.batch import Batch, Rows, find_groups, raise_flag
+from ..runtime.internals import constexpr_function
+from ..runtime.launch import fill, kernel
+from ..runtime.numbers import beyond, is_good, log2, widen
+from ..runtime.schedule import TILE_BOUNDS, Classes, for_each_tile
+from .teams import best_of, harmonic_gradients, harmonic_terms, running_sums, table_terms, top_place
+from .weights import ADVANTAGES, BEST_OF_K, GRADIENTS, HARMONIC, TABLE, RankJob, is_bad_size, within
+
+# After a flat batch's tables stands a directory: each group's size above its start, as an int64.
+# With ids, each place's position follows, or -1.
+_SIZE_BIT, _DIRECTORY = tl.constexpr(48), tl.constexpr(8 * 64)
+_CELL_BITS = tl.constexpr(15)  # Of a cell's offset in its table.
+_NEEDS_MORE_REGISTERS = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
+
+
+@constexpr_function
+def program_threads(width: int) -> int:
+    return max(64, width // 32)
+
+
+def _dense_depth(width: int) -> int:
+    """Deeper threads shuffle less, but take registers from the warps that hide memory's latency."""
+    return min(width, 16 if width <= 256 else 32)
+
+
+DENSE = Classes(
+    tuple(2**i for i in range(2, 13)), lambda n: program_threads(n) * _dense_depth(n) // n
+)
+FLAT = Classes(TILE_BOUNDS, lambda width: 64 * 16 // width)
+
+
+def resources(batch: Batch, job: RankJob) -> tuple[int, int]:
+    """Threads, and registers for each: the fewest with which no variant spills.
+
+    An SM has 24 warps at 80 registers, 20 at 96, 16 at 128 and 12 at 168.
+    """
+    is_lean = job.WEIGHTS is HARMONIC and job.PASS is ADVANTAGES and batch.order is None
+    if batch.offsets is not None:
+        return 64, 80 if is_lean else 128
+    if batch.width <= 256:
+        is_leanest = batch.mask is None and (batch.width > 64 or not _NEEDS_MORE_REGISTERS)
+        return 64, (80 if is_leanest else 96) if is_lean else 128
+    return 64 if batch.width <= 2048 else 128, 128 if is_lean and batch.width > 512 else 168
+
+
+@triton.jit
+def _strided_cell(table: tl.tensor, place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
+    """`ptx.cell`, split so that the compiler sees one address per thread, plus constants."""
+    return ptx.cell(table, place % THREADS) + ptx.cell(0, place // THREADS * THREADS)
+
+
+@triton.jit
+def _find_slots(
+    directory: tl.tensor, place: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """In a flat batch: each place's slot from the batch's start, and whether it exists."""
+    THREADS: tl.constexpr = program_threads(WIDTH)
+    own, turn = ptx.thread_of(place, THREADS), place // THREADS * THREADS
+    entry = ptx.load_shared_long(directory + own // WIDTH * 8 + turn // WIDTH * 8)
+    own, turn = own % WIDTH, turn % WIDTH
+    return (entry & 2**_SIZE_BIT - 1) + own + turn, turn < (entry >> _SIZE_BIT).to(tl.int32) - own
+
+
+@triton.jit
+def _locate(
+    batch: Batch, rows: Rows, directory: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An origin, each place's position from there, and whether it exists.
+
+    They are flat, which makes Triton stride them: neighbouring threads get neighbouring ones.
+    """
+    THREADS: tl.constexpr = program_threads(WIDTH)
+    if batch.offsets is None:  # Positions are then int32.
+        row, slot = tl.arange(0, GROUPS)[:, None], tl.arange(0, WIDTH)[None, :]
+        size, start = find_groups(batch, rows, row)[2], row * batch.width.to(tl.int32)
+        own, turn = slot % THREADS, slot // THREADS * THREADS  # Split as in `_strided_cell`.
+        return rows.first * batch.width, tl.ravel(start + own + turn), tl.ravel(turn < size - own)
+    else:
+        place = tl.arange(0, GROUPS * WIDTH)
+        if batch.order is None:
+            at, inside = _find_slots(directory, place, WIDTH)
+        else:
+            at = ptx.load_shared_long(directory + _DIRECTORY + 8 * place)
+            inside = at >= 0
+        return 0, at, inside
+
+
+@triton.jit
+def read_rewards(
+    batch: Batch,
+    job: RankJob,
+    origin: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    IS_TILE: tl.constexpr = False,
+) -> tl.tensor:
+    """Rewards, with `beyond` for all that is left out, so that it sorts last.
+
+    With IS_TILE, no position in `at` is beyond its length.
+    """
+    padding = beyond(tl.float32)
+    if batch.mask is None and job.rewards.dtype.element_ty == tl.float32:
+        return tl.load(job.rewards + origin + at, inside, padding)
+    elif batch.mask is None:
+        return tl.where(inside, widen(tl.load(job.rewards + origin + at, inside)), padding)
+    else:
+        # A thread has seven predicates, and short of those ptxas waits for a few loads at a time.
+        # But spare places of a dense tile may read the next group, so only the last tiles need any.
+        if IS_TILE and origin + at.numel <= batch.rollouts:
+            loaded, mask = tl.load(job.rewards + origin + at), tl.load(batch.mask + origin + at)
+        else:
+            loaded = tl.load(job.rewards + origin + at, inside)
+            mask = tl.load(batch.mask + origin + at, inside)
+        # NaN and the highest bad rewards become one that is still bad, but is below padding.
+        return tl.where(inside & (mask != 0), tl.minimum(widen(loaded), padding / 2), padding)
+
+
+@triton.jit
+def _count_kept(row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    padding = beyond(tl.float32)
+    found = ptx.search(row, padding, WIDTH)
+    return ptx.place_of(row, found) + (ptx.load_shared(found) < padding).to(tl.int32)
+
+
+@triton.jit
+def _visit(
+    batch: Batch,
+    job: RankJob,
+    shared: tl.tensor,
+    rows: Rows,
+    WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    THREADS: tl.constexpr = program_threads(WIDTH)
+    LANES: tl.constexpr = THREADS // GROUPS
+    DEPTH: tl.constexpr = WIDTH // LANES
+    SECOND: tl.constexpr = 4 * ptx.table_words(THREADS * DEPTH)  # From a reward to its result.
+    tl.static_assert(DEPTH <= 32, "a thread's places lie between two pads")
+    table, thread, place = shared, tl.arange(0, THREADS), tl.arange(0, THREADS * DEPTH)
+    if batch.offsets is not None:  # Or every class's addresses would be held throughout the loop.
+        table, thread = ptx.pin(shared), ptx.thread_of(thread, THREADS)
+    directory, lane = table + 2 * SECOND, thread % LANES
+    group, start, n, live = find_groups(batch, rows, thread // LANES)
+    if batch.offsets is not None:  # Each team looks up one group, for all who will read it.
+        entry = start + (n.to(tl.int64) << _SIZE_BIT)
+        ptx.store_shared_long(directory + thread // LANES * 8, entry)
+        tl.debug_barrier()
+    if batch.order is not None:
+        # Between barriers, these loads go out in one trip. Mixed with loads from shared memory
+        # they would share scoreboards, and waiting for one of those would wait for them too.
+        at, inside = _find_slots(directory, place, WIDTH)
+        at = tl.where(inside, at, 0)  # Spare places read entry 0, so no load needs a predicate.
+        tl.debug_barrier()
+        at = tl.where(inside, tl.load(batch.order + at), -1)
+        ptx.store_shared_long(directory + _DIRECTORY + 8 * place, at)
+        tl.debug_barrier()
+
+    # By rollout.
+    origin, at, inside = _locate(batch, rows, directory, WIDTH, GROUPS)
+    rewards = read_rewards(batch, job, origin, at, inside, batch.offsets is None)
+    cells = _strided_cell(table, place, THREADS)
+    if batch.order is not None:
+        tl.debug_barrier()  # And these.
+    ptx.store_shared(cells, rewards)
+    tl.debug_barrier()
+
+    # By team.
+    own, row = ptx.cell(table, thread * DEPTH), ptx.cell(table, thread // LANES * WIDTH)
+    x = ptx.sort_registers(ptx.load_registers(own, DEPTH), thread, table, log2(LANES), DEPTH)
+    ptx.store_registers(own, x)
+    tl.debug_barrier()
+
+    if batch.mask is not None:
+        n = _count_kept(row, WIDTH)
+    lowest, highest = ptx.load_shared(row), ptx.load_shared(ptx.cell(row, tl.maximum(n - 1, 0)))
+    bad = live & (is_bad_size(job, n) | ((n > 0) & ~(is_good(lowest) & is_good(highest))))
+    raise_flag(batch.status, bad)
+    factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float32))
+    own_row = _strided_cell(table, place // WIDTH * WIDTH, THREADS)
+
+    if job.PASS == BEST_OF_K:
+        column = tl.zeros((), tl.int64)
+        while column < job.k_count:
+            k = tl.minimum(tl.load(job.ks + column), WIDTH).to(tl.int32)
+            best = within(best_of(k, own, lane, n, DEPTH, LANES), lowest, highest)
+            result = job.results + group * job.k_count + column
+            tl.store(result, tl.where(bad, float("nan"), best), live & (lane == 0))
+            column += 1
+    elif job.PASS == ADVANTAGES:
+        if job.WEIGHTS == TABLE:
+            terms, first = table_terms(job, row, lane, n, DEPTH, LANES, SECOND)
+        else:
+            top = ptx.load_shared(ptx.cell(row, top_place(job, n)))
+            lower = ptx.load_shared(ptx.cell(row, tl.maximum(lane * DEPTH - 1, 0)))
+            terms, first = harmonic_terms(job, x, lane, n, lowest, lower, top)
+        # Places from n on may hold anything, since sums only run upwards.
+        ptx.store_registers(own + SECOND, running_sums(terms, first, factor, lane, LANES))
+        if batch.mask is not None:  # Masked rollouts will find place n.
+            ptx.store_shared(ptx.cell(row, n) + SECOND, tl.zeros_like(n), lane == n // DEPTH)
+        tl.debug_barrier()
+        results = ptx.load_shared(ptx.search(own_row, rewards, WIDTH) + SECOND)
+    else:
+        tl.static_assert(job.PASS == GRADIENTS and SECOND < 2**_CELL_BITS)
+        # Offsets are multiples of 4. As float32 from 2.0 up, these numbers keep their order.
+        found = ptx.search(own_row, rewards, WIDTH) - table
+        ptx.store_shared(cells + SECOND, (found << _CELL_BITS - 2) + (cells - table) + 2**30)
+        origin, at, inside = _locate(batch, rows, directory, WIDTH, GROUPS)
+        kept = inside if batch.mask is None else rewards < beyond(tl.float32)
+        incoming = tl.load(job.grad + origin + at, kept, 0).to(tl.float32)
+        tl.debug_barrier()
+        ptx.store_shared(cells, incoming)
+        keys = ptx.load_registers(own + SECOND, DEPTH)
+        keys = ptx.sort_registers(keys, thread, table + SECOND, log2(LANES), DEPTH)
+        tl.debug_barrier()
+        homes = [table + (key.to(tl.int32, bitcast=True) & 2**_CELL_BITS - 1) for key in keys]
+        harmonic_gradients(job, homes, lane, n, factor, LANES, SECOND)
+        tl.debug_barrier()
+        results = ptx.load_shared(cells + SECOND)
+        if batch.mask is not None:
+            results = tl.where(kept, results, 0)
+
+    if job.PASS != BEST_OF_K:  # Positions are found anew, since they would crowd the registers.
+        origin, at, inside = _locate(batch, rows, directory, WIDTH, GROUPS)
+        tl.store(job.results + origin + at, results, inside)
+    if batch.offsets is not None:
+        tl.debug_barrier()  # The next tile uses the same tables.
+
+
+@kernel
+def rank_by_search(batch: Batch, job: RankJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    PLACES: tl.constexpr = CLASSES[0] * GROUPS[0]
+    EXTRA: tl.constexpr = (batch.offsets is not None) * _DIRECTORY + (
+        batch.order is not None
+    ) * 8 * PLACES
+    shared = ptx.allocate_shared(2 * ptx.table_words(PLACES) + EXTRA // 4)
+    if for_each_tile(_visit, batch, job, shared, CLASSES, GROUPS):
+        fill(job.results, job.result_size, float("nan"))

@@ -1,0 +1,120 @@
+"""Launches RLCPR: the survey of the groups, the quantiles of a large batch, and the gate."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ...._core.types import GateOptions, Layout, RLCPRResult, result_dtype
+from ..runtime import small
+from ..runtime.devices import Device, on_own_device
+from ..runtime.launch import cdiv, flat, striding_programs
+from ..runtime.listing import COUNTERS
+from ..runtime.schedule import Schedule
+from . import thresholds
+from .gate import SMALL_BLOCK, Gate, penalize, penalize_small
+from .survey import EMPTY_RANGE, SHARED, Survey, survey_groups
+from .thresholds import Quantile, Selections, split_quantile
+
+_SMALL_BLOCK = SMALL_BLOCK.value
+_HAS_BASE = tl.constexpr(False), tl.constexpr(True)
+
+
+def _is_small(values: Tensor, layout: Layout) -> bool:
+    """A dense batch can be small too, for its quantiles."""
+    groups = math.prod(values.shape[:-1]) if layout.offsets is None else layout.offsets.numel() - 1
+    return small.fits(values.numel(), groups)
+
+
+def _select(
+    schedule: Schedule, survey: Survey, steps: int, quantiles: tuple[Quantile, ...]
+) -> None:
+    device, batch = schedule.device, schedule.batch
+    keys = Selections(
+        survey.lengths,
+        survey.narrow,
+        batch.mask,
+        batch.rollouts,
+        survey.length_counters,
+        survey.ranges,
+        batch.groups,
+        survey.range_counters,
+    )
+    # As few programs as keep their bins cheap, unless that would leave multiprocessors idle.
+    spread_out = min(striding_programs(batch.rollouts), 2 * device.multiprocessors)
+    programs = max(striding_programs(batch.rollouts, thresholds.KEYS_PER_PROGRAM), spread_out)
+    resources = {"threads": thresholds.THREADS.value, "registers": thresholds.REGISTERS}
+    for step in range(steps):
+        thresholds.select_step.launch(
+            device, programs, keys, *quantiles, step, device.uses_ptx, **resources
+        )
+    thresholds.finish_selections.launch(device, min(steps, 1), keys, *quantiles, **resources)
+
+
+@on_own_device
+def rlcpr(
+    device: Device,
+    posteriors: Tensor,
+    lengths: Tensor,
+    base_rewards: Tensor | None,
+    layout: Layout,
+    options: GateOptions,
+    validate: bool,
+) -> tuple[RLCPRResult, bool]:
+    length_q, range_q, strength, given_length, given_range = options
+    posteriors, lengths, base = flat(posteriors), flat(lengths), flat(base_rewards)
+    rewards = torch.empty_like(posteriors, dtype=result_dtype(posteriors, base))
+    gated = torch.empty_like(rewards, dtype=torch.bool)
+    delta = rewards.new_empty((), dtype=torch.float64)
+    alpha = torch.empty_like(delta)
+    quantiles = split_quantile(length_q), split_quantile(range_q)
+
+    owners = narrow = length_counters = range_counters = None
+    if is_small := _is_small(posteriors, layout):
+        schedule = Schedule(device, posteriors, layout, validate)
+        owners = torch.empty_like(rewards, dtype=torch.int32)
+    else:  # The selections' counters follow the schedule's, so that one launch clears them all.
+        digits = [
+            thresholds.most_digits(values.dtype) if threshold is None else 0
+            for values, threshold in ((lengths, given_length), (rewards, given_range))
+        ]
+        sizes = [1, *(thresholds.counters_for(count) if count else 0 for count in digits)]
+        schedule = Schedule(device, posteriors, layout, validate, more_counters=sum(sizes))
+        parts = schedule.batch.counters[COUNTERS:].split(sizes)[1:]
+        length_counters, range_counters = (part if len(part) else None for part in parts)
+        if digits[0] and lengths.dtype in (torch.int32, torch.int64):
+            words = cdiv(lengths.numel(), thresholds.NARROW_PER_WORD.value)
+            narrow = lengths.new_empty(words, dtype=torch.int64).view(torch.uint16)
+    batch = schedule.batch
+    extremes, ranges = batch.status.new_empty(2 * batch.groups), rewards.new_empty(batch.groups)
+    if batch.lists is not None:  # Empty groups are not listed.
+        ranges.fill_(EMPTY_RANGE.value)
+
+    counters = length_counters, range_counters
+    survey = Survey(posteriors, lengths, base, extremes, ranges, owners, narrow, *counters)
+    schedule.walk(survey_groups, survey, SHARED)
+    inputs = (
+        posteriors if base is None else base,
+        lengths,
+        extremes,
+        ranges,
+        owners,
+        narrow,
+        *counters,
+    )
+    results = rewards, gated, delta, alpha
+    gate = Gate(*inputs, given_length, given_range, strength, *results, _HAS_BASE[base is not None])
+    if is_small:
+        programs = cdiv(batch.rollouts, _SMALL_BLOCK) or 1
+        # A multiprocessor has 65,536 registers, and float64 keys need more than 64 a thread.
+        has_doubles = torch.float64 in (rewards.dtype, lengths.dtype)
+        threads = _SMALL_BLOCK // 2 if has_doubles else _SMALL_BLOCK
+        penalize_small.launch(
+            device, programs, batch, gate, *quantiles, threads=threads, registers=65536 // threads
+        )
+        schedule.spoil(*results)
+    else:
+        _select(schedule, survey, max(digits), quantiles)
+        schedule.walk(penalize, gate)
+    return RLCPRResult(*results), schedule.verdict()

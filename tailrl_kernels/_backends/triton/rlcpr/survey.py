@@ -1,0 +1,115 @@
+"""RLCPR's first pass over the batch: each group's extremes, and whether it has a bad value."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..runtime.batch import TILES, Batch, Rows, find_groups, raise_flag
+from ..runtime.launch import kernel
+from ..runtime.listing import COUNTERS
+from ..runtime.numbers import any_in_row, beyond, is_good, minus, to_key, widen
+from ..runtime.pieces import combine
+from ..runtime.schedule import for_each_tile
+from ..runtime.walk import Slots, find_slots, finishes, read, survey_length, write
+from .thresholds import LARGEST, NARROW_PER_WORD
+
+# Real ranges are in [0, 1], and real keys are not negative.
+EMPTY_RANGE = tl.constexpr(-1.0)
+BAD_RANGE = tl.constexpr(2.0)  # A posterior or a length is bad.
+BAD_BASE = tl.constexpr(-2)  # In place of the longest.
+BAD_GATE = tl.constexpr(COUNTERS)  # A large batch's counter: whether any range is bad.
+SHARED = 5  # Numbers per piece.
+
+
+class Survey(NamedTuple):
+    """The inputs, and what is found. Tensors that do not apply are None."""
+
+    posteriors: tl.tensor
+    lengths: tl.tensor
+    base: tl.tensor
+    extremes: tl.tensor  # Two rows of keys: each group's shortest, and its longest.
+    ranges: tl.tensor
+    owners: tl.tensor  # In a small batch, each rollout's group plus 1, or 0 if it is masked.
+    narrow: tl.tensor  # For thresholds.py, as are these:
+    length_counters: tl.tensor
+    range_counters: tl.tensor
+
+
+@triton.jit
+def _extend(
+    low: tl.tensor, high: tl.tensor, values: tl.tensor, slots: Slots
+) -> tuple[tl.tensor, tl.tensor]:
+    """The extremes of widened values. A bad one makes the lowest negative."""
+    values = tl.where(is_good(values), values, -1)
+    lowest = tl.min(tl.where(slots.kept, values, beyond(values.dtype)), 1, keep_dims=True)
+    highest = tl.max(tl.where(slots.kept, values, -1), 1, keep_dims=True)
+    return tl.minimum(low, lowest), tl.maximum(high, highest)
+
+
+@triton.jit
+def _no_extremes(values: tl.tensor, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    zero = widen(tl.zeros((GROUPS, 1), values.dtype.element_ty))
+    return zero + beyond(zero.dtype), zero - 1
+
+
+@triton.jit
+def length_key(widened: tl.tensor, lengths: tl.tensor) -> tl.tensor:
+    return to_key(widened if lengths.dtype.element_ty.is_floating() else widened.to(tl.int64))
+
+
+@triton.jit
+def _visit(
+    batch: Batch, survey: Survey, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+    low_p, high_p = _no_extremes(survey.posteriors, GROUPS)
+    low, high = _no_extremes(survey.lengths, GROUPS)
+    bad_base, first, end = tl.zeros_like(size), 0, survey_length(batch, rows)
+    while first < end:
+        slots = find_slots(batch, start, size, first, WIDTH)
+        lengths = widen(read(batch, survey.lengths, slots))
+        low_p, high_p = _extend(low_p, high_p, widen(read(batch, survey.posteriors, slots)), slots)
+        low, high = _extend(low, high, lengths, slots)
+        if survey.base is not None:
+            bad_base |= any_in_row(~is_good(widen(read(batch, survey.base, slots)))).to(tl.int32)
+        if survey.narrow is not None:  # Of no use, and never read, if a length is too long for it.
+            write(survey.narrow, slots, lengths.to(tl.int32) + 1)
+        if survey.owners is not None:
+            write(survey.owners, slots, group + 1)
+        if batch.ids is not None:  # The numbers up to the next group's stand for no group.
+            slot = first + 1 + tl.arange(0, WIDTH)[None, :]
+            tl.store(survey.ranges + group + slot, EMPTY_RANGE, slot < size)
+        first += WIDTH
+    low_p, high_p = combine(batch, rows, 0, low_p, "min"), combine(batch, rows, 1, high_p, "max")
+    low, high = combine(batch, rows, 2, low, "min"), combine(batch, rows, 3, high, "max")
+    bad_base = combine(batch, rows, 4, bad_base, "max") != 0
+
+    bad, live = (low_p < 0) | (high_p > 1) | (low < 0), finishes(batch, rows, live)
+    raise_flag(batch.status, bad | bad_base)
+    if survey.owners is None:
+        raise_flag(batch.counters + BAD_GATE, bad)
+    spread = tl.where(high_p < 0, EMPTY_RANGE, minus(high_p, low_p))
+    tl.store(survey.ranges + group, tl.where(bad, BAD_RANGE, spread), live)
+    longest = length_key(high, survey.lengths)
+    if survey.owners is not None or batch.UNIT != TILES:  # A tile will find them again.
+        tl.store(survey.extremes + group, length_key(low, survey.lengths), live)
+        tl.store(
+            survey.extremes + batch.groups + group, tl.where(bad_base, BAD_BASE, longest), live
+        )
+    if survey.length_counters is not None:
+        tl.atomic_max(survey.length_counters + LARGEST, tl.max(longest), sem="relaxed")
+
+
+@kernel
+def survey_groups(
+    batch: Batch, survey: Survey, CLASSES: tl.constexpr, GROUPS: tl.constexpr
+) -> None:
+    if survey.range_counters is not None:
+        one = to_key(tl.full((), 1, survey.ranges.dtype.element_ty))
+        tl.store(survey.range_counters + LARGEST, one, tl.program_id(0) == 0)
+    if survey.narrow is not None:  # The rest of its last word holds no keys.
+        spare = tl.arange(0, NARROW_PER_WORD)
+        is_spare = spare < tl.where(tl.program_id(0) == 0, -batch.rollouts & NARROW_PER_WORD - 1, 0)
+        tl.store(survey.narrow + batch.rollouts + spare, 0, is_spare)
+    for_each_tile(_visit, batch, survey, None, CLASSES, GROUPS)

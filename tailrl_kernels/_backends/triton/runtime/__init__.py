@@ -1,0 +1,1 @@
+"""What all kernels share: launching, checking, and handing groups to programs."""

@@ -1,0 +1,55 @@
+"""Every undocumented name of Triton that the library uses.
+
+Where a release lacks one, the library launches by Triton's slower way and warns, or else refuses.
+"""
+
+import pkgutil
+from operator import attrgetter
+from typing import Any
+
+import triton
+
+from ...._core.notices import warn_once
+
+
+def _lacking(name: str) -> ImportError:
+    return ImportError(
+        f"tailrl_kernels needs {name}, and Triton {triton.__version__} lacks it. Upgrade "
+        "tailrl_kernels, or install an earlier Triton"
+    )
+
+
+def _required(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise _lacking(path) from error
+
+
+constexpr_function, driver = (
+    _required("triton:constexpr_function"),
+    _required("triton.runtime:driver"),
+)
+IS_INTERPRETED = _required("triton:knobs.runtime.interpret")  # As when the kernels were defined.
+knobs = triton.knobs.runtime
+_HOOKS = "launch_enter_hook", "launch_exit_hook"
+_OF_THE_DRIVER = "get_current_target", "utils.get_device_properties", "get_active_torch_device"
+
+
+def describe(index: Any) -> tuple[Any, int, bool]:
+    """The current device's target and multiprocessors, and whether it is a GPU to PyTorch."""
+    try:
+        target, properties, device = attrgetter(*_OF_THE_DRIVER)(driver.active)
+        return target(), properties(index)["multiprocessor_count"], device().type != "cpu"
+    except (AttributeError, KeyError) as error:
+        raise _lacking(f"a part of its driver ({error})") from error
+
+
+def launcher(code: Any) -> tuple[Any, ...] | None:
+    """What launches a compiled kernel directly."""
+    try:
+        attrgetter(*_HOOKS)(knobs), driver.active.get_current_stream
+        return code.run, code.function, code.packed_metadata
+    except AttributeError as error:
+        warn_once(f"tailrl_kernels: with Triton {triton.__version__}, calls are slower: {error}")
+        return None

@@ -1,0 +1,1 @@
+"""How an op is registered with PyTorch: schemas, fakes, vmap, derivatives and the shortcut."""

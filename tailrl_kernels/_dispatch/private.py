@@ -1,0 +1,148 @@
+"""Private ops, which run a back end and are opaque to torch.compile. They may change freely."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._core import forks
+from . import batching, derivatives, fakes
+from .derivatives import NO_SECOND_DERIVATIVE, Gradient, Refusal
+from .internals import is_static
+from .schema import Schema
+from .shortcut import is_plain
+
+_library = torch.library.Library("tailrl_kernels_private", "DEF")
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _when_validating(validate: bool, **_: Any) -> bool:
+    return validate
+
+
+def _is_scheduled(value: Any) -> bool:
+    """Whether torch.compile has found that a float option changes from call to call."""
+    return not all(is_static(x) for x in (value if isinstance(value, list) else [value]))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """A product is one of the few uses of a symbolic float that do not recompile for its value."""
+    one = torch.ones((), dtype=torch.float64, device="cpu")
+    if not isinstance(value, list):
+        return one * value
+    return torch.stack([one * number for number in value]) if value else one.new_empty(0)
+
+
+class PrivateOp(Generic[Arguments, Result]):
+    """What `private_op` makes of a function. It is called as that function would be.
+
+    A call by position skips the dispatcher where that would only pass it on.
+
+    The dispatcher has it in up to three variants, and a CUDA graph may hold the first only: the
+    plain one; `_synchronizing`; and `_scheduled`, which reads its floats from CPU tensors, so that
+    a new value each step needs no recompilation.
+    """
+
+    def __init__(
+        self,
+        function: Callable[Arguments, Result],
+        schema: Schema,
+        fake: Callable[..., Any],
+        vmap: batching.Rule,
+        gradient: Gradient | Refusal | None,
+        synchronizes: Callable[..., bool] | None = None,
+    ) -> None:
+        synchronizes = synchronizes or (_when_validating if "validate" in schema.names else None)
+        self._function, self._schema, self._synchronizes = function, schema, synchronizes
+        tensors = {"layout", *(schema.flat_names[i] for i in schema.tensors)}
+        self._to_check = [i for i, name in enumerate(schema.names) if name in tensors]
+        run: Callable[..., Result] = forks.on_one_thread(function)
+
+        def define(variant: str) -> Any:
+            name, floats = function.__name__ + variant, schema.floats * (variant == "_scheduled")
+            tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * bool(variant)
+            _library.define(name + schema.text(floats_as_tensors=bool(floats)), tags=tags)
+            op = getattr(torch.ops.tailrl_kernels_private, name).default
+
+            def kernel(*flat: Any) -> Result:
+                given = [x.tolist() if i in floats else x for i, x in enumerate(flat)]
+                return run(**schema.by_name(given))
+
+            _library.impl(op, kernel, "CompositeExplicitAutograd")
+            torch.library.register_fake(op, lambda *x: fake(**schema.by_name(x)), lib=_library)
+            torch.library.register_vmap(op, batching.for_op(vmap, op, schema), lib=_library)
+            if gradient is None:
+                _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
+            else:
+                autograd = derivatives.kernel(gradient, op, schema, [*schema.tensors, *floats])
+                _library.impl(op, autograd, "Autograd", with_keyset=True)
+            return op
+
+        self._plain = define("")
+        self._synchronizing: Any = define("_synchronizing") if synchronizes else None
+        self._scheduled: Any = define("_scheduled") if schema.floats else None
+
+    def __call__(self, *given: Arguments.args, **named: Arguments.kwargs) -> Result:
+        schema = self._schema
+        if named:
+            return self._dispatch([*given, *(named[name] for name in schema.names[len(given) :])])
+        if not is_dynamo_compiling() and not forks.is_forked and is_plain(given, self._to_check):
+            return self._function(*given, **named)
+        return self._dispatch(given)
+
+    def _dispatch(self, given: Sequence[Any]) -> Result:
+        flat, floats = self._schema.flatten(given), self._schema.floats
+        if any(isinstance(flat[i], Tensor) for i in floats):  # The gradient of a scheduled call.
+            return self._scheduled(*flat)
+        if is_dynamo_compiling() and any(_is_scheduled(flat[i]) for i in floats):
+            return self._scheduled(
+                *(_as_tensor(x) if i in floats else x for i, x in enumerate(flat))
+            )
+        if self._synchronizes is not None and self._synchronizes(**self._schema.by_name(flat)):
+            return self._synchronizing(*flat)
+        return self._plain(*flat)
+
+
+def private_op(
+    *,
+    fake: Callable[..., Any],
+    vmap: batching.Rule,
+    gradient: Gradient | None,
+    synchronizes: Callable[..., bool] | None = None,
+) -> Callable[[Callable[Arguments, Result]], PrivateOp[Arguments, Result]]:
+    """Registers an annotated function as an op. The callbacks get its arguments by name.
+
+    Args:
+        fake: Returns empty tensors like the results, for tracing and for the meta device.
+        vmap: A rule from `batching`.
+        gradient: None if the results carry no gradient. Detach such an op's inputs.
+        synchronizes: Tells whether a call synchronises with the GPU; by default, if it validates.
+    """
+    return lambda function: PrivateOp(
+        function, Schema(function.__annotations__), fake, vmap, gradient, synchronizes
+    )
+
+
+def fused_in_rewards(function: Callable[..., Tensor]) -> PrivateOp[..., Tensor]:
+    """Registers ``function(rewards, layout, ..., validate, grad=None)`` and its backward op.
+
+    It has a result per rollout. Given the incoming `grad`, it returns the gradient in the rewards.
+    """
+
+    def fake(rewards: Tensor, **_: Any) -> Tensor:
+        return fakes.per_value(rewards)
+
+    def backward(grad: Tensor, **named: Any) -> Tensor:
+        return function(**named, validate=False, grad=grad)
+
+    backward.__name__ = f"{function.__name__}_backward"
+    kinds = {name: kind for name, kind in function.__annotations__.items() if name != "grad"}
+    schema = Schema({"grad": Tensor} | {k: v for k, v in kinds.items() if k != "validate"})
+    vmap = batching.as_more_groups("grad", "rewards")
+    op = PrivateOp(backward, schema, fake, vmap, NO_SECOND_DERIVATIVE)
+    gradient = Gradient("rewards", lambda grad, validate, **named: op(grad, **named), jvp=None)
+    return PrivateOp(function, Schema(kinds), fake, batching.as_more_groups("rewards"), gradient)

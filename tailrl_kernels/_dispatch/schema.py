@@ -1,0 +1,52 @@
+"""A private op's schema, from its annotations, and the two forms of its arguments.
+
+Python passes a `Layout` as one argument, named `layout`. The dispatcher knows no such type, so it
+gets the layout's four fields: the flat form.
+"""
+
+from collections.abc import Sequence
+from typing import Any, get_args, get_origin, get_type_hints
+
+from torch import Tensor
+
+from .._core.types import Layout
+
+_TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
+
+
+def _text(kind: Any) -> str:
+    if kind in _TYPES:
+        return _TYPES[kind]
+    if get_origin(kind) is tuple:
+        return f"({', '.join(map(_text, get_args(kind)))})"
+    return _text(get_args(kind)[0]) + ("[]" if get_origin(kind) is list else "?")
+
+
+class Schema:
+    def __init__(self, annotations: dict[str, Any]) -> None:
+        flat: dict[str, Any] = {}
+        for name, kind in annotations.items():
+            flat |= get_type_hints(Layout) if kind is Layout else {name: kind}
+        self._returns = _text(flat.pop("return"))
+        self._types, self.flat_names = [*map(_text, flat.values())], list(flat)
+        self.names = [name for name in annotations if name != "return"]
+        self.layout_at = self.names.index("layout") if "layout" in self.names else None
+        # Indices in the flat form.
+        self.tensors = [i for i, kind in enumerate(self._types) if kind.startswith("Tensor")]
+        self.floats = [i for i, kind in enumerate(self._types) if kind.startswith("float")]
+
+    def flatten(self, given: Sequence[Any]) -> Sequence[Any]:
+        at = self.layout_at
+        return given if at is None else (*given[:at], *given[at], *given[at + 1 :])
+
+    def text(self, floats_as_tensors: bool) -> str:
+        arguments = (
+            f"{'Tensor' if floats_as_tensors and i in self.floats else kind} {self.flat_names[i]}"
+            for i, kind in enumerate(self._types)
+        )
+        return f"({', '.join(arguments)}) -> {self._returns}"
+
+    def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
+        if (at := self.layout_at) is not None:
+            flat = (*flat[:at], Layout(*flat[at : at + 4]), *flat[at + 4 :])
+        return dict(zip(self.names, flat, strict=True))

@@ -1,1 +1,0 @@
-"""The parts of tailrl_kernels.evaluation."""

@@ -1,1 +1,0 @@
-"""What tailrl_kernels.distributed exchanges between ranks."""

@@ -1,0 +1,254 @@
+"""Checks the ranks' shards against each other, and joins them where groups may span ranks.
+
+Everything travels in tensor collectives. The first is on a device that the group alone decides, and
+the rest on the shards' own, if all ranks have theirs on the same kind.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core import arguments as check
+from .._core.bad_values import PlacedError, layout_fault
+from .._core.collectives import device_for, gather, kinds_of_device
+from .._core.types import Layout
+from .._recipe.registry import describe
+
+Result = TypeVar("Result")
+
+_PER_ROLLOUT = (
+    "rewards",
+    "advantages",
+    "posteriors",
+    "lengths",
+    "base_rewards",
+    "mask",
+    "group_ids",
+)
+_HEADER_BYTES = 4096
+_SHOWN = 250  # Characters of a description. JSON may take 12 bytes for each.
+
+
+def _as_bytes(values: Tensor) -> Tensor:
+    """A copy, since a single row counts as contiguous with any stride, which a view refuses."""
+    return (
+        values.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    )
+
+
+def _encode(value: Any, device: torch.device) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(device)
+
+
+def _decode(data: Tensor) -> Any:
+    return json.loads(data.cpu().numpy().tobytes().rstrip(b"\0"))
+
+
+def _in_brief(value: Any) -> str:
+    text = describe(value)
+    if len(text) <= _SHOWN:
+        return text
+    return f"{text[: _SHOWN - 20]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def _option(value: Any) -> Any:
+    """Equal numbers are described alike, whatever their types."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.item() if np.prod(value.shape) == 1 else value.tolist()
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    described: dict[str, Any] = {"is_type_error": isinstance(error, TypeError)}
+    if isinstance(error, PlacedError) and error.counts in (*_PER_ROLLOUT, "groups"):
+        half = _SHOWN // 2
+        place = error.before[:half], error.index, error.after[:half], error.counts
+        return described | {"error": place}
+    return described | {"error": str(error)[:_SHOWN] or type(error).__name__}
+
+
+class Shards:
+    """Made by every rank at once. It raises on all if one rank's arguments are bad.
+
+    Attributes:
+        are_apart: Whether every group lies within one rank. `own_result` is then what `compute`
+            gave for this rank's shard.
+        is_broken: Whether a rank has bad offsets or a group above `max_group_size`, without
+            validation. That spoils the whole batch, so `arguments` then has bad offsets on all.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        arguments: dict[str, Any],
+        compute: Callable[..., Any],
+        group: dist.ProcessGroup | None,
+        has_functions: bool = False,
+    ) -> None:
+        """With `has_functions`, the values have a last dimension of reward functions."""
+        self._has_functions = has_functions
+        self.group, self._rank = group, dist.get_rank(group)
+        if self._rank < 0:
+            raise ValueError(
+                f"rank {dist.get_rank()} is not in process_group; only its members may call"
+            )
+        self._values = next(iter(arguments.values()))
+        own = self._values.device if isinstance(self._values, Tensor) else None
+        self.device = device_for(group, own)
+        self.own_result: Any = None
+        self._pieces: dict[str, Tensor] = {}
+        self._headers: list[dict[str, Any]] = []
+        self._headers = self._exchange(lambda: self._describe(function, arguments, compute))
+        kinds = {header["device"] for header in self._headers}
+        if len(kinds) == 1 and kinds <= set(kinds_of_device(group)):
+            self.device = self._values.device
+
+        everyone = dict(enumerate(self._headers))
+        filled = {rank: header for rank, header in everyone.items() if header["rows"]}
+        for key, headers in (("options", everyone), ("columns", filled), ("offsets", filled)):
+            first = min(headers, default=0)
+            for rank, header in headers.items():
+                if header[key] != headers[first][key]:
+                    raise ValueError(
+                        f"ranks disagree on their {key}: rank {first} has {headers[first][key]}, "
+                        f"rank {rank} {header[key]}"
+                    )
+        self.columns: dict[str, Any] = next(iter((filled or everyone).values()))["columns"]
+        self.are_apart = all(header["is_apart"] for header in filled.values())
+        self.has_offsets = any(header["offsets"] for header in filled.values())
+        self.is_broken = any(header["is_broken"] for header in self._headers)
+        if self.is_broken:
+            self.arguments["offsets"] = self._values.new_ones(1, dtype=torch.int64)
+            self.are_apart, self.own_result = True, compute(**self.arguments)
+
+    def _exchange(self, describe_own: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
+        """Every rank's description. If one rank cannot make its own, all raise."""
+        try:
+            header = describe_own()
+        except Exception as error:  # Raising now would leave the other ranks waiting.
+            header = _failure(error)
+        own = _encode(header, self.device)
+        rows = gather(torch.nn.functional.pad(own, (0, _HEADER_BYTES - len(own))), self.group)
+        headers = [_decode(data) for data in rows.cpu()]
+        for rank, header in enumerate(headers):
+            message = header.get("error")
+            if isinstance(message, list):  # Its place counts from the start of the joined batch.
+                before, (first, *rest), after, counts = message
+                key = "groups" if counts == "groups" else "rows"
+                first += sum(earlier[key] for earlier in (self._headers or headers)[:rank])
+                message = PlacedError.at(before, (first, *rest), after, counts)
+            if message is not None:
+                kind = TypeError if header["is_type_error"] else ValueError
+                raise kind(f"on rank {rank}: {message}")
+        return headers
+
+    def together(self, work: Callable[[], Result]) -> Result:
+        """For work between collectives, which may fail on one rank, if only for lack of memory."""
+        results: list[Result] = []
+
+        def attempt() -> dict[str, Any]:
+            results.append(work())
+            return {}
+
+        self._exchange(attempt)
+        return results[0]
+
+    def _describe(
+        self, function: Any, arguments: dict[str, Any], compute: Callable[..., Any]
+    ) -> dict[str, Any]:
+        """Checks all that joining would hide, such as a mask that is too long on one rank."""
+        values = check.values(next(iter(arguments)), self._values)
+        given = {key: value for key, value in arguments.items() if value is not None}
+        self._options = {k: v for k, v in given.items() if k not in (*_PER_ROLLOUT, "offsets")}
+        groups = Layout(given.get("offsets"), given.get("group_ids"), given.get("mask"))
+        if self._has_functions:
+            layout = check.several_rewards(values, given.get("weights"), groups)[2]
+        else:
+            layout = check.layout(values, *groups)
+        is_broken = False
+        if layout.offsets is not None:
+            bound = given.get("max_group_size")
+            bound = None if bound is None else check.integer("max_group_size", bound, 0)
+            fault = layout_fault(layout._replace(max_group_size=bound), len(values))
+            if fault and given.get("validate", True):
+                raise fault
+            is_broken, self._pieces["offsets"] = fault is not None, layout.offsets.diff()
+        columns: dict[str, Any] = {}
+        for key in (key for key in _PER_ROLLOUT if key in given):
+            column = given[key]
+            if key == "group_ids" and not isinstance(column, Tensor):
+                labels = [x if isinstance(x, str) else int(x) for x in column]
+                self._pieces[key], columns[key] = _encode(labels, self.device), "labels"
+                continue
+            if key not in ("group_ids", "mask"):
+                check.values_like(key, column, values)
+            given[key] = self._pieces[key] = column.detach()
+            columns[key] = [str(column.dtype).removeprefix("torch."), *column.shape[1:]]
+        self.arguments, self.layout = given, layout
+
+        is_apart = layout.offsets is not None or values.dim() > 1 + self._has_functions
+        if is_apart or len(values) == 0:
+            self.own_result = compute(**given)
+        options = {key: _option(value) for key, value in sorted(self._options.items())}
+        return {
+            "options": _in_brief(
+                {"function": describe(function)} | {k: describe(v) for k, v in options.items()}
+            ),
+            "columns": columns,
+            "device": values.device.type,
+            "offsets": layout.offsets is not None,
+            "rows": len(values),
+            "values": values.numel(),
+            "groups": len(values) if layout.offsets is None else len(layout.offsets) - 1,
+            "is_apart": is_apart,
+            "is_broken": is_broken,
+            "bytes": {key: piece.nbytes for key, piece in self._pieces.items()},
+        }
+
+    def join(self) -> dict[str, Any]:
+        """The arguments for the whole batch. Offsets travel as sizes."""
+        columns = self.columns | ({"offsets": ["int64"]} if self.has_offsets else {})
+        sizes = [[h["bytes"][key] if h["rows"] else 0 for key in columns] for h in self._headers]
+
+        def pack() -> tuple[Tensor, Tensor]:
+            rows = torch.zeros(
+                len(sizes) + 1, max(map(sum, sizes)), dtype=torch.uint8, device=self.device
+            )
+            if any(own := sizes[self._rank]):
+                rows[-1, : sum(own)] = torch.cat(
+                    [_as_bytes(self._pieces[key]).to(self.device) for key in columns]
+                )
+            return rows[:-1], rows[-1]
+
+        rows, packed = self.together(pack)
+        dist.all_gather(list(rows), packed, self.group)
+        by_rank = [
+            row[: sum(own)].split(own) for row, own in zip(rows, sizes, strict=True) if any(own)
+        ]
+        joined = dict(self._options)
+        for (key, kind), pieces in zip(columns.items(), zip(*by_rank, strict=True), strict=True):
+            if kind == "labels":
+                joined[key] = [label for piece in pieces for label in _decode(piece)]
+            else:
+                dtype, *shape = kind
+                flat = torch.cat(pieces).view(getattr(torch, dtype))
+                joined[key] = flat.view(-1, *shape).to(self._values.device)
+        if self.has_offsets:
+            joined["offsets"] = torch.nn.functional.pad(joined["offsets"].cumsum(0), (1, 0))
+        return joined
+
+    @property
+    def has_nothing_to_join(self) -> bool:
+        """`own_result` is then the answer, even where results depend on the whole batch."""
+        return self.is_broken or not any(header["values"] for header in self._headers)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        start = sum(header["rows"] for header in self._headers[: self._rank])
+        shape = self._values.shape[: self._values.dim() - self._has_functions]
+        return whole[start : start + len(self._values)].reshape(shape).clone()

@@ -1,0 +1,320 @@
+"""Before a run, what switching estimator would change. After it, Best-of-k curves with bands.
+
+A problem is a group. Rewards, ids, offsets and masks may be tensors, NumPy arrays, lists or pandas
+columns, and rewards also ragged lists or a dictionary of lists. Results are CPU tensors, with one
+entry for each k.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core import arguments as check
+from .._core.docstrings import with_shared_arguments
+from . import _bands, _inputs, _plots, _signal
+from ._bands import Range
+from ._runs import Run, pair
+from ._signal import Preview
+
+__all__ = [
+    "Comparison",
+    "Curve",
+    "Preview",
+    "best_of_k_curve",
+    "compare_runs",
+    "from_counts",
+    "plot_curves",
+    "preview",
+]
+Preview.__module__ = __name__
+
+_INTERVALS = ("confidence", "standard_error")
+# A curve counts as flat from where it lacks less than this share of its height, or than its band.
+_FLAT_SHARE = 0.01
+
+
+class Curve(NamedTuple):
+    """What :func:`best_of_k_curve` returns: CPU tensors with an entry for each of K values of k.
+
+    Attributes:
+        k: ``[K]``, the numbers of samples.
+        mean: ``[K]``, Best-of-k averaged over the problems.
+        low: ``[K]``, the lower edge of the confidence band.
+        high: ``[K]``, its upper edge.
+    """
+
+    k: Tensor
+    mean: Tensor
+    low: Tensor
+    high: Tensor
+
+
+class Comparison(NamedTuple):
+    """What :func:`compare_runs` returns: CPU tensors with an entry for each of K values of k.
+
+    Attributes:
+        k: ``[K]``, the numbers of samples.
+        difference: ``[K]``, the first run's Best-of-k minus the other's.
+        low: ``[K]``, the lower edge of the difference's confidence band.
+        high: ``[K]``, its upper edge.
+        level: ``[K]``, the other run's score with `other_samples`.
+        samples: ``[K]``, the fewest with which the first run reaches `level`, or inf if all that
+            it has are too few.
+        other_samples: ``[K]``, the fewest with which the other run does about as well as at k.
+        saving: ``[K]``, ``other_samples / samples``.
+    """
+
+    k: Tensor
+    difference: Tensor
+    low: Tensor
+    high: Tensor
+    level: Tensor
+    samples: Tensor
+    other_samples: Tensor
+    saving: Tensor
+
+
+def _ks(given: Any, fewest: int) -> list[int]:
+    if given is None:
+        return sorted({max(fewest, 1), *(1 << i for i in range(fewest.bit_length()))})
+    return check.ks(given.tolist() if hasattr(given, "tolist") else given)
+
+
+def _confidence(given: float, run: Run) -> float:
+    confidence = check.number("confidence", given, high=1.0)
+    if confidence in (0, 1):
+        raise ValueError(f"confidence must be above 0 and below 1, got {given}")
+    if run.used.sum() == 1:
+        warnings.warn(
+            "rewards has one problem, so the band over problems is NaN. If it is a flat column "
+            "of several, pass group_ids",
+            stacklevel=3,
+        )
+    return confidence
+
+
+def _is_standard_error(interval: Any, confidence: float, bounds: Any) -> bool:
+    if interval not in _INTERVALS:
+        raise ValueError(f"interval must be one of {_INTERVALS}, got {interval!r}")
+    if interval == "standard_error" and (confidence != 0.95 or bounds is not None):
+        raise ValueError("interval='standard_error' takes neither a confidence nor bounds")
+    return interval == "standard_error"
+
+
+def _curve(scores: Tensor, ks: list[int], possible: Range, confidence: float) -> Curve:
+    k, (mean, low, high) = torch.tensor(ks), _bands.band(scores, possible, confidence)
+    return Curve(k, mean, *_bands.rising(k, low, high))
+
+
+@with_shared_arguments
+def best_of_k_curve(
+    rewards: Any,
+    ks: Sequence[int] | None = None,
+    *,
+    confidence: float = 0.95,
+    bounds: tuple[float, float] | None = None,
+    interval: str = "confidence",
+    offsets: Any = None,
+    group_ids: Any = None,
+    mask: Any = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Curve:
+    """The expected best of k samples, as a mean over problems: Pass@k on 0/1 rewards.
+
+    A problem without any sample is left out, and a warning counts those. Any other with fewer than
+    k samples is an error.
+
+    Args:
+        rewards: ``[problems, samples]``, ragged lists, a dictionary of lists, or ``[M]`` with
+            ``group_ids`` or ``offsets``.
+        ks: By default the powers of two below the fewest samples of a problem, and that number.
+        confidence: At each k, the chance that the band holds the mean over all problems like these.
+        bounds: The lowest and the highest reward that is possible. Without them, rewards within
+            [0, 1] or [-1, 1] are taken to range over it, and others to show their own range.
+        interval: With ``"standard_error"``, `low` and `high` are the mean ± one standard error, as
+            in published tables. That is no confidence band.
+        offsets, group_ids, mask, max_group_size, validate: {shared}
+
+    Returns:
+        A :class:`Curve`, whose fields are each ``[len(ks)]``.
+
+    Example:
+        >>> best_of_k_curve({"a": [0, 0, 0, 1], "b": [0, 0, 0, 0]}, ks=[1, 4]).mean
+        tensor([0.1250, 0.5000], dtype=torch.float64)
+    """
+    run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size, validate)
+    run.report_unused("rewards")
+    chosen, confidence = _ks(ks, run.fewest), _confidence(confidence, run)
+    scores = run.scores(chosen)
+    if _is_standard_error(interval, confidence, bounds):
+        return Curve(torch.tensor(chosen), *_bands.standard_error(scores))
+    return _curve(scores, chosen, _bands.reward_range([run], bounds), confidence)
+
+
+@with_shared_arguments
+def compare_runs(
+    rewards: Any,
+    other: Any,
+    ks: Sequence[int] | None = None,
+    *,
+    confidence: float = 0.95,
+    bounds: tuple[float, float] | None = None,
+    interval: str = "confidence",
+    offsets: Any = None,
+    group_ids: Any = None,
+    mask: Any = None,
+    other_offsets: Any = None,
+    other_group_ids: Any = None,
+    other_mask: Any = None,
+) -> Comparison:
+    """Compares two runs on the same problems, which are paired by id, or else by position.
+
+    Each run has group arguments of its own, and they may have different numbers of samples. The
+    other run is charged only for the samples that it needs: if its curve is flat from k = 64, its
+    score at k = 1024 costs it 64. A problem that either run has no sample of is left out of both.
+
+    Args:
+        rewards: The first run's: ``[problems, samples]``, or any other form that
+            :func:`best_of_k_curve` takes.
+        other: The run to compare with, in any of those forms.
+        ks, confidence, bounds, interval: As for :func:`best_of_k_curve`.
+        offsets, group_ids, mask: {shared}
+        other_offsets, other_group_ids, other_mask: The same three, for `other`.
+
+    Returns:
+        A :class:`Comparison`, whose fields are each ``[len(ks)]``.
+
+    Example:
+        >>> new, old = [[0, 0, 1, 1], [0, 0, 0, 1]], [[0, 0, 0, 1], [0, 0, 0, 0]]
+        >>> compare_runs(new, old, ks=[1, 4]).difference
+        tensor([0.2500, 0.5000], dtype=torch.float64)
+    """
+    run = Run("rewards", rewards, offsets, group_ids, mask)
+    rival = Run("other", other, other_offsets, other_group_ids, other_mask)
+    pair(run, rival)
+    run.report_unused("one of the runs")
+    chosen, confidence = _ks(ks, min(run.fewest, rival.fewest)), _confidence(confidence, run)
+    own, theirs = run.scores(chosen), rival.scores(chosen)
+
+    is_standard_error = _is_standard_error(interval, confidence, bounds)
+    with warnings.catch_warnings():
+        if is_standard_error:  # The range then only tells where the other curve is flat.
+            warnings.simplefilter("ignore")
+        possible = _bands.reward_range([run, rival], bounds)
+    span = possible.high - possible.low
+    difference = (
+        _bands.standard_error(own - theirs)
+        if is_standard_error
+        else _bands.band(own - theirs, possible._replace(low=-span, high=span), confidence)
+    )
+    curve = _curve(theirs, chosen, possible, confidence)
+    slack = (curve.mean - curve.low).fmax(_FLAT_SHARE * (curve.mean - rival.extremes[0]))
+    other_samples = rival.samples_to_reach(curve.mean - slack)
+    level = rival.scores(other_samples.long().tolist()).mean(0)
+    samples = run.samples_to_reach(level)
+    return Comparison(curve.k, *difference, level, samples, other_samples, other_samples / samples)
+
+
+def _counts(name: str, given: Any) -> tuple[list[int], list[Any] | None]:
+    values, ids = _inputs.by_problem(given.tolist() if isinstance(given, Tensor) else given)
+    whole = (int(x) if isinstance(x, float) and x.is_integer() else x for x in values)
+    return [check.integer(name, count, 0) for count in whole], ids
+
+
+def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any, np.ndarray]:
+    """Turns a table of counts into 0/1 rewards, for any function here.
+
+    Args:
+        samples: How many each problem had: one number, or one for each entry of `successes`.
+        successes: ``[problems]``, as a list or an array. Or by id, as a dictionary or a pandas
+            column with an index.
+
+    Returns:
+        Each problem's rewards: a dictionary if there are ids, or else a list.
+
+    Example:
+        >>> best_of_k_curve(from_counts(samples=4, successes=[1, 3, 0])).mean
+        tensor([0.3333, 0.5000, 0.6667], dtype=torch.float64)
+    """
+    if np.ndim(successes) == 0 and not isinstance(successes, Mapping):
+        raise TypeError(f"successes must have a count for each problem, got {successes!r}")
+    hits, ids = _counts("successes", successes)
+    is_one_number = np.ndim(samples) == 0 and not isinstance(samples, Mapping)
+    totals, their_ids = _counts("samples", [samples] * len(hits) if is_one_number else samples)
+    if len(totals) != len(hits) or not (is_one_number or set(their_ids or ()) == set(ids or ())):
+        raise ValueError("samples and successes must have the same problems")
+    if ids is not None and their_ids is not None:
+        by_id = dict(zip(their_ids, totals, strict=True))
+        totals = [by_id[problem] for problem in ids]
+    for problem, total, count in zip(ids or range(len(hits)), totals, hits, strict=True):
+        if count > total:
+            raise ValueError(f"problem {problem!r} has {count} successes in {total} samples")
+    rows = [np.arange(total) < count for total, count in zip(totals, hits, strict=True)]
+    return rows if ids is None else dict(zip(ids, rows, strict=True))
+
+
+@with_shared_arguments
+def preview(
+    rewards: Any,
+    estimators: Sequence[Any] | None = None,
+    *,
+    offsets: Any = None,
+    group_ids: Any = None,
+    mask: Any = None,
+    max_group_size: int | None = None,
+) -> Preview:
+    """How each estimator would share out the learning signal on rewards that a run has logged.
+
+    It cannot tell whether a model would train better: the policy, and so its rewards, would differ.
+
+    Args:
+        rewards: ``[groups, N]``, or any other form that :func:`best_of_k_curve` takes. A group is
+            the rollouts of one prompt in one step.
+        estimators: Names, objectives, their text, or your own functions. GRPO is always shown. By
+            default also RLOO, TailRL and, if the groups allow it, Best-of-k for a k of up to 4.
+        offsets, group_ids, mask, max_group_size: {shared}
+
+    Returns:
+        A :class:`Preview`. Print it for the table, or call its `plot`.
+
+    Example:
+        >>> report = preview([[0, 0, 0, 1], [0, 1, 1, 1]], ["tailrl"])
+        >>> round(report.figures["tailrl"]["largest"], 2)
+        3.0
+    """
+    run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size)
+    run.report_unused("rewards")
+    return _signal.measure(*run.flat(), estimators)
+
+
+def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
+    """Draws Best-of-k curves with their bands. Needs the ``plot`` extra.
+
+    Args:
+        curves: A label for each result of :func:`best_of_k_curve`.
+        axes: Matplotlib axes to draw on. By default, those of a new pyplot figure.
+
+    Returns:
+        The axes.
+    """
+    if not isinstance(curves, Mapping) or not all(isinstance(c, Curve) for c in curves.values()):
+        raise TypeError("curves must map names to results of best_of_k_curve")
+    if not curves:
+        raise ValueError("curves is empty")
+    if axes is None:
+        _, axes = _plots.pyplot("plot_curves").subplots(layout="constrained")
+    lines = []
+    for name, curve in curves.items():
+        k, mean, low, high = (column[curve.k.argsort()].numpy() for column in curve)
+        lines += axes.plot(k, mean, marker=".", label=name)
+        axes.fill_between(k, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.set(xlabel="k", ylabel="Best-of-k")
+    axes.legend()
+    return axes

@@ -1,0 +1,143 @@
+"""One run's sampled rewards, by problem."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core import arguments as check
+from .._core import bad_values
+from .._core.types import float64_device
+from .._ops.measures import best_of_k
+from . import _inputs
+
+
+class Run:
+    """Checked rewards, and the problem that each belongs to."""
+
+    def __init__(
+        self,
+        name: str,
+        rewards: Any,
+        offsets: Any,
+        group_ids: Any,
+        mask: Any,
+        max_group_size: int | None = None,
+        validate: bool = True,
+    ) -> None:
+        given = _inputs.read(name, rewards, offsets, group_ids, mask)
+        values = check.values(name, given.rewards)
+        self.name, self._validate = name, check.flag("validate", validate)
+        self.is_boolean = values.dtype is torch.bool
+        self._rewards = values = values.to(float64_device(values)).double()
+        self._labels, self._ids = given.labels, given.ids
+        numbers: Any = given.labels
+        if isinstance(numbers, list) and numbers and isinstance(numbers[0], tuple):
+            ranks = {label: i for i, label in enumerate(sorted(set(numbers)))}
+            numbers = [ranks[label] for label in numbers]
+        offsets, numbers, mask = (
+            x.to(values.device) if isinstance(x, Tensor) else x
+            for x in (given.offsets, numbers, given.mask)
+        )
+        self._layout = check.layout(values, offsets, numbers, mask, max_group_size)
+        if fault := bad_values.layout_fault(self._layout, values.numel()):
+            is_by_id = isinstance(fault, bad_values.GroupError)
+            raise fault.in_terms_of(given.labels) if is_by_id else fault  # type: ignore[attr-defined]
+        if validate:
+            bad_values.check_domain(bad_values.Domain(name, values), mask)
+        self.sizes = bad_values.sizes_of_groups(values, self._layout).cpu()
+        self.used = self.sizes > 0
+        if not self.used.any():
+            raise ValueError(f"{name} has no problems with a sample")
+
+    @property
+    def fewest(self) -> int:
+        return int(self.sizes[self.used].min())
+
+    @cached_property
+    def ids(self) -> list[Any] | None:
+        """The distinct ids, in the order of the scores."""
+        labels = self._labels.tolist() if isinstance(self._labels, Tensor) else self._labels
+        return self._ids if labels is None else sorted(set(labels))
+
+    def _problem(self, flags: Tensor) -> str:
+        at: Any = bad_values.first_of(flags)
+        return f"problem {at}" if self.ids is None else f"the problem {self.ids[at]!r}"
+
+    def report_unused(self, where: str) -> None:
+        if count := int((~self.used).sum()):
+            warnings.warn(
+                f"{count} of {self.used.numel()} problems have no sample in {where}, and are left "
+                f"out. The first is {self._problem(~self.used)}",
+                stacklevel=3,
+            )
+
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """On the CPU: the rewards that count, and the number of each one's problem."""
+        offsets, group_ids, mask, _ = self._layout
+        if group_ids is not None:
+            numbers = group_ids.unique(return_inverse=True)[1].cpu()
+        else:
+            sizes = self._rewards.shape[-1] if offsets is None else offsets.diff().cpu()
+            numbers = torch.arange(self.used.numel()).repeat_interleave(sizes)
+        kept = self.used.reshape(-1)[numbers]
+        if mask is not None:
+            kept &= mask.reshape(-1).cpu()
+        return self._rewards.reshape(-1).cpu()[kept], numbers[kept]
+
+    @cached_property
+    def extremes(self) -> tuple[float, float, bool]:
+        """The lowest and highest reward, and whether every reward is one of the two."""
+        kept = self._rewards if self._layout.mask is None else self._rewards[self._layout.mask]
+        low, high = kept.min().item(), kept.max().item()
+        return low, high, bool(((kept == low) | (kept == high)).all())
+
+    def scores(self, ks: Sequence[int]) -> Tensor:
+        """Best-of-k, as ``[problems, ks]`` on the CPU."""
+        if max(ks) > self.fewest and self._validate:
+            short = self.used & (self.sizes < max(ks))
+            raise ValueError(
+                f"k is {max(ks)}, but {self._problem(short)} has only {int(self.sizes[short][0])} "
+                f"sample(s) in {self.name}"
+            )
+        scores = best_of_k(self._rewards, ks, **self._layout._asdict(), validate=False)
+        return scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
+
+    def samples_to_reach(self, levels: Tensor) -> Tensor:
+        """The least k whose mean is at each level, by bisection; inf if there is none."""
+        # Equal means that were summed differently still count as equal.
+        levels = levels - 1e-12 * max(map(abs, self.extremes[:2]))
+        below = torch.zeros_like(levels, dtype=torch.int64)
+        enough = torch.full_like(below, self.fewest + 1)
+        while (enough - below > 1).any():
+            middle = ((below + enough) // 2).clamp(min=1)
+            reached = self.scores(middle.tolist()).mean(0) >= levels
+            below, enough = below.where(reached, middle), middle.where(reached, enough)
+        return enough.double().masked_fill(enough > self.fewest, torch.inf)
+
+
+def pair(run: Run, other: Run) -> None:
+    """Checks that two runs have the same problems, and keeps those that both have samples of."""
+    if (run.ids is None) != (other.ids is None):
+        raise ValueError(
+            "one run has ids and the other has none: pass both group_ids and other_group_ids, or "
+            "two dictionaries, or no ids at all"
+        )
+    if run.ids is not None and other.ids is not None:
+        for first, second in ((run, other), (other, run)):
+            if missing := set(first.ids or ()) - set(second.ids or ()):
+                raise ValueError(
+                    f"the runs must have the same problems, but {len(missing)} of those in "
+                    f"{first.name} are not in {second.name}, such as {min(missing)!r}"
+                )
+    elif run.sizes.shape != other.sizes.shape:
+        raise ValueError(
+            f"the runs must have the same problems, but rewards has {tuple(run.sizes.shape)} and "
+            f"other has {tuple(other.sizes.shape)}"
+        )
+    run.used = other.used = run.used & other.used
+    if not run.used.any():
+        raise ValueError("no problem has samples in both runs")

@@ -1,0 +1,114 @@
+"""The entropy of a direct answer. It decodes by itself, so no setting of `generate` affects it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._core.collectives import device_for, gather
+from ._markers import answer_length
+from ._models import CausalModel
+from ._tokens import Writer
+
+
+class _Answer:
+    """One that is being decoded."""
+
+    def __init__(self, writer: Writer, context: list[int]) -> None:
+        self._writer, self._context = writer, context
+        self.tokens: list[int] = []
+        self._entropies: list[float] = []
+        self._starts, self.is_over = [0], False
+
+    def add(self, token: int, entropy: float) -> None:
+        self.tokens.append(token)
+        if self.is_over:
+            return
+        self._entropies.append(entropy)
+        text = self._writer.decode_after(self._context, self.tokens)
+        length = answer_length(text, self._writer.marker)
+        if token in self._writer.end_tokens:
+            length = self._starts[-1]
+        if (
+            length is not None
+        ):  # Tokens of the closing alone do not count, unless there is no other.
+            del self._entropies[max(sum(start < length for start in self._starts), 1) :]
+            self.is_over = True
+        self._starts.append(len(text))
+
+    def mean_entropy(self) -> float:
+        return sum(self._entropies) / len(self._entropies)
+
+
+def _decode(model: CausalModel, writer: Writer, rows: list[list[int]], most: int) -> list[float]:
+    length = len(rows[0])
+    if model.context_length is not None:
+        most = min(most, model.context_length - length + 1)
+    answers, cache = [_Answer(writer, row) for row in rows], model.new_cache(length, length + most)
+    for _ in range(most):
+        texts = [row + answer.tokens for row, answer in zip(rows, answers, strict=True)]
+        log_probs = model.log_probs(texts, [1] * len(rows), cache)
+        entropies = torch.special.entr(log_probs.exp()).sum(-1).tolist()
+        for answer, *step in zip(answers, log_probs.argmax(-1).tolist(), entropies, strict=True):
+            answer.add(*step)
+        if all(answer.is_over for answer in answers):
+            break
+    return [answer.mean_entropy() for answer in answers]
+
+
+def in_batches(
+    model: CausalModel,
+    writer: Writer,
+    rows: Sequence[list[int]],
+    indices: Sequence[int],
+    batch_size: int,
+    max_new_tokens: int,
+) -> Iterator[dict[int, float]]:
+    """Entropies by index. A batch's rows have one length, so that none is padded."""
+    for _, alike in groupby(indices, lambda i: len(rows[i])):
+        while batch := list(islice(alike, batch_size)):
+            entropies = _decode(model, writer, [rows[i] for i in batch], max_new_tokens)
+            yield dict(zip(batch, entropies, strict=True))
+
+
+class Sharing:
+    """Ranks divide the prompts among them, but only if all have the same."""
+
+    def __init__(self, is_on: bool, group: dist.ProcessGroup | None, model: CausalModel) -> None:
+        self._is_due = is_on and dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank(group) if self._is_due else 0
+        if self.rank < 0:
+            raise ValueError("this rank is not in process_group")
+        self._group, self._is_divided = group, False
+        self._device = device_for(group, model.device) if self._is_due else None
+
+    def __enter__(self) -> "Sharing":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._compare("bad input")  # If it came before `divide`, in which the others wait.
+
+    def _compare(self, *job: Any) -> None:
+        if self._is_due:
+            digest = list(hashlib.sha256(json.dumps(job, default=int).encode()).digest())
+            digests = gather(torch.tensor(digest, device=self._device), self._group)
+            self._is_due, self._is_divided = False, bool((digests == digests[0]).all())
+
+    def divide(self, rows: list[list[int]], *options: Any) -> list[int]:
+        """This rank's rows, shortest first."""
+        self._compare(rows, options)
+        ordered = sorted(range(len(rows)), key=lambda i: len(rows[i]))
+        ranks = dist.get_world_size(self._group) if self._is_divided else 1
+        return ordered[self.rank % ranks :: ranks]
+
+    def join(self, found: list[float]) -> Tensor:
+        """From this rank's entropies, with zeros for the rest."""
+        entropies = torch.tensor(found, dtype=torch.float32, device=self._device)
+        if self._is_divided:
+            dist.all_reduce(entropies, group=self._group)
+        return entropies

@@ -1,0 +1,162 @@
+"""Forward passes of a Hugging Face causal model, with logits only where they are needed."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from transformers import DynamicCache, PreTrainedModel
+
+from .._core.notices import warn_once
+from ._lockstep import Lockstep
+
+_ATTENTION = {"full_attention", "sliding_attention"}
+_CACHE = ("cache", "past_key_values")  # The argument, and its name in older releases.
+# These generate, but a plain forward pass of theirs lets a token see the ones after it.
+_NOT_CAUSAL = {"cpmant", "xlm", "xlnet"}
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that a model was made for, if it says."""
+    config = config.get_text_config()
+    length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
+    rope = _rope(config)
+    if length and rope.get("rope_type") in ("yarn", "linear"):
+        original = rope.get("original_max_position_embeddings") or length
+        return max(length, int(original * (rope.get("factor") or 1)))
+    return length
+
+
+def _why_unfit(model: Any) -> str | None:
+    config = model.config.get_text_config()
+    if getattr(model.config, "is_encoder_decoder", False):
+        return "it is an encoder-decoder model"
+    if not model.can_generate() or model.get_output_embeddings() is None:
+        return "it has no head that predicts the next token"
+    is_bert = hasattr(config, "is_decoder") and hasattr(config, "type_vocab_size")
+    if (
+        config.model_type in _NOT_CAUSAL
+        or (is_bert and not config.is_decoder)
+        or getattr(config, "is_causal", True) is False
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    ):
+        return "its attention is not causal"
+    return None
+
+
+class CausalModel:
+    """A model, under any adapter. Wrappers that only distribute or compile it are taken off."""
+
+    def __init__(self, model: Any) -> None:
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        base: Any = next((m for m in modules if isinstance(m, PreTrainedModel)), None)
+        cause = "it is not a Hugging Face model" if base is None else _why_unfit(base)
+        if cause:
+            name = type(model if base is None else base).__name__
+            raise TypeError(f"RLCPR needs a causal language model, and cannot use {name}: {cause}")
+        while isinstance(model, DataParallel | DistributedDataParallel) or "_orig_mod" in dict(
+            model.named_children()
+        ):
+            model = next(model.children())
+        self._model, self._base, self._config = model, base, base.config.get_text_config()
+        self.device = next(model.parameters()).device
+        self._lockstep = Lockstep(model, self.device)
+        self.generation_config = getattr(base, "generation_config", None)
+        adapter = getattr(model, "active_peft_config", None)
+        self._virtual_tokens = getattr(adapter, "num_virtual_tokens", None) or 0
+        parameters = inspect.signature(type(base).forward).parameters
+        self._cache_argument: Any = next((name for name in _CACHE if name in parameters), None)
+        length = context_length(base.config)
+        self.context_length = length and length - self._virtual_tokens
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        blank = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
+        try:
+            with torch.no_grad():
+                try:
+                    yield
+                finally:
+                    self._lockstep.finish(lambda: self._model(input_ids=blank, use_cache=False))
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def length_class(self, length: int) -> int:
+        """Rows may share a batch only within a class: some RoPEs go by a batch's longest row."""
+        rope, length = _rope(self._config), length + self._virtual_tokens
+        if rope.get("rope_type") == "longrope":
+            return int(length > rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "dynamic" and length > self._config.max_position_embeddings:
+            return length
+        return 0
+
+    def new_cache(self, shortest: int, longest: int) -> Any:
+        """For decoding between these lengths. None unless keys and values are the whole state.
+
+        Recurrent layers keep their state in ways that differ by model and by release.
+        """
+        config = self._config
+        has_other_layers = any(
+            set(getattr(config, name, None) or ()) - _ATTENTION
+            for name in ("layer_types", "layers_block_type", "block_types")
+        )
+        if (
+            has_other_layers
+            or not hasattr(config, "num_attention_heads")
+            or self._virtual_tokens
+            or self.length_class(shortest) != self.length_class(longest)
+            or self._cache_argument is None
+        ):
+            return None
+        return DynamicCache(config=self._base.config)
+
+    def log_probs(
+        self, rows: Sequence[Sequence[int]], last: Sequence[int], cache: Any = None
+    ) -> Tensor:
+        """After each of the `last[i]` final tokens of row i, joined: ``[sum(last), vocabulary]``.
+
+        Rows are padded on the right, where no causal model can see it, be it recurrent or ignorant
+        of positions. What the cache already holds is not run again.
+        """
+        width, seen = max(map(len, rows)), 0 if cache is None else cache.get_seq_length()
+        ids = [[*row[seen:], *[row[-1]] * (width - len(row))] for row in rows]
+        which = [i for i, count in enumerate(last) for _ in range(count)]
+        # From the end, since prompt tuning puts positions of its own first.
+        where = [
+            p - width for r, n in zip(rows, last, strict=True) for p in range(len(r) - n, len(r))
+        ]
+        options = {} if cache is None else {self._cache_argument: cache}
+        if getattr(self._config, "output_router_logits", False):  # For a loss that is not needed.
+            options["output_router_logits"] = False
+        narrowed = []
+
+        def narrow(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            narrowed.append(True)
+            return (arguments[0][which, where][None], *arguments[1:])
+
+        inputs = {
+            "input_ids": torch.tensor(ids, device=self.device),
+            "attention_mask": torch.ones(len(rows), width, dtype=torch.int64, device=self.device),
+            "use_cache": cache is not None,
+        }
+        with self._base.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self._lockstep.run(lambda: self._model(**inputs, **options))
+        logits = output[0] if isinstance(output, tuple) else output.logits
+        if not narrowed:
+            warn_once(
+                f"{type(self._base).__name__} bypasses its head, so it holds all logits at once"
+            )
+        result = (logits[0] if narrowed else logits[which, where]).float().log_softmax(-1)
+        if result.isnan().any():
+            raise ValueError(f"{type(self._base).__name__} gave logits that are NaN or infinite")
+        return result

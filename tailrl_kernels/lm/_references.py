@@ -1,0 +1,156 @@
+"""Reference answers, as datasets hold them."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from numbers import Rational
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ._markers import Marker, answer_length, final_answer
+
+_ROWS_NAMED = 10
+_BOXES = Marker(), Marker("\\fbox{")
+_BARE_BOX = re.compile(r"\\boxed +([^\s${}]+)")
+_LAST_LINE = Marker("#### ", ""), Marker("The answer is: ", "")
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_PRINTED_LIST = re.compile(rf"\[\s*(?:{_QUOTED}[,\s]*)+\]")
+# As in Markdown, a dollar sign closes maths unless a space comes before it or a digit after.
+_MATHS = re.compile(
+    r"""
+    ^\$\$?\s*([^$]+?)\s*\$\$?\.?$ | ^\\[(\[]\s*((?:(?!\\[)\]]).)+?)\s*\\[)\]]\.?$
+    | (?<!\\)\$(?=\S)((?:\\.|[^$\\])+)(?<=\S)\$(?!\d)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+# A whole number with zeros in front, as AIME pads it, or with zeros or a full stop behind.
+_PADDED = re.compile(r"(?=\d{3}$)0+(\d+)|(-?\d+)\.0*")
+_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
+
+
+class Reference(NamedTuple):
+    text: str
+    padded: str = ""  # As the dataset has it. This counts too if a rollout answers just so.
+
+
+class UnclearError(ValueError):
+    """A reference that can be read in several ways."""
+
+
+def _text(value: Any) -> str:
+    """Empty for a missing value."""
+    if isinstance(value, float | np.floating):  # 25.0 is "25", and 1e-05 is "0.00001".
+        return np.format_float_positional(value, trim="-") if math.isfinite(value) else ""
+    if isinstance(value, bool) or not isinstance(value, str | Rational | Decimal):
+        raise TypeError(
+            f"each of answers must be text, a number or a list of those, got {value!r:.80}"
+        )
+    return str(value).strip()
+
+
+def _boxed(text: str, marker: Marker) -> list[str]:
+    """What its markers hold. A bracket, or a marker that closes as it opens, may be part of one."""
+    found = _BARE_BOX.findall(text)
+    for opening, closing, _ in dict.fromkeys([marker, *_BOXES]):
+        for place in re.finditer(re.escape(opening), text) if len(opening) > 1 and closing else ():
+            rest = text[place.end() :]
+            length = answer_length(rest, Marker(opening, closing))
+            is_whole = place.start() == 0 and rest[length:] == closing
+            if length and (opening != closing or is_whole):
+                found.append(rest[:length].strip())
+    return [answer for answer in dict.fromkeys(found) if answer]
+
+
+def _on_the_last_line(text: str, marker: Marker) -> str | None:
+    for own in [marker] * (not marker.closing) + [*_LAST_LINE]:
+        marked = final_answer(text, own)
+        if marked and marked.answer and not text[: marked.start][-1:].strip():
+            return marked.answer
+    return None
+
+
+def _read(text: str, marker: Marker) -> Reference:
+    """The answer alone, as a model would write it in the marker."""
+    if _PRINTED_LIST.fullmatch(text):
+        items = dict.fromkeys(re.findall(_QUOTED, text))
+        if len(items) > 1:
+            raise UnclearError(
+                "a list saved as text: parse it, or put it in \\boxed{} if it is one answer"
+            )
+        text = re.sub(r"""\\([\\'"])""", r"\1", next(iter(items))[1:-1]).strip()
+    if line := _on_the_last_line(text, marker):
+        if _THOUSANDS.fullmatch(line):
+            return Reference(line.replace(",", ""), line)
+        text = line
+    boxed = _boxed(text, marker)
+    if len(boxed) > 1:
+        raise UnclearError(f"a solution with {len(boxed)} different marked answers: keep one")
+    text = boxed[0] if boxed else _MATHS.sub(lambda found: found[found.lastindex or 0], text)
+    if number := _PADDED.fullmatch(text):
+        return Reference(number[1] or number[2], text)
+    return Reference(text)
+
+
+def acceptable(answer: Any, marker: Marker) -> list[Reference]:
+    """The distinct answers that one entry of the answer column accepts."""
+    if isinstance(answer, Tensor):
+        answer = answer.numpy(force=True)
+    if isinstance(answer, np.ndarray):
+        answer = list(answer.flat)
+    given = [x for x in answer if x is not None] if isinstance(answer, list | tuple) else [answer]
+    try:
+        found = [_read(text, marker) for text in map(_text, given)]
+    except UnclearError as error:
+        raise UnclearError(f"answers has {answer!r:.80}, which is {error}") from error
+    if not any(reference.text.strip() for reference in found):
+        raise ValueError(
+            "answers has a blank entry, which would give every rollout the same reward"
+        )
+    return [reference for reference in dict.fromkeys(found) if reference.text.strip()]
+
+
+def fault(answer: Any, marker: Marker) -> str | None:
+    """Why an entry is of no use, in brief."""
+    try:
+        acceptable(answer, marker)
+    except UnclearError as error:
+        return f"{answer!r:.40}, {error.__cause__}"
+    except (TypeError, ValueError):
+        return f"{answer!r:.40}"
+    return None
+
+
+def usable_rows(
+    answers: Iterable[Any],
+    marker: Marker,
+    column: str,
+    drop: bool,
+    drop_setting: str,
+    fits: Callable[[int, str], bool] = lambda row, answer: True,
+) -> list[int] | None:
+    """The rows to keep, or None for all. Without `drop`, a bad row is an error."""
+    good, bad = [], []
+    for row, answer in enumerate(answers):
+        if cause := fault(answer, marker):
+            bad.append(f"{row} ({cause})")
+        elif all(fits(row, reference.text) for reference in acceptable(answer, marker)):
+            good.append(row)
+        else:
+            bad.append(f"{row} (too long to score)")
+    if not bad:
+        return None
+    named = ", ".join(bad[:_ROWS_NAMED]) + ", …" * (len(bad) > _ROWS_NAMED)
+    found = (
+        f"{column} has no usable reference in {len(bad)} of {len(good) + len(bad)} rows: {named}. "
+        "A reference is text that is not blank, a finite number, or a list of those"
+    )
+    if not good:
+        raise ValueError(found)
+    if not drop:
+        raise ValueError(f"{found}. Correct those rows, or drop them with {drop_setting}")
+    warnings.warn(f"{found}. Those rows are dropped", stacklevel=2)
+    return good
