@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from . import report
-from .cases import SECTIONS, Case
+from .case import Case
+from .cases import SECTIONS
 from .timing import peak_bytes, time_in_turn
 
 

@@ -1,7 +1,7 @@
 """What is timed. Each section yields cases for a batch of `size` float32 rewards."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,30 +12,10 @@ from torch import Tensor
 import tailrl_kernels as tk
 
 from . import peers
+from .case import COPY, DENSE, LOOP, OURS, PYTORCH, Case, rlcpr_inputs, uniform, with_compiled
+from .functions import against_the_sort, functions, repeated
 
-OURS, PYTORCH, COMPILED, COPY = "tailrl_kernels", "PyTorch", "torch.compile", "copy"
-LOOP, DENSE = "loop over groups", "dense uniform"
 _LOOPED_GROUPS = 1000
-
-
-@dataclass
-class Case:
-    name: str
-    calls: dict[str, Callable[[], Any]]  # The first is the subject; ratios are against it.
-    unchecked: tuple[str, ...] = (COPY, DENSE)  # Calls that compute something else.
-    work: dict[str, float] = field(default_factory=dict)  # Rewards, as a share of the subject's.
-    extra_rounds: bool = False
-    with_memory: bool = False
-
-
-def _with_compiled(function: Callable[..., Tensor], *arguments: Any) -> dict[str, Any]:
-    torch.compiler.reset()
-    compiled = torch.compile(function, dynamic=False)
-    return {PYTORCH: partial(function, *arguments), COMPILED: partial(compiled, *arguments)}
-
-
-def _rewards(size: int, width: int, device: str) -> Tensor:
-    return torch.rand(max(size // width, 1), width, device=device)
 
 
 def _ragged(size: int, widest: int, device: str) -> tuple[Tensor, Tensor]:
@@ -54,10 +34,10 @@ def _fresh_copy(values: Tensor) -> Tensor:
 
 def dense(size: int, device: str) -> Iterator[Case]:
     for width in (w for w in (8, 16, 32, 64, 256, 1024, 4096, 16_384, 262_144) if w * 64 <= size):
-        rewards = _rewards(size, width, device)
+        rewards = uniform(size, width, device)
         calls = {
             OURS: partial(tk.tailrl_advantage, rewards),
-            **_with_compiled(peers.tailrl, rewards),
+            **with_compiled(peers.tailrl, rewards),
         }
         if device == "cpu":
             calls["NumPy"] = partial(peers.tailrl_numpy, rewards.numpy())
@@ -74,21 +54,21 @@ def layouts(size: int, device: str) -> Iterator[Case]:
         ours = partial(tk.tailrl_advantage, rewards, **layout)
         return Case(name, {OURS: ours, **peer, COPY: partial(_fresh_copy, rewards)})
 
-    rewards = _rewards(size, 16, device)
+    rewards = uniform(size, 16, device)
     mask, flat = torch.rand_like(rewards) < 0.8, rewards.flatten()
-    peer = _with_compiled(peers.tailrl_masked, rewards, mask)
+    peer = with_compiled(peers.tailrl_masked, rewards, mask)
     yield case("mask, N = 16", peer, rewards, mask=mask)
     for name, numbers in (
         ("contiguous ids", torch.randperm(len(rewards), device=device).repeat_interleave(16)),
         ("shuffled ids", torch.randperm(len(flat), device=device) // 16),
     ):
-        peer = _with_compiled(peers.tailrl_by_ids, flat, numbers, len(rewards))
+        peer = with_compiled(peers.tailrl_by_ids, flat, numbers, len(rewards))
         yield case(f"{name}, N = 16", peer, flat, group_ids=numbers)
     flat, offsets = _ragged(size, 64, device)
-    peer = _with_compiled(peers.tailrl_by_offsets, flat, offsets)
+    peer = with_compiled(peers.tailrl_by_offsets, flat, offsets)
     yield case("offsets, N = 1 to 64", peer, flat, offsets=offsets)
     small = torch.rand(64, 16, device=device)
-    one = case("one [64, 16] batch", _with_compiled(peers.tailrl, small), small)
+    one = case("one [64, 16] batch", with_compiled(peers.tailrl, small), small)
     yield replace(one, extra_rounds=True)
 
 
@@ -112,25 +92,11 @@ def ids(size: int, device: str) -> Iterator[Case]:
         yield Case(name, calls, ("ids",) if "shuffled" in name else (), extra_rounds=True)
 
 
-def extras(size: int, device: str) -> Iterator[Case]:
-    """Against `tailrl_advantage` on the same batch."""
-    objective = tk.objectives.best_of(1) + 0.5 * tk.objectives.top_mean(2, 8)
-    for width in (16, 1024):
-        rewards = _rewards(size, width, device)
-        calls: dict[str, Any] = {
-            "tailrl_advantage": partial(tk.tailrl_advantage, rewards),
-            "rank_advantage": partial(tk.rank_advantage, rewards, lambda above, n: 1 / above),
-            "objective": partial(tk.rank_advantage, rewards, objective),
-            "diagnostics": partial(tk.diagnostics, tk.tailrl_advantage(rewards)),
-        }
-        yield Case(f"N = {width}", calls, ("objective", "diagnostics"), extra_rounds=True)
-
-
 def cliffs(size: int, device: str) -> Iterator[Case]:
     """Against our own time on dense uniform rewards, at the next power of two."""
 
     def case(name: str, width: int, rewards: Tensor, **layout: Any) -> Case:
-        plain = _rewards(size, 1 << (width - 1).bit_length(), device)
+        plain = uniform(size, 1 << (width - 1).bit_length(), device)
         calls: dict[str, Any] = {
             DENSE: partial(tk.tailrl_advantage, plain),
             OURS: partial(tk.tailrl_advantage, rewards, **layout),
@@ -138,9 +104,9 @@ def cliffs(size: int, device: str) -> Iterator[Case]:
         return Case(name, calls, (OURS,), {OURS: rewards.numel() / plain.numel()}, True)
 
     for width in (5, 12, 24, 100, 1000):
-        yield case(f"N = {width}", width, _rewards(size, width, device))
+        yield case(f"N = {width}", width, uniform(size, width, device))
     for width in (w for w in (16, 64, 1024, 16_384) if w <= max(size // 64, 1024)):
-        x = _rewards(size, width, device)
+        x = uniform(size, width, device)
         yield case(f"mask, N = {width}", width, x, mask=torch.rand_like(x) < 0.8)
         flat, offsets = _ragged(size, width, device)
         yield case(f"offsets, N = 1 to {width}", width, flat, offsets=offsets)
@@ -148,7 +114,7 @@ def cliffs(size: int, device: str) -> Iterator[Case]:
         yield case(f"sorted, N = {width}", width, x.sort().values)
         yield case(f"all equal, N = {width}", width, torch.full_like(x, 0.7))
         yield case(f"heavy-tailed, N = {width}", width, (1 - x) ** -3)
-        # This defeats the CPU's quantised keys, and its estimate of ranks.
+        # This defeats the CPU's quantised keys.
         crowded = (1 + x / 1000).index_fill(1, torch.zeros(1, dtype=torch.int64, device=device), -1)
         yield case(f"a cluster and an outlier, N = {width}", width, crowded)
 
@@ -171,7 +137,7 @@ def backward(size: int, device: str) -> Iterator[Case]:
 
     for width in (16, 256):
         # Without ties, at which the gradient depends on how a sort breaks them.
-        ranks = _rewards(size, width, device).argsort()
+        ranks = uniform(size, width, device).argsort()
         rewards = ((ranks + torch.rand(ranks.shape, device=device) / 2) / width).requires_grad_()
         functions: dict[str, Any] = {OURS: tk.tailrl_advantage, PYTORCH: peers.tailrl}
         grad = torch.randn_like(rewards)
@@ -179,48 +145,6 @@ def backward(size: int, device: str) -> Iterator[Case]:
             n: partial(both_passes, f, rewards, grad) for n, f in functions.items()
         }
         yield Case(f"forward and backward, N = {width}", calls)
-
-
-def estimators(size: int, device: str) -> Iterator[Case]:
-    pairs: list[tuple[Any, Any, list[float]]] = [
-        (tk.pkpo_advantage, peers.pkpo, [4]),
-        (tk.best_of_k, peers.best_of_k, [4]),
-        (tk.grpo_advantage, peers.grpo, []),
-        (tk.tail_probability, peers.tail_probability, [0.5]),
-    ]
-    for width in (16, 1024):
-        rewards = _rewards(size, width, device)
-        for ours, peer, k in pairs:
-            calls: dict[str, Any] = {
-                OURS: partial(ours, rewards, *k),
-                PYTORCH: partial(peer, rewards, *k),
-            }
-            yield Case(f"{ours.__name__}, N = {width}", calls, extra_rounds=not k)
-
-
-def _rlcpr_inputs(size: int, device: str) -> tuple[Tensor, Tensor]:
-    """bfloat16-rounded posteriors, and lengths up to a limit; about a fifth of groups is gated."""
-    noise = _rewards(size, 16, device)
-    posteriors = (noise * torch.rand_like(noise[:, :1])).bfloat16().float()
-    lengths = torch.rand_like(noise[:, :1]) * 4000 + torch.rand_like(noise) * 800
-    return posteriors, lengths.long().clamp(max=4096)
-
-
-def rlcpr(size: int, device: str) -> Iterator[Case]:
-    inputs = _rlcpr_inputs(size, device)
-    calls: dict[str, Any] = {
-        OURS: lambda: tk.rlcpr_rewards(*inputs).rewards,
-        PYTORCH: partial(peers.rlcpr, *inputs),
-    }
-    yield Case("rlcpr_rewards, N = 16", calls)
-    entropies = torch.empty(size // 4, device=device).exponential_()
-    calls = {
-        OURS: partial(tk.retention_probabilities, entropies),
-        PYTORCH: partial(peers.retention, entropies),
-    }
-    yield Case("retention_probabilities", calls)
-    calls = {OURS: partial(tk.entropy_cdf, entropies), PYTORCH: partial(peers.cdf, entropies)}
-    yield Case("entropy_cdf", calls)
 
 
 def scaling(size: int, device: str) -> Iterator[Case]:
@@ -237,13 +161,13 @@ def scaling(size: int, device: str) -> Iterator[Case]:
         return (torch.randperm(n // 16 + 1) * inverse).repeat_interleave(16)[:n]
 
     makers: dict[str, Callable[[int], Callable[[], Any]]] = {
-        "tailrl_advantage": lambda n: partial(tk.tailrl_advantage, _rewards(n, 16, device)),
+        "tailrl_advantage": lambda n: partial(tk.tailrl_advantage, uniform(n, 16, device)),
         "shuffled ids": with_ids(lambda n: torch.randperm(n) // 16),
         "contiguous ids, chosen to collide": with_ids(colliding_runs),
         "ids at every scale": with_ids(
             lambda n: torch.randint(2**62, (n,)) >> torch.randint(50, (n,))
         ),
-        "rlcpr_rewards": lambda n: partial(tk.rlcpr_rewards, *_rlcpr_inputs(n, device)),
+        "rlcpr_rewards": lambda n: partial(tk.rlcpr_rewards, *rlcpr_inputs(n, device)),
         "retention_probabilities": lambda n: partial(
             tk.retention_probabilities, torch.empty(n, device=device).exponential_()
         ),
@@ -251,16 +175,6 @@ def scaling(size: int, device: str) -> Iterator[Case]:
     for name, make in makers.items():
         calls: dict[str, Any] = {f"{n}x": make(n * size // 2) for n in (1, 10)}
         yield Case(name, calls, ("10x",), with_memory=True)
-
-
-def tokens(size: int, device: str) -> Iterator[Case]:
-    advantages = torch.randn(max(size // 2048, 1), device=device)
-    mask = (torch.rand(len(advantages), 2048, device=device) < 0.7).long()
-    calls: dict[str, Any] = {
-        OURS: partial(tk.broadcast_to_tokens, advantages, mask),
-        PYTORCH: lambda: advantages[:, None] * mask,
-    }
-    yield Case("broadcast_to_tokens, int64 mask", calls, extra_rounds=True)
 
 
 def verl(size: int, device: str) -> Iterator[Case]:
@@ -283,7 +197,7 @@ def verl(size: int, device: str) -> Iterator[Case]:
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(dense, layouts, ids, cliffs, backward, estimators, extras),
-        *(rlcpr, scaling, tokens, verl),
+        *(dense, layouts, ids, cliffs, backward, functions),
+        *(against_the_sort, repeated, scaling, verl),
     )
 }

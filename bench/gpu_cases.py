@@ -58,6 +58,15 @@ def _rlcpr(longest_start: int, n: int, size: int, device: str) -> Call:
     return partial(tk.rlcpr_rewards, torch.rand(lengths.shape, device=device), lengths)
 
 
+def _combined(size: int, device: str) -> Call:
+    return partial(tk.combine_rewards, torch.randn(size // 64, 16, 4, device=device))
+
+
+def _probabilities(size: int, device: str) -> Call:
+    logs = -torch.rand(size // 64, 64, device=device)
+    return partial(tk.probability_reward, logs, torch.rand_like(logs) < 0.5)
+
+
 def _backward(n: int, size: int, device: str) -> Call:
     rewards = torch.randn(size // n, n, device=device, requires_grad=True)
     result, grad = tk.tailrl_advantage(rewards), torch.randn_like(rewards)
@@ -98,4 +107,9 @@ CASES |= {
     "GRPO, one group": GpuCase(partial(_one_group, partial(_dense, tk.grpo_advantage)), 8),
     "RLCPR, one group": GpuCase(partial(_one_group, partial(_rlcpr, 4000)), 17),
     "tails, one group": GpuCase(partial(_one_group, _tails), 4),
+}
+CASES |= {
+    "normalize_advantages": GpuCase(partial(_dense, tk.normalize_advantages, 16), 8),
+    "combine_rewards, 4 functions, N = 16": GpuCase(_combined, 5),
+    "probability_reward, 64 tokens": GpuCase(_probabilities, 5 + 4 / 64),
 }

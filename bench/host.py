@@ -44,6 +44,7 @@ def _calls(device: str) -> dict[str, Callable[..., Any]]:
         "TailRL, dense": partial(tk.tailrl_advantage, dense),
         "TailRL, offsets": partial(tk.tailrl_advantage, flat, offsets=offsets),
         "TailRL, group_ids": partial(tk.tailrl_advantage, flat, group_ids=ids),
+        "an objective, dense": partial(tk.rank_advantage, dense, tk.objectives.top_mean(2, 8)),
         "GRPO, dense": partial(tk.grpo_advantage, dense),
         "RLCPR, dense": partial(tk.rlcpr_rewards, dense, ids.view(-1, 16) + 5),
         "RLCPR, group_ids": partial(tk.rlcpr_rewards, flat, ids + 5, group_ids=ids),

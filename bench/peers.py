@@ -114,3 +114,61 @@ def retention(entropies: Tensor) -> Tensor:
     edges = below.new_tensor([-(-len(below) * percent // 100) for percent in (33, 67)])
     weights = entropies.new_tensor([1.0, 0.7, 0.3])[torch.bucketize(below, edges, right=True)]
     return weights / weights.sum()
+
+
+def entropy_bins(entropies: Tensor) -> Tensor:
+    edges = entropies.sort().values[[-(-len(entropies) * p // 100) - 1 for p in (33, 67)]]
+    return torch.bucketize(entropies, edges)
+
+
+def reinforce(rewards: Tensor) -> Tensor:
+    return rewards - rewards.mean(-1, keepdim=True)
+
+
+def rloo(rewards: Tensor) -> Tensor:
+    return reinforce(rewards).mul_(rewards.shape[-1] / (rewards.shape[-1] - 1))
+
+
+def maxrl(rewards: Tensor) -> Tensor:
+    return (rewards / rewards.mean(-1, keepdim=True)).sub_(1)
+
+
+def weighted_rank(rewards: Tensor, weights: Tensor) -> Tensor:
+    ascending, order = rewards.sort()
+    omega = _gaps(ascending).mul_(weights.flip(0)).cumsum_(-1)
+    return torch.empty_like(omega).scatter_(-1, order, omega.sub_(omega.mean(-1, keepdim=True)))
+
+
+def normalize(advantages: Tensor) -> Tensor:
+    return advantages / advantages.square().mean().sqrt()
+
+
+def combine(rewards: Tensor) -> Tensor:
+    deviations = (rewards - rewards.mean(-2, keepdim=True)).flatten(0, -2)
+    return (deviations @ deviations.square().mean(0).rsqrt()).view(rewards.shape[:-1])
+
+
+def probability_reward(log_probs: Tensor, mask: Tensor) -> Tensor:
+    return (log_probs.exp() * mask).sum(-1) / mask.sum(-1).clamp(min=1)
+
+
+def likelihood(log_probs: Tensor, rewards: Tensor) -> Tensor:
+    falling, order = rewards.sort(descending=True)
+    gaps = -falling.diff(append=torch.zeros_like(falling[..., :1]))
+    return (gaps * log_probs.gather(-1, order).logcumsumexp(-1)).sum(-1)
+
+
+def binned_likelihood(log_probs: Tensor, rewards: Tensor, thresholds: Tensor) -> Tensor:
+    bins = torch.bucketize(rewards, thresholds, right=True)
+    masses = log_probs.new_zeros(len(log_probs), len(thresholds) + 1)
+    tails = masses.scatter_add(1, bins, log_probs.exp()).flip(1).cumsum(1).flip(1)[:, 1:]
+    return tails.log() @ _gaps(thresholds)
+
+
+def effective_rollouts(advantages: Tensor) -> Tensor:
+    """One of the five figures of `diagnostics`, as a vector."""
+    return (advantages.abs().sum(-1).square() / advantages.square().sum(-1)).nanmean()[None]
+
+
+def broadcast(advantages: Tensor, mask: Tensor) -> Tensor:
+    return advantages[:, None] * mask

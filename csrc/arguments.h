@@ -85,7 +85,10 @@ struct GroupExtremes {
   int64_t* shortest;
   int64_t* longest;
   int64_t* range;
+  int64_t* length_counts;  // Null, or kShortLengths zeros. They are right if no length is longer.
 };
+
+constexpr int64_t kShortLengths = 1 << 16;
 
 // The gate opens where shortest > length_key and range < range_key.
 struct Gate {
@@ -109,6 +112,33 @@ struct Output {
   bool wide;
 };
 
+// A sum of squares that no order of additions changes. tailrl_kernels/_core/squares.py explains it.
+struct SquareTotals {
+  static constexpr int kLimbOfOne = 88;
+  int64_t count, bad, limbs[166];
+};
+
+// Contiguous `rewards` and `present`, with `functions` values for each rollout of the groups.
+struct SeveralRewards {
+  Array rewards, present;
+  int64_t functions;
+};
+
+// Function f is multiplied by units[f], and then by gains[f]. Both are padded to a multiple of 4.
+struct Combination {
+  const double *units, *gains;
+  bool center;
+};
+
+// Rows of `width` outcomes. Thresholds ascend; a reward's bin is the number that it reaches.
+struct Outcomes {
+  Array log_probs, rewards;
+  int64_t rows, width;
+  const double* thresholds;
+  int64_t threshold_count;
+};
+
+constexpr int64_t kOutcomesPerBlock = 1 << 16;
 constexpr int64_t kNoKey = -1;
 constexpr int64_t kBadKey = INT64_MAX;
 
@@ -133,6 +163,18 @@ struct Kernels {
               int64_t* bins, int64_t* counts, const double* table, Output, int threads);
   bool (*broadcast)(const Array& advantages, const Array& mask, int64_t rows, int64_t tokens,
                     Output, int threads);
+  void (*square_totals)(const Array& values, const Array& mask, int64_t size, SquareTotals*,
+                        int threads);
+  void (*multiply)(const Array& values, const Array& mask, int64_t size, double unit, double gain,
+                   Output, int threads);
+  void (*deviation_totals)(const SeveralRewards&, const Groups&, SquareTotals*, int threads);
+  void (*combine)(const SeveralRewards&, const Groups&, const Combination&, Output, int threads);
+  bool (*mean_probability)(const Array& log_probs, const Groups&, Output, int threads);
+  void (*likelihood)(const Outcomes&, double floor, double* values_and_totals, Output gradient,
+                     int threads);
+  void (*bin_masses)(const Outcomes&, bool wide, double* by_block, int threads);
+  void (*spread_bins)(const Outcomes&, const double* masses, const double* grad, Output,
+                      int threads);
 };
 
 }  // namespace tailrl

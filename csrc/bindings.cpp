@@ -26,6 +26,8 @@ using PyIds = std::tuple<Address, int64_t, int64_t, PyArray>;
 using PyLayout = std::variant<PyGroups, PyIds>;
 using PyOutput = std::tuple<Address, int64_t, bool>;
 using PyTable = std::tuple<Address, Address, int64_t>;
+using PySeveral = std::tuple<PyArray, PyArray, int64_t>;
+using PyOutcomes = std::tuple<PyArray, PyArray, int64_t, int64_t, Address, int64_t>;
 using PySurvey = std::tuple<int64_t, int64_t, bool>;
 
 template <class T>
@@ -67,9 +69,19 @@ std::optional<bool> run(const PyArray& rewards, const PyArray& grad, const PyLay
 }
 
 // Three rows of one key per group.
-GroupExtremes extremes_of(Address address, int64_t groups) {
+GroupExtremes extremes_of(Address address, int64_t groups, Address length_counts = 0) {
   int64_t* keys = fresh<int64_t>(address, 3 * groups);
-  return {keys, keys + groups, keys + 2 * groups};
+  return {keys, keys + groups, keys + 2 * groups, at<int64_t>(length_counts)};
+}
+
+SeveralRewards several_of(const PySeveral& given) {
+  const auto& [rewards, present, functions] = given;
+  return {array_of(rewards), array_of(present), functions};
+}
+
+Outcomes outcomes_of(const PyOutcomes& given) {
+  const auto& [log_probs, rewards, rows, width, thresholds, count] = given;
+  return {array_of(log_probs), array_of(rewards), rows, width, at<double>(thresholds), count};
 }
 
 PySurvey tuple_of(Survey survey) { return {survey.count, survey.largest, survey.bad}; }
@@ -137,10 +149,11 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
     return keys;
   });
   def("group_extremes", [&](PyArray posteriors, PyArray lengths, PyGroups packed, Address extremes,
-                            bool wide, int threads) {
+                            Address counts, bool wide, int threads) {
     const Groups groups = groups_of(packed);
     return tuple_of(kernels.group_extremes(array_of(posteriors), array_of(lengths), groups,
-                                           extremes_of(extremes, groups.count), wide, threads));
+                                           extremes_of(extremes, groups.count, counts), wide,
+                                           threads));
   });
   def("penalize", [&](PyArray base, PyArray lengths, PyGroups packed, Address extremes,
                       int64_t length_key, int64_t range_key, double strength, PyOutput out,
@@ -160,6 +173,41 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
     return kernels.broadcast(array_of(advantages), array_of(mask), rows, tokens, output_of(out),
                              threads);
   });
+  def("square_totals",
+      [&](PyArray values, PyArray mask, int64_t size, Address totals, int threads) {
+        kernels.square_totals(array_of(values), array_of(mask), size, at<SquareTotals>(totals),
+                              threads);
+      });
+  def("multiply", [&](PyArray values, PyArray mask, int64_t size, double unit, double gain,
+                      PyOutput out, int threads) {
+    kernels.multiply(array_of(values), array_of(mask), size, unit, gain, output_of(out), threads);
+  });
+  def("deviation_totals", [&](PySeveral given, PyGroups groups, Address totals, int threads) {
+    kernels.deviation_totals(several_of(given), groups_of(groups), at<SquareTotals>(totals),
+                             threads);
+  });
+  def("combine", [&](PySeveral given, PyGroups groups, const std::vector<double>& units,
+                     const std::vector<double>& gains, bool center, PyOutput out, int threads) {
+    kernels.combine(several_of(given), groups_of(groups), {units.data(), gains.data(), center},
+                    output_of(out), threads);
+  });
+  def("mean_probability", [&](PyArray log_probs, PyGroups groups, PyOutput out, int threads) {
+    return kernels.mean_probability(array_of(log_probs), groups_of(groups), output_of(out),
+                                    threads);
+  });
+  def("likelihood",
+      [&](PyOutcomes given, double floor, Address results, PyOutput gradient, int threads) {
+        kernels.likelihood(outcomes_of(given), floor, at<double>(results), output_of(gradient),
+                           threads);
+      });
+  def("bin_masses", [&](PyOutcomes given, bool wide, Address by_block, int threads) {
+    kernels.bin_masses(outcomes_of(given), wide, at<double>(by_block), threads);
+  });
+  def("spread_bins",
+      [&](PyOutcomes given, Address masses, Address grad, PyOutput out, int threads) {
+        kernels.spread_bins(outcomes_of(given), at<double>(masses), at<double>(grad),
+                            output_of(out), threads);
+      });
 }
 
 }  // namespace
@@ -178,6 +226,8 @@ PYBIND11_MODULE(_C, module) {
     bind_kernels(submodule, *kernels);
     instruction_sets[name.c_str()] = submodule;
   }
+  module.attr("outcomes_per_block") = kOutcomesPerBlock;
+  module.attr("short_lengths") = kShortLengths;
   module.attr("instruction_sets") = instruction_sets;
 
   module.def(

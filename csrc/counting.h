@@ -1,4 +1,5 @@
-// The steps of a counting sort, which groups ids.
+// The steps of a counting sort, for baseline and SIMD code alike: they call nothing, and each file
+// has its own copy.
 //
 // Indices are read a batch ahead of the stores that they steer. Where speculative store bypass is
 // off, as in most virtual machines, a load waits for the address of every store before it.

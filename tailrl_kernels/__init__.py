@@ -9,13 +9,14 @@ from ._core import docstrings as _docstrings
 from ._core.types import Diagnostics, RLCPRResult
 from ._dispatch import internals as _internals
 from ._ops.baselines import grpo_advantage, maxrl_advantage, reinforce_advantage, rloo_advantage
+from ._ops.combine import combine_rewards
 from ._ops.diagnostics import diagnostics
 from ._ops.entropy import entropy_bins, entropy_cdf, retention_probabilities
 from ._ops.likelihood import tail_likelihood
 from ._ops.measures import best_of_k, tail_probability
 from ._ops.rank import pkpo_advantage, tailrl_advantage
 from ._ops.rlcpr import probability_reward, rlcpr_rewards
-from ._ops.scales import combine_rewards, normalize_advantages
+from ._ops.scales import normalize_advantages
 from ._ops.tokens import broadcast_to_tokens
 from ._ops.weights import rank_advantage
 from ._recipe.registry import ESTIMATORS

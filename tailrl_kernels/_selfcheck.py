@@ -84,7 +84,7 @@ class _Inputs:
         if name == "log_probs":
             values = -8 * values * dtype.is_signed
             if self.case.op == "tail_likelihood":  # Integers add up to 1 with one sure outcome.
-                sure = -99.0 * (torch.arange(values.shape[-1]) > 0).expand_as(values)
+                sure = -128.0 * (torch.arange(values.shape[-1]) > 0).expand_as(values)
                 values = values.log_softmax(-1) if dtype.is_floating_point else sure
         elif dtype is torch.bool or (name == "posteriors" and not dtype.is_floating_point):
             values = values > 0.3

@@ -42,17 +42,15 @@ CASES = [
     Case("grpo_advantage", (), "many group_ids"),
     Case("diagnostics", _ALL_CLASSES, "many group_ids", is_masked=True),
     Case("tail_probability", _ALL_CLASSES, "many offsets", is_masked=True, dtype=torch.int64),
+    Case("combine_rewards", _ALL_CLASSES, "many group_ids", is_masked=True),
+    Case("combine_rewards", ("center",), dtype=torch.float64, width=1500),
+    Case("tail_likelihood", ("thresholds",), is_backward=True),
     Case("entropy_cdf", width=1500),
     Case("retention_probabilities"),
     Case("entropy_bins", dtype=torch.float64),
     Case("broadcast_to_tokens", dtype=torch.int64, width=2048),
 ]
-_COMPOSED = (
-    "probability_reward",
-    "tail_likelihood",
-    "normalize_advantages",
-)  # They have no kernel.
-CASES += [Case(op) for op in OPS if op not in _COMPOSED and all(case.op != op for case in CASES)]
+CASES += [Case(op) for op in OPS if all(case.op != op for case in CASES)]
 
 
 def compile_call(job: tuple[Case, str]) -> dict[str, str | None]:

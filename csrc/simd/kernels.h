@@ -16,5 +16,13 @@ std::remove_pointer_t<decltype(Kernels::group_extremes)> group_extremes;
 std::remove_pointer_t<decltype(Kernels::penalize)> penalize;
 std::remove_pointer_t<decltype(Kernels::bin)> bin;
 std::remove_pointer_t<decltype(Kernels::broadcast)> broadcast;
+std::remove_pointer_t<decltype(Kernels::square_totals)> square_totals;
+std::remove_pointer_t<decltype(Kernels::multiply)> multiply;
+std::remove_pointer_t<decltype(Kernels::deviation_totals)> deviation_totals;
+std::remove_pointer_t<decltype(Kernels::combine)> combine;
+std::remove_pointer_t<decltype(Kernels::mean_probability)> mean_probability;
+std::remove_pointer_t<decltype(Kernels::likelihood)> likelihood;
+std::remove_pointer_t<decltype(Kernels::bin_masses)> bin_masses;
+std::remove_pointer_t<decltype(Kernels::spread_bins)> spread_bins;
 
 }  // namespace tailrl::TAILRL_ISA

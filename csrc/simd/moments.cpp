@@ -5,6 +5,7 @@
 // zeros for equal rewards and loses nothing to a large offset.
 #include "access.h"
 #include "kernels.h"
+#include "moments_tile.h"
 
 namespace tailrl::TAILRL_ISA {
 namespace {
@@ -219,7 +220,16 @@ class Normalizer {
 bool moments(const Array& rewards, const Array& grad, const Groups& groups,
              const MomentOptions& options, Output out, int threads) {
   bool bad = false;
+  const bool is_plain =
+      !(groups.offsets || groups.mask.data || grad.data) && fits_float32(rewards.dtype);
+  const int64_t width = is_plain ? groups.width : 0;
+  const auto by_tiles = width == 4    ? normalize_tiles<4>
+                        : width == 8  ? normalize_tiles<8>
+                        : width == 16 ? normalize_tiles<16>
+                        : width == 32 ? normalize_tiles<32>
+                                      : nullptr;
   in_parallel(groups.rollouts, threads, [&](Spans& spans) {
+    if (by_tiles) return raise_to(bad, by_tiles(rewards, groups, options, out, spans));
     auto drain = [&](auto&& normalizer) {
       for_each_chunk(groups, spans, [&](const Chunk& c) { raise_to(bad, normalizer.run(c, out)); });
     };

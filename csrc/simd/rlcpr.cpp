@@ -1,5 +1,6 @@
 // RLCPR's two passes over the batch: each group's extremes, then the gate and the penalty. Between
 // them the caller selects the thresholds. Every comparison is on keys, so none is rounded.
+#include "../counting.h"
 #include "access.h"
 #include "kernels.h"
 
@@ -21,6 +22,45 @@ TAILRL_INLINE Extremes extremes_of(const int64_t* keys, int64_t size) {
   const int64_t largest = across_lanes(high, [](I64 a, I64 b) { return max(a, b); })[0];
   return {min(across_lanes(low, [](I64 a, I64 b) { return min(a, b); })[0], largest), largest};
 }
+
+// Of a group of at least kWords. Its last vector overlaps the one before.
+TAILRL_INLINE Extremes extremes_of(const int32_t* words, int64_t size) {
+  Words low = load<Words>(words + size - kWords), high = low;
+  for (int64_t i = 0; i + kWords < size; i += kWords) {
+    low = min(low, load<Words>(words + i)), high = max(high, load<Words>(words + i));
+  }
+  return {across_lanes(low, [](Words a, Words b) { return min(a, b); })[0],
+          across_lanes(high, [](Words a, Words b) { return max(a, b); })[0]};
+}
+
+// The usual chunk, in words: float32 posteriors in [0, 1] order as their bits do, and lengths are
+// short. That fills twice the lanes that keys do, and AVX2 has no minimum of 64 bits.
+class NarrowReader {
+ public:
+  bool read(const Array& posteriors, const Array& lengths, const Chunk& chunk) {
+    if (posteriors.dtype != DType::kF32 || is_float(lengths.dtype)) return false;
+    const float* __restrict p = TAILRL_ISA::read(posteriors, chunk, floats_);
+    const int64_t* __restrict l = TAILRL_ISA::read(lengths, chunk, integers_);
+    int32_t* __restrict to = words = word_buffer_.reserve(2 * chunk.size);
+    const int64_t size = chunk.size;
+    int64_t bits = 0, smallest = kWords;
+    uint32_t largest = 0;
+    for (int64_t i = 0; i < size; ++i)
+      largest = max<uint32_t>(largest, to[i] = bit_cast<int32_t>(p[i]));
+    for (int64_t i = 0; i < size; ++i) bits |= l[i], to[size + i] = static_cast<int32_t>(l[i]);
+    for (int64_t g = 0; g < chunk.groups; ++g) {
+      smallest = min(smallest, chunk.bounds[g + 1] - chunk.bounds[g]);
+    }
+    return smallest == kWords && largest <= bit_cast<uint32_t>(1.0f) && bits >> 31 == 0;
+  }
+
+  int32_t* words = nullptr;  // The posteriors, and then the lengths.
+
+ private:
+  Buffer<float> floats_;
+  Buffer<int64_t> integers_;
+  Buffer<int32_t> word_buffer_;
+};
 
 // The difference of the values behind two keys, high >= low.
 TAILRL_INLINE double difference(int64_t high, int64_t low, bool floats) {
@@ -55,14 +95,26 @@ bool penalize_as(const Array& base, const Array& lengths, const Groups& groups,
     bad |= chunk_bad;
     __builtin_memset(open, 0, size);
 
+    Lookahead next_base(base, chunk), next_rewards(out, chunk, true);
     for (int64_t g = 0; g < chunk.groups; ++g) {
       const int64_t group = chunk.first_group + g, shortest = extremes.shortest[group];
+      next_base.advance(chunk.bounds[g + 1] - chunk.bounds[g]);
+      next_rewards.advance(chunk.bounds[g + 1] - chunk.bounds[g]);
       if (shortest <= gate.length_key || extremes.range[group] >= gate.range_key) continue;
       const int64_t begin = chunk.bounds[g], count = chunk.bounds[g + 1] - begin;
       const int64_t* keys =
           length_reader.read(lengths, {chunk.begin + begin, count, chunk.order},
                              keep ? keep + begin : nullptr, largest_value(lengths.dtype));
       const double span = max(difference(extremes.longest[group], shortest, floats), 1.0);
+      if (!keep && !floats && extremes.longest[group] <= INT32_MAX) {  // This becomes SIMD code.
+        T* __restrict own = rewards + begin;
+        for (int64_t i = 0; i < count; ++i) {
+          const double share = static_cast<int32_t>(keys[i] - shortest) / span;
+          own[i] = static_cast<T>(own[i] - gate.strength * share);
+        }
+        __builtin_memset(open + begin, 1, count);
+        continue;
+      }
       for (int64_t i = 0; i < count; ++i) {
         if (keys[i] == kNoKey) continue;
         const double share = difference(keys[i], shortest, floats) / span;
@@ -98,12 +150,39 @@ Survey group_extremes(const Array& posteriors, const Array& lengths, const Group
   in_parallel(groups.rollouts, threads, [&](Spans& spans) {
     KeyReader posterior_reader, length_reader;
     Buffer<uint8_t> mask_buffer;
+    NarrowReader narrow;
+    Buffer<uint32_t> count_buffer;  // A spare one takes what is left out or too long.
+    uint32_t* const counts =
+        extremes.length_counts ? count_buffer.reserve(kShortLengths + 1) : nullptr;
+    if (counts) __builtin_memset(counts, 0, (kShortLengths + 1) * sizeof *counts);
+    auto count = [&](const auto* keys, int64_t size) {
+      for_each_index(keys, counts ? size : 0,
+                     [=](int64_t, uint64_t key) { ++counts[min<uint64_t>(key, kShortLengths)]; });
+    };
     int64_t kept = 0, longest = kNoKey;
     for_each_chunk(groups, spans, [&](const Chunk& chunk) {
       const uint8_t* keep = read(groups.mask, chunk, mask_buffer);
+      Lookahead next_posteriors(posteriors, chunk), next_lengths(lengths, chunk);
+      if (!keep && narrow.read(posteriors, lengths, chunk)) {
+        for (int64_t g = 0; g < chunk.groups; ++g) {
+          const int64_t begin = chunk.bounds[g], size = chunk.bounds[g + 1] - begin;
+          next_posteriors.advance(size), next_lengths.advance(size);
+          const Extremes p = extremes_of(narrow.words + begin, size);
+          const Extremes l = extremes_of(narrow.words + chunk.size + begin, size);
+          count(narrow.words + chunk.size + begin, size);
+          auto value = [](int64_t bits) { return double{bit_cast<float>(int32_t(bits))}; };
+          const double exact = value(p.high) - value(p.low);
+          const int64_t group = chunk.first_group + g;
+          extremes.shortest[group] = l.low, extremes.longest[group] = l.high;
+          extremes.range[group] = bit_cast<int64_t>(wide ? exact : static_cast<float>(exact));
+          longest = max(longest, l.high);
+        }
+        kept += chunk.size;
+        return;
+      }
       const int64_t* p = posterior_reader.read(posteriors, chunk, keep, 1);
       const int64_t* l = length_reader.read(lengths, chunk, keep, largest_value(lengths.dtype));
-      Lookahead next_posteriors(posteriors, chunk), next_lengths(lengths, chunk);
+      count(l, chunk.size);
       int64_t left_out = 0;
       for (int64_t i = 0; keep && i < chunk.size; ++i) left_out += keep[i] == 0;
       kept += chunk.size - left_out;
@@ -126,6 +205,9 @@ Survey group_extremes(const Array& posteriors, const Array& lengths, const Group
         }
       }
     });
+    for (int64_t length = 0; counts && length <= min(longest, kShortLengths - 1); ++length) {
+      add_to(extremes.length_counts[length], counts[length]);
+    }
     add_to(survey.count, kept);
     raise_to(survey.largest, longest);
     raise_to(survey.bad, posterior_reader.bad || length_reader.bad);

@@ -9,16 +9,6 @@ namespace {
 // What is left of a unit has a sum of its own, which gives float64 results their digits.
 constexpr double kUnitsPerRollout = 0x1p20, kPartsPerUnit = 0x1p26;
 
-TAILRL_INLINE F64 load_wide(const double* from) { return load<F64>(from); }
-
-TAILRL_INLINE F64 load_wide(const float* from) {
-#ifdef __AVX512F__  // GCC would convert each half apart.
-  return _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(from));
-#else
-  return __builtin_convertvector(load<Vector<float> >(from), F64);
-#endif
-}
-
 struct Totals {
   F64 magnitudes = {}, squares = {};
 

@@ -108,6 +108,16 @@ TAILRL_INLINE V build(F f) {
   return build<V>(f, std::make_integer_sequence<int, kWidthOf<V>>{});
 }
 
+TAILRL_INLINE F64 load_wide(const double* from) { return load<F64>(from); }
+
+TAILRL_INLINE F64 load_wide(const float* from) {
+#ifdef __AVX512F__  // GCC would convert each half apart.
+  return _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(from));
+#else
+  return __builtin_convertvector(load<Vector<float>>(from), F64);
+#endif
+}
+
 TAILRL_INLINE F64 splat(double x) { return x - F64{}; }
 
 TAILRL_INLINE F64 lane_numbers() {

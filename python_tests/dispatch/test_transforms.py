@@ -24,6 +24,7 @@ OPS = torch.ops.tailrl_kernels
 TABLE = torch.tensor([1.0, -0.5, 0.25, 2.0], dtype=torch.float64)
 TOKENS = torch.tensor([[1, 0], [2, 1], [0, 0], [1, 1]])
 OUTCOMES = torch.tensor([0.5, 2, -1, 0.5], dtype=torch.float64)
+LEVELS = torch.tensor([-1, 0, 0.5, 2, 3], dtype=torch.float64)
 
 
 def plain_rank(r, weights, center=True):
@@ -65,8 +66,12 @@ FUNCTIONS = {
         lambda m, x: m.tail_likelihood(x.log_softmax(-1), OUTCOMES)[None],
         plain_likelihood,
     ),
+    "binned": (
+        lambda m, x: m.tail_likelihood(x.log_softmax(-1), OUTCOMES + 0.25, thresholds=LEVELS)[None],
+        plain_likelihood,
+    ),
 }
-HAS_EVERY_DERIVATIVE = ("tokens", "likelihood", "normalize")
+HAS_EVERY_DERIVATIVE = ("tokens", "likelihood", "binned", "normalize")
 
 
 def loss(f):

@@ -30,6 +30,10 @@ def root(survivors, n):
     return (survivors / n) ** -0.5
 
 
+def whitened(rewards, *, group_ids, mask=None):
+    return tk.normalize_advantages(tk.rloo_advantage(rewards, group_ids=group_ids))
+
+
 def check_shards(own):
     rewards, ids, mask = torch.rand(24), torch.randperm(24) % 4 - 1, torch.arange(24) != 5
     for name, arguments in [("tailrl_advantage", []), ("pkpo_advantage", [2])] + [
@@ -50,6 +54,8 @@ def check_shards(own):
     assert_same_bits(part, tk.tailrl_advantage(rewards, group_ids=ids)[own])
     assert_same_bits(distributed.grpo_advantage(rewards[own]), tk.grpo_advantage(rewards)[own])
     whole = tk.rank_advantage(rewards, root, group_ids=ids)
+    part = distributed.advantage(rewards[own], whitened, group_ids=ids[own])
+    assert_same_bits(part, whitened(rewards, group_ids=ids)[own])
     assert_same_bits(distributed.rank_advantage(rewards[own], root, group_ids=ids[own]), whole[own])
     for estimator in (root, f"{__spec__.name}.root", partial(tk.rank_advantage, weights=root)):
         assert_same_bits(
@@ -118,6 +124,21 @@ def check_faults_of_one_rank(is_culprit):
     with pytest.raises(ValueError, match="posteriors has a bad value at position 8: nan"):
         distributed.rlcpr_rewards(rewards.flatten(), torch.ones(6), offsets=bounds)
 
+    ids = torch.tensor([0, 0, 0, 1, 1, 1]) + dist.get_rank()
+    for function, values in (
+        (distributed.tailrl_advantage, rewards.flatten()),
+        (distributed.combine_rewards, rewards.view(6, 1)),
+        (partial(distributed.rlcpr_rewards, lengths=ids), rewards.flatten()),
+    ):
+        with pytest.raises(ValueError, match=r"bad value at position \(?8"):
+            function(values, group_ids=ids)
+    with pytest.raises(ValueError, match=r"advantages has a bad value at position \(2, 2\)"):
+        distributed.normalize_advantages(rewards)
+    spanning = partial(distributed.tailrl_advantage, torch.rand(6), group_ids=ids, max_group_size=5)
+    with pytest.raises(ValueError, match="the group with id 1 has 6"):
+        spanning()
+    assert spanning(validate=False).isnan().all()
+
     rewards, uneven = torch.rand(6), torch.tensor([0, 5, 6]) if is_culprit else bounds
     with pytest.raises(ValueError, match="k is 2, but group 3 "):
         distributed.pkpo_advantage(rewards, 2, offsets=uneven)
@@ -134,7 +155,7 @@ def check_faults_of_one_rank(is_culprit):
     for step, call in (
         ("shards._as_bytes", lambda: distributed.tailrl_advantage(rewards)),
         ("quantiles._counted", lambda: distributed.rlcpr_rewards(rewards[None], rewards[None])),
-        ("quantiles._ranges", lambda: distributed.rlcpr_rewards(rewards[None], rewards[None])),
+        ("routes._repeated", lambda: distributed.tailrl_advantage(rewards, group_ids=[0] * 6)),
     ):
         failing = mock.patch(f"tailrl_kernels.distributed._{step}", side_effect=MemoryError)
         with (

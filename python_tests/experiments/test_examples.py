@@ -3,7 +3,7 @@
 import pytest
 
 import tailrl_kernels as tk
-from examples import localization
+from experiments.tasks import localization
 
 from ..processes import python
 

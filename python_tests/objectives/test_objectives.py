@@ -5,6 +5,7 @@ import pickle
 from decimal import Decimal
 from fractions import Fraction
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,14 @@ from hypothesis import strategies as st
 import tailrl_kernels as tk
 from tailrl_kernels import objectives
 from tailrl_kernels._recipe import registry
-from tailrl_kernels.objectives import best_of, bottom_mean, order_statistic, top_mean, worst_of
+from tailrl_kernels.objectives import (
+    _kept,
+    best_of,
+    bottom_mean,
+    order_statistic,
+    top_mean,
+    worst_of,
+)
 
 from .. import exact
 from ..batches import LAYOUTS, assert_close, make_batch
@@ -254,3 +262,44 @@ def test_text_is_parsed_and_never_run(text, cause, capsys):
     with pytest.raises(ValueError, match=f"is not an objective.*{cause}"):
         registry.resolve(text)
     assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "text", ["top_mean(40, 150)", "bottom_mean(40, 150)", "top_mean(199, 199)", "bottom_mean(2, 3)"]
+)
+def test_a_long_row_is_a_running_sum_with_the_same_weights(text):
+    objective, s = tk.objectives._parse(text), torch.arange(1, 201).double()
+    row = objective._terms[0][1].row(s)
+    torch.testing.assert_close(row, objective(s, torch.tensor(200)), rtol=1e-12, atol=0)
+
+
+def test_a_term_of_weight_zero_needs_no_group_size():
+    rewards, mix = torch.rand(3, 4), best_of(1) + 0 * best_of(64)
+    for call in (tk.rank_advantage, tk.reference.rank_advantage):
+        torch.testing.assert_close(call(rewards, mix), tk.rloo_advantage(rewards) / 4)
+    assert not tk.rank_advantage(rewards, 0 * best_of(64)).any()
+
+
+def test_kept_tables_are_bounded_and_not_built_twice(monkeypatch):
+    monkeypatch.setattr(_kept, "_terms", _kept._Cache(2**20))
+    monkeypatch.setattr(_kept, "_tables", tables := _kept._Cache(2**18))
+    rewards, ids = torch.rand(300), torch.arange(300) % 20
+    with mock.patch.object(_kept, "_weights", wraps=_kept._weights) as built:
+        for step in range(1, 30):
+            got = tk.rank_advantage(rewards, best_of(1) + best_of(4) / step, group_ids=ids)
+    assert (built.call_count, len(tables._items)) == (2, 3)
+    want = tk.reference.rank_advantage(rewards, best_of(1) + best_of(4) / 29, group_ids=ids)
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("may_wait", [True, False], ids=["cpu", "as on a gpu"])
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_group_beyond_the_short_table(monkeypatch, may_wait, validate):
+    monkeypatch.setattr(tk._core.tables, "may_wait", lambda _: may_wait)
+    rewards, offsets = torch.rand(400, requires_grad=True), torch.tensor([0, 9, 400])
+    got, want = (
+        m.rank_advantage(rewards, tk.objectives.top_mean(2, 5), offsets=offsets, validate=validate)
+        for m in (tk, tk.reference)
+    )
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(x, rewards, want) for x in (got, want)))

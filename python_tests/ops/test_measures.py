@@ -1,5 +1,4 @@
 import math
-from decimal import Decimal
 from itertools import combinations
 
 import pytest
@@ -101,60 +100,6 @@ def test_tail_probability_compares_exactly(device):
         shares(big, [2**60 + 1, 0.5])
 
 
-def exact_likelihood(log_probs, rewards, floor):
-    total, below = Decimal(0), Decimal(0)
-    for level in sorted(set(rewards)):
-        tail = sum(p.exp() for p, r in zip(log_probs, rewards, strict=True) if r >= level)
-        total += (level - below) * max(tail, Decimal(floor)).ln()
-        below = level
-    return total
-
-
-@pytest.mark.parametrize("function", [tk.tail_likelihood, tk.reference.tail_likelihood])
-@pytest.mark.parametrize("floor", [0.0, 0.2])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_tail_likelihood(op_device, function, dtype, floor):
-    log_probs = torch.randn(3, 12)
-    log_probs[1, 5] = -200
-    log_probs = log_probs.log_softmax(-1)
-    rewards = (torch.randn(12) * 2).round().index_fill(0, torch.tensor(5), 9)
-    log_probs = log_probs.to(dtype).to(op_device).requires_grad_()
-    result = function(log_probs, rewards.to(op_device), min_tail_probability=floor)
-    for got, row in zip(result, log_probs, strict=True):
-        want = exact_likelihood(decimals(row), decimals(rewards), floor)
-        assert_accurate(decimals(got), [want], result.dtype)
-    result.sum().backward()
-    assert log_probs.grad.isfinite().all()
-
-
-@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
-def test_tail_likelihood_refuses_logits_and_takes_rounded_log_probs(module):
-    logits, rewards = torch.tensor([2.0, 1, 3]), torch.tensor([0, 0.5, 1])
-    for wrong in (logits, logits - 9, logits.softmax(0)):
-        with pytest.raises(ValueError, match=r"log_probs must be normalised.*log_softmax"):
-            module.tail_likelihood(wrong, rewards)
-    rows = torch.stack([logits, logits.log_softmax(0)])
-    assert_close(module.tail_likelihood(rows, rewards, validate=False), [math.nan, -0.3441418])
-    for size in (2, 3, 55, 3000, 200_000):
-        for spread in (0, 1, 10):
-            rounded = (spread * torch.randn(8, size)).log_softmax(-1).bfloat16()
-            assert module.tail_likelihood(rounded.float(), torch.rand(size)).isfinite().all()
-
-
-def test_tail_likelihood_gradcheck():
-    log_probs = torch.randn(2, 7, dtype=torch.float64).log_softmax(-1).requires_grad_()
-    rewards = torch.randint(4, (2, 7))
-    assert torch.autograd.gradcheck(lambda x: tk.tail_likelihood(x, rewards), log_probs)
-
-
-def test_tail_likelihood_of_a_million_outcomes():
-    size = 10**6
-    log_probs = torch.full((size,), -math.log(size), dtype=torch.float64)
-    expected = math.lgamma(size + 1) - size * math.log(size)  # The sum of log(s / size).
-    result = tk.tail_likelihood(log_probs, torch.randperm(size) + 1)
-    assert result.item() == pytest.approx(expected, rel=1e-12)
-
-
 @pytest.mark.parametrize("nans_first", [False, True])
 def test_thresholds_of_nan_spoil_only_their_own_columns(device, nans_first):
     thresholds = torch.cat([torch.arange(20.0), torch.full((40,), math.nan)])
@@ -163,16 +108,3 @@ def test_thresholds_of_nan_spoil_only_their_own_columns(device, nans_first):
         thresholds, expected = thresholds.flip(0), expected.flip(0)
     rewards = torch.arange(10, device=device)
     assert_close(tk.tail_probability(rewards, thresholds.to(device), validate=False), expected)
-
-
-@pytest.mark.parametrize("module", [tk, tk.reference], ids=["public", "plain"])
-def test_the_hessian_of_tail_likelihood_with_tied_rewards(module):
-    rewards, log_probs = torch.tensor([0.0, 1, 1, 3]).double(), torch.randn(4).double()
-    log_probs = log_probs.log_softmax(0)
-
-    def formula(x):
-        return (x[1:].logsumexp(0) + 2 * x[3]).sin()
-
-    hessian = torch.autograd.functional.hessian
-    found = hessian(lambda x: module.tail_likelihood(x, rewards).sin(), log_probs)
-    torch.testing.assert_close(found, hessian(formula, log_probs))

@@ -1,6 +1,7 @@
 """combine_rewards and normalize_advantages."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tailrl_kernels as tk
+from tailrl_kernels._ops.scales import Normalization
 
 from .. import exact
 from ..batches import LAYOUTS, assert_close, assert_same_bits, make_batch
@@ -117,13 +119,42 @@ def test_the_same_bits_with_any_number_of_threads(threads):
         assert_same_bits(result, results[0])
 
 
-def test_gradients_with_missing_values_and_a_constant_function():
-    rewards, mask = torch.rand(3, 4, 2, dtype=torch.float64), torch.rand(3, 4, 2) < 0.7
-    assert torch.autograd.gradcheck(
-        lambda r: tk.combine_rewards(r, mask=mask), rewards.requires_grad_()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_no_split_of_a_batch_changes_its_scale(op_device, dtype):
+    values = (torch.randn(9000, dtype=dtype) * 1.01 ** -torch.arange(9000.0)).to(op_device)
+    whole = Normalization.checked(values)
+    for cuts in ([1], [3, 900, 5000], [8999]):
+        totals = sum(Normalization.checked(part).totals() for part in values.tensor_split(cuts))
+        assert_same_bits(whole.finish(totals), tk.normalize_advantages(values))
+    torch.testing.assert_close(
+        tk.normalize_advantages(values), tk.reference.normalize_advantages(values)
     )
+
+
+@pytest.mark.parametrize("functions", [1, 4, 6])
+@pytest.mark.parametrize("center", [True, False])
+def test_any_number_of_functions(device, functions, center):
+    rewards, weights = torch.randn(5, 7, functions, device=device), torch.randn(functions).tolist()
+    got, want = (m.combine_rewards(rewards, weights, center=center) for m in (tk, tk.reference))
+    torch.testing.assert_close(got, want)
+
+
+def test_integers_are_subtracted_before_they_are_rounded():
+    assert tk.combine_rewards(torch.tensor([[2**60], [2**60 + 1]])).tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_gradients_with_missing_values_and_a_constant_function(center):
+    combine = partial(tk.combine_rewards, center=center)
+    rewards, mask = torch.rand(3, 4, 2, dtype=torch.float64), torch.rand(3, 4, 2) < 0.7
     weights = torch.rand(2, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda w: tk.combine_rewards(rewards.detach(), w), weights)
+    assert torch.autograd.gradcheck(
+        partial(combine, mask=mask), (rewards.requires_grad_(), weights)
+    )
+    in_weights = partial(combine, rewards.detach(), mask=mask)
+    assert torch.autograd.gradcheck(in_weights, weights, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(in_weights, weights)
+    assert torch.autograd.gradgradcheck(partial(tk.normalize_advantages, mask=mask), rewards)
     flat = torch.ones(4, 2, requires_grad=True)
     (tk.combine_rewards(flat).sum() + tk.normalize_advantages(flat * 0).sum()).backward()
     assert not flat.grad.any()

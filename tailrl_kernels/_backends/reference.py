@@ -1,5 +1,6 @@
 """The reference, behind the interface of a back end."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,10 +10,16 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._core.bad_values import layout_fault
+from .._core import squares, tails
+from .._core.bad_values import Domain, layout_fault
 from .._core.flat import group_by_id as group_by_id
+from .._core.limits import LARGEST_FLOAT32
+from .._core.quantiles import gate_keys as gate_keys
+from .._core.tails import likelihood as likelihood
 from .._core.types import (
     Binomial,
+    Bins,
+    Combination,
     Divisor,
     Flag,
     GateOptions,
@@ -23,9 +30,12 @@ from .._core.types import (
     RLCPRResult,
     Summary,
     WeightTable,
+    float64_device,
     result_dtype,
 )
-from ..reference import _advantages, _measures
+from ..reference import _advantages, _measures, _scales
+from ..reference._groups import Groups
+from .cpu import inverse_scales as _inverse_scales
 
 
 def _gradient(
@@ -129,6 +139,83 @@ def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, Flag]:
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tuple[Tensor, Flag]:
     result = reference.broadcast_to_tokens(advantages.detach(), response_mask, validate=False)
     return result, result.isnan().any()
+
+
+def _kept(values: Tensor, mask: Tensor | None) -> Tensor:
+    wide = values.detach().cpu().double()
+    return wide if mask is None else wide.where(mask.cpu(), 0)
+
+
+def square_totals(values: Tensor, mask: Tensor | None, validate: bool) -> tuple[Tensor, Flag]:
+    count = values.numel() if mask is None else int(mask.sum())
+    is_bad = bool(Domain("", values).violations(mask).any())
+    return squares.totals_of(_kept(values, mask), count, is_bad)[None].to(values.device), False
+
+
+def inverse_scales(totals: Tensor, limbs: int, validate: bool) -> tuple[Tensor, Flag]:
+    return _inverse_scales(totals.cpu(), limbs, validate)[0].to(float64_device(totals)), False
+
+
+def rescale(
+    values: Tensor, mask: Tensor | None, scales: Tensor, validate: bool
+) -> tuple[Tensor, Flag]:
+    ((unit, gain),) = scales.tolist()
+    result = (_kept(values, mask) * unit * gain).to(result_dtype(values))
+    return result.to(values.device), math.isnan(gain)
+
+
+def _parts(
+    rewards: Tensor, layout: Layout, present: Tensor | None
+) -> tuple[list[_scales.Parts], Groups]:
+    layout = layout._replace(mask=None if present is None else present.any(-1))
+    groups = Groups(layout, False, Domain("", torch.zeros_like(rewards[..., 0])))
+    return _scales.parts_of(rewards.detach(), present, groups), groups
+
+
+def deviation_totals(
+    rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
+) -> tuple[Tensor, Flag]:
+    parts, groups = _parts(rewards, layout, present)
+    is_bad = groups.is_broken or bool(Domain("", rewards).violations(present).any())
+    rows = [squares.totals_of(p.deviation, int(p.is_present.sum()), is_bad) for p in parts]
+    return torch.stack(rows).to(rewards.device), False
+
+
+def combine(
+    rewards: Tensor, layout: Layout, present: Tensor | None, how: Combination, validate: bool
+) -> tuple[Tensor, Flag]:
+    (parts, groups), weights = _parts(rewards, layout, present), how.weights.detach().cpu()
+    for i, (unit, gain) in enumerate(how.scales.tolist()):
+        mean, deviation, noise = (x * unit * gain for x in parts[i][:3])
+        parts[i] = parts[i]._replace(mean=mean, deviation=deviation, noise=noise)
+    total = _scales.weighted_sum(parts, weights, groups, how.center).view(rewards.shape[:-1])
+    is_bad = bool(how.scales.isnan().any()) or not (weights.abs() <= LARGEST_FLOAT32).all()
+    return (total * (math.nan if is_bad else 1)).to(result_dtype(rewards)).to(
+        rewards.device
+    ), is_bad
+
+
+def mean_probability(log_probs: Tensor, layout: Layout, validate: bool) -> tuple[Tensor, Flag]:
+    assert layout.mask is not None
+    result = reference.probability_reward(log_probs, layout.mask, validate=False)
+    return result, result.isnan().any()
+
+
+def bin_masses(
+    log_probs: Tensor, rewards: Tensor, bins: Bins, validate: bool
+) -> tuple[Tensor, Flag]:
+    logs, own = log_probs.detach().double(), tails.bins_of(rewards, bins.thresholds, log_probs)
+    each = [logs.where(own == i, -math.inf).logsumexp(-1) for i in range(len(bins.thresholds) + 1)]
+    is_bad = (Domain("", log_probs).violations() | Domain("", rewards).violations()).any(-1)
+    return torch.stack(each, -1).masked_fill(is_bad[..., None], math.nan), False
+
+
+def spread_bins(
+    log_probs: Tensor, rewards: Tensor, bins: Bins, masses: Tensor, grad: Tensor, validate: bool
+) -> tuple[Tensor, Flag]:
+    own = tails.bins_of(rewards, bins.thresholds, log_probs)
+    result = (log_probs.detach() - masses.gather(-1, own)).exp() * grad.gather(-1, own)
+    return result.to(result_dtype(log_probs, rewards)).contiguous(), False
 
 
 def __getattr__(name: str) -> Callable[..., tuple[Tensor, Flag]]:

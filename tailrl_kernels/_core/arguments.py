@@ -1,5 +1,6 @@
 """Checks of types, shapes, devices and options. None of them reads a tensor's contents."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -7,8 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .limits import LARGEST_FLOAT32, LARGEST_FLOAT64, LARGEST_INT64
+from .limits import (
+    LARGEST_EMPTY,
+    LARGEST_FLOAT32,
+    LARGEST_FLOAT64,
+    LARGEST_INT64,
+    LONGEST_LIST,
+    MOST_BINS,
+)
 from .types import PLAIN_ROWS, GroupIds, Layout, float64_device, result_dtype
 
 _FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
@@ -17,6 +26,7 @@ _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
 _STRIDED = torch.strided
 _INT64_MIN = -LARGEST_INT64 - 1
+_SHORT_LIST = 64
 _INTEGER_TYPES = (int, np.integer, torch.SymInt)
 _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
 
@@ -29,6 +39,15 @@ def tensor(name: str, value: Any) -> Tensor:
     return value
 
 
+def _check_empty(name: str, value: Tensor) -> None:
+    """It takes no memory, but a result or a table for each of its groups would."""
+    if math.prod(max(n, 1) for n in value.shape) > LARGEST_EMPTY:
+        raise ValueError(
+            f"{name} is empty, but its other dimensions multiply to more than {LARGEST_EMPTY:,}: "
+            f"it has shape {tuple(value.shape)}"
+        )
+
+
 def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
     """A real tensor with `dims` dimensions, or at least one, in a type that the kernels read."""
     found = tensor(name, value).ndim
@@ -37,6 +56,8 @@ def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
         raise ValueError(
             f"{name} must have {expected} dimension(s), got shape {tuple(value.shape)}"
         )
+    if not is_dynamo_compiling() and type(size := value.numel()) is int and not size:
+        _check_empty(name, value)
     if value.dtype in _NATIVE:
         return value
     if value.dtype is torch.uint64:
@@ -91,10 +112,16 @@ def is_sequence(value: Any) -> bool:
     )
 
 
+def _within(name: str, given: Any, limit: int = LONGEST_LIST) -> Any:
+    if len(given[: limit + 1]) > limit:  # A range may be too long to have a length.
+        raise ValueError(f"{name} may have at most {limit:,} entries")
+    return given
+
+
 def _fractions(name: str, given: Any) -> list[float]:
     if not is_sequence(given):
         raise TypeError(f"{name} must be a sequence of numbers, got {type(given).__name__}")
-    return [number(f"{name}[{i}]", value, high=1.0) for i, value in enumerate(given)]
+    return [number(f"{name}[{i}]", value, high=1.0) for i, value in enumerate(_within(name, given))]
 
 
 def quantiles(given: Sequence[float]) -> list[float]:
@@ -115,7 +142,7 @@ def filter_rates(given: Sequence[float], bins: int) -> list[float]:
 
 
 def ks(k: int | Sequence[int]) -> list[int]:
-    given: Any = k if is_sequence(k) else [k]
+    given: Any = _within("k", k) if is_sequence(k) else [k]
     if len(given) == 0:
         raise ValueError("k must be an integer or a sequence of at least one integer")
     return [integer("k", value, 1) for value in given]
@@ -159,25 +186,44 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
         if given.dim() > 1:
             raise ValueError(f"thresholds must have at most 1 dimension, got {tuple(given.shape)}")
         return values("thresholds", given.detach().reshape(-1)).reshape(given.shape)
-    many: Any = given if is_sequence(given) else [given]
+    many: Any = _within("thresholds", given) if is_sequence(given) else [given]
     if all(_is_int64(value) for value in many):
-        dtype, numbers = torch.int64, [int(value) for value in many]
-        scalars = [_scalar(value, rewards, dtype) for value in numbers]
+        numbers = _vector([int(value) for value in many], rewards, torch.int64)
     else:
-        dtype, scalars = torch.float64, [_float_threshold(value, rewards) for value in many]
-    if not is_sequence(given):
-        return scalars[0]
-    return torch.stack(scalars) if scalars else rewards.new_empty(0, dtype=dtype)
+        # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
+        is_narrow = rewards.is_floating_point() and rewards.dtype is not torch.float64
+        numbers = _vector([_float_threshold(value, is_narrow) for value in many], rewards)
+        if is_narrow and any(_is_int64(value) for value in many):
+            is_whole = _vector([int(_is_int64(value)) for value in many], rewards, torch.int64)
+            numbers = numbers.where(is_whole != 0, numbers.float().double())
+        elif is_narrow:
+            numbers = numbers.float().double()
+    return numbers if is_sequence(given) else numbers[0]
 
 
-def _float_threshold(value: Any, rewards: Tensor) -> Tensor:
+def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """A short one is made on the device, as `_scalar` is. A long one is copied there."""
+    if 0 < len(numbers) <= _SHORT_LIST:
+        return torch.stack([_scalar(value, like, dtype) for value in numbers])
+    return torch.tensor(numbers, dtype=dtype, device=float64_device(like))
+
+
+def _float_threshold(value: Any, is_narrow: bool) -> float:
     if _is_int64(value) and abs(value) > 2**53 and int(float(value)) != value:
         raise ValueError(f"thresholds has floats beside {value}, which float64 would round")
-    # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
-    if rewards.is_floating_point() and rewards.dtype is not torch.float64 and not _is_int64(value):
-        checked = number("thresholds", value, -LARGEST_FLOAT32, LARGEST_FLOAT32)
-        return _scalar(checked, rewards, torch.float32).double()
-    return _scalar(number("thresholds", value, -LARGEST_FLOAT64, LARGEST_FLOAT64), rewards)
+    limit = LARGEST_FLOAT32 if is_narrow else LARGEST_FLOAT64
+    return number("thresholds", value, -limit, limit)
+
+
+def bin_edges(given: Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
+    """The thresholds of `tail_likelihood`, as float64."""
+    edges = thresholds(given, rewards)
+    if edges.dim() == 0 or not 0 < edges.shape[0] <= MOST_BINS:
+        raise ValueError(
+            f"thresholds must list from 1 to {MOST_BINS:,} reward levels, such as "
+            f"torch.linspace(0, 1, 101), got shape {tuple(edges.shape)}"
+        )
+    return edges.to(float64_device(rewards)).double()
 
 
 def weight_function(weights: Any, table_sizes: Any) -> Callable[[Tensor, Tensor], Tensor]:
@@ -282,8 +328,8 @@ def several_rewards(
         weights = torch.ones(count, dtype=torch.float64, device=float64_device(rewards))
     elif is_sequence(weights):
         bounds = -LARGEST_FLOAT32, LARGEST_FLOAT32
-        scalars = [_scalar(number("weights", weight, *bounds), rewards) for weight in weights]
-        weights = torch.stack(scalars) if scalars else rewards.new_empty(0)
+        listed = _within("weights", weights)
+        weights = _vector([number("weights", weight, *bounds) for weight in listed], rewards)
     else:
         same_device("weights", tensor("weights", weights), rewards)
     if values("weights", weights, dims=1).shape[0] != count:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .flat import kept_sizes
 from .limits import largest_value
-from .types import Layout
+from .types import Layout, result_dtype
 
 LOG_TOTAL = "log_probs.logsumexp(-1)"
 
@@ -168,13 +168,18 @@ def rlcpr_domains(
     )
 
 
-def excess_mass(log_probs: Tensor) -> Tensor:
-    """Each row's LOG_TOTAL, or 0 if bfloat16 explains it: it adds up to 2^-8 of the entropy."""
-    logs = log_probs.detach() if log_probs.dtype is torch.float64 else log_probs.detach().float()
-    total = logs.logsumexp(-1, keepdim=True)
-    entropy = torch.special.entr((logs - total).exp()).sum(-1)
-    is_off = (total[..., 0].abs() > 2**-7 * (1 + entropy)) & (logs.shape[-1] > 0)
-    return total[..., 0].where(is_off, 0)
+def is_unnormalised(log_totals: Tensor, outcomes: int) -> Tensor:
+    """Rounding to bfloat16 passes: it adds up to 2^-8 of the entropy. NaN does not."""
+    return ~(log_totals.abs() <= 2**-7 * (1 + math.log(outcomes)))
+
+
+def likelihood_domains(log_probs: Tensor, rewards: Tensor) -> tuple[Domain, ...]:
+    totals = log_probs.new_zeros(log_probs.shape[:-1])
+    if outcomes := log_probs.shape[-1]:
+        totals = log_probs.detach().to(result_dtype(log_probs)).logsumexp(-1)
+        totals = totals.where(is_unnormalised(totals, outcomes), 0)
+    own = Domain("log_probs", log_probs), Domain("rewards", rewards)
+    return *own, Domain(LOG_TOTAL, totals, 0, 0)
 
 
 def token_domains(advantages: Tensor, response_mask: Tensor) -> tuple[Domain, Domain]:

@@ -96,6 +96,20 @@ class GateOptions(NamedTuple):
     range_threshold: Tensor | None
 
 
+class Combination(NamedTuple):
+    """How reward functions are added. All is float64."""
+
+    scales: Tensor  # [F, 2], from squares.inverse_scale.
+    weights: Tensor
+    center: bool
+
+
+class Bins(NamedTuple):
+    """Ascending float64 thresholds. A reward's bin is the number of them that it reaches."""
+
+    thresholds: Tensor
+
+
 class RLCPRResult(NamedTuple):
     """What :func:`tailrl_kernels.rlcpr_rewards` returns.
 

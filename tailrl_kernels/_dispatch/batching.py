@@ -60,7 +60,7 @@ def one_by_one(call: BatchedCall) -> tuple[Any, Any]:
 
 
 def as_more_rows(*tensors: str) -> Rule:
-    """For an op along the last dimension of these tensors, which have one shape."""
+    """For an op along the last dimension of these tensors, whose other dimensions line up."""
     return lambda call: (call.run_with_leading(tensors), 0)
 
 
@@ -75,8 +75,3 @@ def as_more_groups(*per_rollout: str) -> Rule:
         return one_by_one(call)
 
     return rule
-
-
-def elementwise(name: str) -> Rule:
-    """For an op whose results have the shapes of this argument's tensors."""
-    return lambda call: (call.op(*call.arguments.values()), call.dims[name])

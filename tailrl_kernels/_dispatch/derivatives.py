@@ -18,13 +18,11 @@ from .schema import Schema
 
 
 class Gradient(NamedTuple):
-    """The derivatives in one argument. Asking for one in any other argument raises."""
+    """The derivatives in one argument. Asking for one that an op does not list raises."""
 
     of: str
     backward: Callable[..., Tensor]  # Takes the incoming gradient, then the arguments by name.
-    jvp: (
-        Callable[..., Tensor] | None
-    )  # Takes the tangent, likewise. With None, forward mode raises.
+    jvp: Callable[..., Tensor] | None  # Takes the tangent, likewise. None refuses forward mode.
 
 
 class Refusal(NamedTuple):
@@ -55,19 +53,24 @@ def _is_tracked(value: Any) -> bool:
 
 
 def kernel(
-    gradient: Gradient | Refusal, op: Any, schema: Schema, tensors: Sequence[int]
+    gradient: list[Gradient] | Refusal, op: Any, schema: Schema, tensors: Sequence[int]
 ) -> Callable[..., Tensor]:
     """The op's kernel for the Autograd key. `tensors` index the arguments that may be one."""
     names = schema.flat_names
 
-    def rules_and_arguments(ctx: Any, moving: Sequence[bool]) -> tuple[Gradient, dict[str, Any]]:
+    def rules_and_arguments(
+        ctx: Any, moving: Sequence[bool]
+    ) -> tuple[list[Gradient], dict[str, Any]]:
         if isinstance(gradient, Refusal):
             _refuse(gradient.lacking)
-        for name, moves in zip(names, moving, strict=False):
-            if moves and name != gradient.of:
-                _refuse(f"derivative in {name}")
+        known = {rule.of: rule for rule in gradient}
+        rules = [
+            known.get(name) or _refuse(f"derivative in {name}")
+            for name, moves in zip(names, moving, strict=False)
+            if moves
+        ]
         saved = dict(zip(tensors, ctx.saved_tensors, strict=True))
-        return gradient, schema.by_name([saved.get(i, x) for i, x in enumerate(ctx.constants)])
+        return rules, schema.by_name([saved.get(i, x) for i, x in enumerate(ctx.constants)])
 
     class Fused(internals.SingleLevelFunction):
         @staticmethod
@@ -90,17 +93,24 @@ def kernel(
             results: list[Tensor | None] = [None] * (len(names) + 1)
             if grad is not None:
                 rules, arguments = rules_and_arguments(ctx, ctx.needs_input_grad)
-                found = rules.backward(grad, **arguments)
-                results[names.index(rules.of)] = found.to(arguments[rules.of].dtype)
+                for name, backward, _ in rules:
+                    found = backward(grad, **arguments)
+                    results[names.index(name)] = found.to(arguments[name].dtype)
             return tuple(results)
 
         @staticmethod
         def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
             rules, arguments = rules_and_arguments(ctx, [x is not None for x in tangents])
-            if rules.jvp is None:
-                _refuse(f"forward-mode derivative (jvp) in the {rules.of}")
             with internals.set_forward_mode(True):
-                return rules.jvp(tangents[names.index(rules.of)], **arguments)
+                for name, _, _ in rules:  # Only outer levels may differentiate a tangent.
+                    arguments[name] = forward_ad.unpack_dual(arguments[name], level=0).primal
+                first, *others = (
+                    jvp(tangents[names.index(name)], **arguments)
+                    if jvp
+                    else _refuse(f"forward-mode derivative (jvp) in the {name}")
+                    for name, _, jvp in rules
+                )
+                return sum(others, first)
 
     def autograd_kernel(keys: Any, *arguments: Any) -> Tensor:
         keys = keys & internals.KEYS_BELOW_AUTOGRAD

@@ -40,7 +40,8 @@ def _as_tensor(value: Any) -> Tensor:
 class PrivateOp(Generic[Arguments, Result]):
     """What `private_op` makes of a function. It is called as that function would be.
 
-    A call by position skips the dispatcher where that would only pass it on.
+    A call by position skips the dispatcher where that would only pass it on. Inside another op,
+    call `body`.
 
     The dispatcher has it in up to three variants, and a CUDA graph may hold the first only: the
     plain one; `_synchronizing`; and `_scheduled`, which reads its floats from CPU tensors, so that
@@ -53,11 +54,11 @@ class PrivateOp(Generic[Arguments, Result]):
         schema: Schema,
         fake: Callable[..., Any],
         vmap: batching.Rule,
-        gradient: Gradient | Refusal | None,
+        gradient: list[Gradient] | Refusal | None,
         synchronizes: Callable[..., bool] | None = None,
     ) -> None:
         synchronizes = synchronizes or (_when_validating if "validate" in schema.names else None)
-        self._function, self._schema, self._synchronizes = function, schema, synchronizes
+        self.body, self._schema, self._synchronizes = function, schema, synchronizes
         tensors = {"layout", *(schema.flat_names[i] for i in schema.tensors)}
         self._to_check = [i for i, name in enumerate(schema.names) if name in tensors]
         run: Callable[..., Result] = forks.on_one_thread(function)
@@ -91,7 +92,7 @@ class PrivateOp(Generic[Arguments, Result]):
         if named:
             return self._dispatch([*given, *(named[name] for name in schema.names[len(given) :])])
         if not is_dynamo_compiling() and not forks.is_forked and is_plain(given, self._to_check):
-            return self._function(*given, **named)
+            return self.body(*given, **named)
         return self._dispatch(given)
 
     def _dispatch(self, given: Sequence[Any]) -> Result:
@@ -111,7 +112,7 @@ def private_op(
     *,
     fake: Callable[..., Any],
     vmap: batching.Rule,
-    gradient: Gradient | None,
+    gradient: list[Gradient] | Refusal | None,
     synchronizes: Callable[..., bool] | None = None,
 ) -> Callable[[Callable[Arguments, Result]], PrivateOp[Arguments, Result]]:
     """Registers an annotated function as an op. The callbacks get its arguments by name.
@@ -145,4 +146,4 @@ def fused_in_rewards(function: Callable[..., Tensor]) -> PrivateOp[..., Tensor]:
     vmap = batching.as_more_groups("grad", "rewards")
     op = PrivateOp(backward, schema, fake, vmap, NO_SECOND_DERIVATIVE)
     gradient = Gradient("rewards", lambda grad, validate, **named: op(grad, **named), jvp=None)
-    return PrivateOp(function, Schema(kinds), fake, batching.as_more_groups("rewards"), gradient)
+    return PrivateOp(function, Schema(kinds), fake, batching.as_more_groups("rewards"), [gradient])

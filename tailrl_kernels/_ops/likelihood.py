@@ -1,36 +1,52 @@
-"""TailRL's exact objective, with derivatives of every order."""
+"""TailRL's exact objective, with derivatives of every order.
+
+One kernel gives the value and the gradient. An op that only passes the value on then ties both to
+the log-probabilities. Higher derivatives are written in PyTorch's ops.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from .._backends import lacks_kernels
+from .._backends import cpu, lacks_kernels, on_backend
 from .._core import arguments as check
-from .._core.bad_values import LOG_TOTAL, excess_mass
+from .._core import tables, tails
+from .._core.bad_values import explain, is_unnormalised, likelihood_domains
 from .._core.sums import row_sums
-from .._core.types import result_dtype
+from .._core.types import Layout, result_dtype
 from .._dispatch import batching
 from .._dispatch.derivatives import Gradient
 from .._dispatch.private import private_op
 from .._dispatch.public import public_op
-from .checks import find_bad
+from .bins import binned
+
+_OPTIONS = "float min_tail_probability=0.0, bool validate=True) -> Tensor"
 
 
 @public_op(
-    "(Tensor log_probs, Tensor rewards, *, float min_tail_probability=0.0, bool validate=True) "
-    "-> Tensor"
+    f"(Tensor log_probs, Tensor rewards, *, Tensor? thresholds=None, {_OPTIONS}",
+    f".sequence(Tensor log_probs, Tensor rewards, *, float[]? thresholds=None, {_OPTIONS}",
 )
 def tail_likelihood(
-    log_probs: Tensor, rewards: Tensor, *, min_tail_probability: float = 0.0, validate: bool = True
+    log_probs: Tensor,
+    rewards: Tensor,
+    *,
+    thresholds: Sequence[float] | Tensor | None = None,
+    min_tail_probability: float = 0.0,
+    validate: bool = True,
 ) -> Tensor:
     """TailRL's exact objective, for a policy over K outcomes whose rewards are all known.
 
     Args:
         log_probs: ``[..., K]`` normalised log-probabilities. Logits are a bad value.
         rewards: Each outcome's reward, in a shape that broadcasts to that of `log_probs`.
+        thresholds: ``[T]``, for millions of outcomes. Each reward is rounded down to one of these,
+            which needs no sort, and no memory beyond the gradient. A reward below them all counts
+            as 0, or as the lowest if that is negative.
         min_tail_probability: Tail probabilities are clamped to at least this.
         validate: {shared}
 
@@ -39,54 +55,132 @@ def tail_likelihood(
         maximise it.
 
     Example:
-        >>> tail_likelihood(torch.tensor([0.75, 0.25]).log(), torch.tensor([0.0, 1.0]))
+        >>> log_probs = torch.tensor([0.75, 0.25]).log()
+        >>> tail_likelihood(log_probs, torch.tensor([0.0, 1.0]))
         tensor(-1.3863)
+        >>> tail_likelihood(log_probs, torch.tensor([0.1, 0.8]), thresholds=[0.5, 1.0])
+        tensor(-0.6931)
     """
     log_probs = check.values("log_probs", log_probs)
     rewards = check.broadcast_to("rewards", rewards, log_probs).detach()
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
-    validate = check.flag("validate", validate)
+    validate, dtype = check.flag("validate", validate), result_dtype(log_probs, rewards)
     if lacks_kernels(log_probs):
         return reference.tail_likelihood(
-            log_probs, rewards, min_tail_probability=floor, validate=validate
+            log_probs, rewards, thresholds=thresholds, min_tail_probability=floor, validate=validate
         )
-    bad_logs, bad_rewards, bad_totals = find_bad(
-        [log_probs.detach(), rewards, excess_mass(log_probs)],
-        f"log_probs rewards {LOG_TOTAL}",
-        [-math.inf, -math.inf, 0.0],
-        [math.inf, math.inf, 0.0],
-        validate,
-    )
-    # Rewards that rows share are sorted once.
-    outcomes = rewards.expand(*rewards.shape[:-1], log_probs.shape[-1])
-    falling, order = outcomes.sort(descending=True)
-    log_tails = logcumsumexp(log_probs.double().gather(-1, order.expand_as(log_probs)))
-    if floor > 0:
-        log_tails = log_tails.clamp(min=math.log(floor))
-    total = row_sums(_gaps_to_next(falling) * log_tails)
-    total = total.masked_fill((bad_logs | bad_rewards).any(-1) | bad_totals, math.nan)
-    return total.to(result_dtype(log_probs, rewards))
+    outcomes = log_probs.shape[-1]
+    if thresholds is not None:
+        edges = check.bin_edges(thresholds, rewards)
+        (log_probs, rewards), validate = binned(log_probs, rewards, edges, validate), False
+    value, slopes = value_and_slopes(log_probs.detach(), rewards, floor, outcomes, validate)
+    # With as many dimensions, both gain the same one under vmap.
+    rewards = rewards.reshape((1,) * (log_probs.dim() - rewards.dim()) + rewards.shape)
+    return tracked_value(value, log_probs, rewards, slopes, floor).to(dtype)
 
 
-def _gaps_to_next(falling: Tensor) -> Tensor:
-    """Each value minus the next, and the last minus 0, in float64."""
-    if falling.dtype is torch.int64:  # In halves, which neither round nor overflow.
-        high, low = (falling >> 32).double(), (falling & 0xFFFFFFFF).double()
-        return _gaps_to_next(high) * 2.0**32 + _gaps_to_next(low)
-    wide = falling.double()
-    return wide - torch.nn.functional.pad(wide, (0, 1))[..., 1:]
+def _fake(log_probs: Tensor, rewards: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    value = log_probs.new_empty(log_probs.shape[:-1], dtype=torch.float64)
+    return value, log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards))
 
 
-def logcumsumexp(logs: Tensor) -> Tensor:
-    """PyTorch's has a NaN second derivative where the incoming gradient is 0, as at tied rewards.
+def _as_more_rows(call: batching.BatchedCall) -> tuple[Any, Any]:
+    if call.is_batched("rewards"):
+        return batching.one_by_one(call)
+    return call.run_with_leading(("log_probs",)), 0
 
-    With x0 and L0 the detached input and result, L = L0 + log(mean(exp(x - x0))), where the running
-    mean has the constant weights exp(x0 - L0). That mean is linear, and its adjoint is the same sum
-    from the other end.
+
+@private_op(fake=_fake, vmap=_as_more_rows, gradient=None)
+def value_and_slopes(
+    log_probs: Tensor, rewards: Tensor, floor: float, outcomes: int, validate: bool
+) -> tuple[Tensor, Tensor]:
+    """`outcomes` is how many there were before any binning."""
+    if not log_probs.numel() or not outcomes:
+        value, slopes = _fake(log_probs, rewards)
+        return value.zero_(), slopes.zero_()
+    value, totals, slopes = on_backend(cpu.likelihood, log_probs)(log_probs, rewards, floor)
+    is_bad = is_unnormalised(totals, outcomes)
+    if validate and is_bad.any():
+        explain(Layout(), *likelihood_domains(log_probs, rewards))
+    if not tables.may_wait(log_probs) or is_bad.any():
+        slopes.masked_fill_(is_bad[..., None], math.nan)
+    return value.masked_fill(is_bad, math.nan).contiguous(), slopes.contiguous()
+
+
+def _scaled(factor: Tensor, **named: Any) -> Tensor:
+    return scaled_slopes(factor, **named)
+
+
+def _along(direction: Tensor, log_probs: Tensor, **named: Any) -> Tensor:
+    """The objective's derivative in a direction."""
+    ones = log_probs.new_ones(log_probs.shape[:-1], dtype=torch.float64)
+    return row_sums(scaled_slopes(ones, log_probs, **named) * direction).double()
+
+
+_PER_ROW = "log_probs", "rewards", "slopes"
+
+
+@private_op(
+    fake=lambda value, **_: value.new_empty(value.shape),
+    vmap=batching.as_more_rows("value", *_PER_ROW),
+    gradient=[
+        Gradient(
+            "log_probs",
+            lambda grad, value, **named: _scaled(grad, **named),
+            lambda tangent, value, **named: _along(tangent, **named),
+        )
+    ],
+)
+def tracked_value(
+    value: Tensor, log_probs: Tensor, rewards: Tensor, slopes: Tensor, floor: float
+) -> Tensor:
+    return value.clone(memory_format=torch.contiguous_format)
+
+
+def _curvature(
+    direction: Tensor,
+    factor: Tensor,
+    log_probs: Tensor,
+    rewards: Tensor,
+    slopes: Tensor,
+    floor: Any,
+) -> Tensor:
+    """The Hessian times a direction. torch.logcumsumexp would give NaN at tied rewards.
+
+    Sums over tails are taken with the weights that the outcomes have now, which makes them linear.
+    `growth` and `shrink` are 1, and carry the derivatives of those weights.
     """
+    gaps, order = tails.gaps_and_order(rewards, log_probs)
+    logs, sorted_direction = (x.double().gather(-1, order) for x in (log_probs, direction))
     fixed = logs.detach()
-    totals = torch.logcumsumexp(fixed, -1)
-    return totals + weighted_sums((logs - fixed).exp(), fixed, -totals, reverse=False).log()
+    totals, growth = fixed.logcumsumexp(-1), (logs - fixed).exp()
+    gaps = gaps * (totals >= (torch.ones_like(totals) * floor).log())
+    shrink = 1 / weighted_sums(growth, fixed, -totals, False)
+
+    def from_the_end(values: Tensor) -> Tensor:
+        return growth * weighted_sums(values * shrink, -totals, fixed, True)
+
+    means = shrink * weighted_sums(growth * sorted_direction, fixed, -totals, False)
+    result = sorted_direction * from_the_end(gaps) - from_the_end(gaps * means)
+    return (factor[..., None] * result.gather(-1, order.argsort())).to(slopes.dtype)
+
+
+@private_op(
+    fake=lambda slopes, **_: slopes.new_empty(slopes.shape),
+    vmap=batching.as_more_rows("factor", *_PER_ROW),
+    gradient=[
+        Gradient(
+            "factor",
+            lambda grad, factor, **named: _along(grad, **named),
+            lambda tangent, factor, **named: _scaled(tangent, **named),
+        ),
+        Gradient("log_probs", _curvature, _curvature),
+    ],
+)
+def scaled_slopes(
+    factor: Tensor, log_probs: Tensor, rewards: Tensor, slopes: Tensor, floor: float
+) -> Tensor:
+    return (factor.to(slopes.dtype)[..., None] * slopes).contiguous()
 
 
 def _backward(grad: Tensor, inner: Tensor, outer: Tensor, reverse: bool, **_: Any) -> Tensor:
@@ -100,14 +194,7 @@ def _jvp(tangent: Tensor, inner: Tensor, outer: Tensor, reverse: bool, **_: Any)
 @private_op(
     fake=lambda values, **_: values.new_empty(values.shape),
     vmap=batching.as_more_rows("values", "inner", "outer"),
-    gradient=Gradient(of="values", backward=_backward, jvp=_jvp),
+    gradient=[Gradient("values", _backward, _jvp)],
 )
 def weighted_sums(values: Tensor, inner: Tensor, outer: Tensor, reverse: bool) -> Tensor:
-    """exp(outer) times the running sums of exp(inner) * values, none of which need fit float64."""
-
-    def of(part: Tensor) -> Tensor:
-        logs = part.clamp(min=0).log() + inner
-        sums = logs.flip(-1).logcumsumexp(-1).flip(-1) if reverse else logs.logcumsumexp(-1)
-        return (sums + outer).exp()
-
-    return (of(values) - of(-values)).contiguous()
+    return tails.weighted_sums(values, inner, outer, reverse)

@@ -9,13 +9,11 @@ from torch import Tensor
 from .. import reference
 from .._backends import cpu, lacks_kernels, on_backend
 from .._core import arguments as check
-from .._core.bad_values import explain, rlcpr_domains
-from .._core.sums import row_sums
+from .._core.bad_values import Domain, check_domain, explain, rlcpr_domains
 from .._core.types import GateOptions, GroupIds, Layout, RLCPRResult, result_dtype
 from .._dispatch import batching
 from .._dispatch.private import private_op
 from .._dispatch.public import GROUP_KEYWORDS, public_op
-from .checks import find_bad
 
 
 def _schema(overload: str, length_type: str, range_type: str) -> str:
@@ -161,16 +159,34 @@ def probability_reward(
         tensor([0.7000])
     """
     log_probs = check.values("log_probs", log_probs).detach()
-    kept = check.values_like("mask", mask, log_probs) != 0
+    kept = check.values_like("mask", mask, log_probs).bool()
     validate = check.flag("validate", validate)
     if lacks_kernels(log_probs):
         return reference.probability_reward(log_probs, mask, baseline=baseline, validate=validate)
-    tokens = kept.sum(-1)
-    floor = check.baseline(baseline, tokens)
-    log_probs = log_probs.masked_fill(~kept, 0)
-    bad_logs, bad_floor = find_bad(
-        [log_probs, floor], "log_probs baseline", [-float("inf"), 0.0], [0.0, 1.0], validate
-    )
-    score = row_sums(torch.where(kept, log_probs.double().exp(), 0)) / tokens.clamp(min=1)
-    reward = (score - floor.double()).clamp(0, 1).to(result_dtype(log_probs))
-    return reward.masked_fill(bad_logs.any(-1) | bad_floor, math.nan)
+    floor = None
+    if baseline is not None:
+        floor = check.baseline(baseline, kept.new_empty(()).expand(kept.shape[:-1]))
+    return mean_probability(log_probs, kept, floor, validate)
+
+
+def _fake_means(log_probs: Tensor, **_: Any) -> Tensor:
+    return log_probs.new_empty(log_probs.shape[:-1], dtype=result_dtype(log_probs))
+
+
+@private_op(fake=_fake_means, vmap=batching.one_by_one, gradient=None)
+def mean_probability(
+    log_probs: Tensor, mask: Tensor, baseline: Tensor | None, validate: bool
+) -> Tensor:
+    layout, floor = Layout(mask=mask), Domain("baseline", baseline, 0, 1)
+    if log_probs.numel():
+        scores, bad = on_backend(cpu.mean_probability, log_probs)(log_probs, layout, validate)
+        if validate and bad:
+            explain(layout, Domain("log_probs", log_probs, high=0))
+    else:
+        scores = _fake_means(log_probs).zero_()
+    if baseline is None:
+        return scores
+    if validate:
+        check_domain(floor)
+    rewards = (scores.double() - baseline.double()).clamp(0, 1).to(scores.dtype)
+    return rewards.masked_fill_(floor.violations(), math.nan).contiguous()

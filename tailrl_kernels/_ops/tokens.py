@@ -57,7 +57,7 @@ def _jvp(tangent: Tensor, advantages: Tensor, response_mask: Tensor, **_: Any) -
 @private_op(
     fake=_fake,
     vmap=batching.one_by_one,
-    gradient=Gradient(of="advantages", backward=_backward, jvp=_jvp),
+    gradient=[Gradient("advantages", _backward, _jvp)],
 )
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> Tensor:
     result, bad = on_backend(cpu.broadcast, advantages)(advantages, response_mask, validate)

@@ -1,10 +1,11 @@
 """Estimators as data: any function of a gap's survivors and the group's size."""
 
-from functools import lru_cache
-from typing import Any
+import math
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .._backends import cpu, on_backend
 from .._core import arguments as check
@@ -12,6 +13,7 @@ from .._core import bad_values, tables
 from .._core.bad_values import Domain, explain
 from .._core.tables import WeightFunction
 from .._core.types import (
+    PLAIN_ROWS,
     GroupIds,
     Layout,
     RankOptions,
@@ -21,49 +23,28 @@ from .._dispatch import batching
 from .._dispatch.internals import is_exporting, is_static
 from .._dispatch.private import fused_in_rewards, private_op
 from .._dispatch.public import GROUP_KEYWORDS, public_op
-from .._dispatch.shortcut import is_plain
-from ..objectives import Objective
+from ..objectives import Objective, _kept
 from .checks import warn_of_a_column
 
 # Up to this size, tabulating every size is cheaper than finding those that occur.
 _ALL_SIZES_UP_TO = 128
-_LONGEST_SHORT_ROW = 8192
 
 
-def _row(objective: Objective, n: int) -> Tensor:
-    survivors = torch.arange(1, n + 1, dtype=torch.float64, device="cpu")
-    return objective(survivors, torch.full_like(survivors, n))
-
-
-# An objective never changes, so its rows are kept: at most 64 MiB of short ones, and 4 long ones.
-_short_row, _long_row = lru_cache(1024)(_row), lru_cache(4)(_row)
-
-
-def _is_eager_on_the_cpu(rewards: Tensor) -> bool:
-    is_traced = torch.compiler.is_compiling() or type(rewards) is not Tensor
-    return not is_traced and is_plain((), ()) and tables.may_wait(rewards)
-
-
-def _from_kept_rows(objective: Objective, rewards: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    width = rewards.shape[-1]
-    if layout.is_dense and layout.mask is None:
-        sizes = torch.full((1,), width, device="cpu")
-    elif (bound := layout.size_bound(rewards)) is not None and bound <= _ALL_SIZES_UP_TO:
-        sizes = torch.arange(bound + 1, device="cpu")
-    else:
-        sizes = distinct_sizes(rewards.detach(), layout)[0]
-    rows = [
-        (_short_row if n <= _LONGEST_SHORT_ROW else _long_row)(objective, n) for n in sizes.tolist()
-    ]
-    return torch.cat([sizes.new_empty(0, dtype=torch.float64), *rows]), sizes
+def _undefined(survivors: Tensor, n: Tensor) -> Tensor:
+    return survivors * math.nan
 
 
 def _tabulate(
-    weights: WeightFunction, rewards: Tensor, layout: Layout
+    weights: WeightFunction, rewards: Tensor, layout: Layout, is_in_an_op: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """A table and its sizes."""
-    if isinstance(weights, Objective) and _is_eager_on_the_cpu(rewards):
-        return _from_kept_rows(weights, rewards, layout)
+    width = rewards.shape[-1]
+    if (
+        isinstance(weights, Objective)
+        and (type(width) is int or is_static(width))
+        and weights._fewest > width
+    ):
+        weights = _undefined
     device, bound = float64_device(rewards), layout.size_bound(rewards)
     if layout.is_dense and layout.mask is None:
         survivors = torch.arange(1, rewards.shape[-1] + 1, dtype=torch.float64, device=device)
@@ -77,7 +58,9 @@ def _tabulate(
     elif is_exporting():
         sizes, room = tables.traceable_sizes(rewards, layout).to(device), rewards.numel()
     else:
-        sizes, spare = distinct_sizes(rewards.detach(), layout)
+        sizes, spare = (distinct_sizes.body if is_in_an_op else distinct_sizes)(
+            rewards.detach(), layout
+        )
         sizes, room = sizes.to(device), spare.shape[0]
     return tables.evaluate(weights, *tables.entries(sizes, room)), sizes
 
@@ -150,15 +133,9 @@ def rank_advantage(
         table, sizes = check.weight_table(weights, table_sizes, rewards)
         return table_rank(rewards, layout, table, sizes, center, scale, validate)
     check.weight_function(weights, table_sizes)
-    is_unbounded = layout.group_ids is not None and layout.max_group_size is None
-    if isinstance(weights, Objective) and is_unbounded and _is_eager_on_the_cpu(rewards):
-        # Finding the sizes of groups by id costs as much as the call, and most groups are small.
-        # One that is not has no row, and shows as NaN, as does anything bad.
-        small = layout._replace(max_group_size=_ALL_SIZES_UP_TO)
-        table, rows = _from_kept_rows(weights, rewards, small)
-        result = table_rank(rewards, layout, table, rows, center, scale, False)
-        if not result.detach().sum().isnan():
-            return result
+    if type(weights) is Objective and not is_compiling():
+        terms, factors = weights._spelt_out
+        return objective_rank(rewards, layout, terms, factors, scale, validate)
     table, sizes = _tabulate(weights, rewards, layout)
     return table_rank(rewards, layout, table, sizes, center, scale, validate)
 
@@ -176,14 +153,69 @@ def table_rank(
 ) -> Tensor:
     if center:
         warn_of_a_column(rewards, layout)
+    return _with_rows(rewards, layout, weights, table_sizes, center, scale, validate, grad)
+
+
+def _with_rows(
+    rewards: Tensor,
+    layout: Layout,
+    weights: Tensor,
+    table_sizes: Tensor | None,
+    center: bool,
+    scale: bool,
+    validate: bool,
+    grad: Tensor | None,
+) -> Tensor:
     table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
     options = RankOptions(table, center, scale)
     result, bad = on_backend(cpu.rank, rewards)(rewards, layout, options, grad, validate)
     if validate and bad:
-        bad_values.check(layout, Domain("rewards", rewards))
-        tables.check_rows(rewards, layout, weights, table_sizes)
-        explain(layout, Domain("rewards", rewards))
+        _explain(rewards, layout, weights, table_sizes)
     return result
+
+
+def _explain(rewards: Tensor, layout: Layout, weights: Tensor, sizes: Tensor | None) -> NoReturn:
+    bad_values.check(layout, Domain("rewards", rewards))
+    tables.check_rows(rewards, layout, weights, sizes)
+    explain(layout, Domain("rewards", rewards))
+
+
+@fused_in_rewards
+def objective_rank(
+    rewards: Tensor,
+    layout: Layout,
+    terms: str,
+    factors: list[float],
+    scale: bool,
+    validate: bool,
+    grad: Tensor | None = None,
+) -> Tensor:
+    """With a kept table wherever the host knows, or may guess, which rows that needs."""
+    warn_of_a_column(rewards, layout)
+    place, rank = _kept.place_of(rewards), on_backend(cpu.rank, rewards)
+    sizes: Any = None
+    is_sure = True
+    if not rewards.numel():
+        sizes = ()
+    elif layout is PLAIN_ROWS or (layout.is_dense and layout.mask is None):
+        sizes = (rewards.shape[-1],)
+    elif (largest := layout.largest_size(rewards)) <= _ALL_SIZES_UP_TO:
+        sizes = range(1, 1 + (1 << (largest - 1).bit_length()))
+    elif layout.size_bound(rewards) is None and (validate or tables.may_wait(rewards)):
+        # Finding the sizes may cost as much as the call, and most groups are small.
+        sizes, is_sure = range(1, 1 + _ALL_SIZES_UP_TO), False
+    while sizes is not None or tables.may_wait(rewards):
+        if sizes is None:
+            sizes, is_sure = tuple(distinct_sizes.body(rewards.detach(), layout)[0].tolist()), True
+        options = RankOptions(_kept.table(terms, factors, sizes, place), True, scale)
+        result, bad = rank(rewards, layout, options, grad, validate or not is_sure)
+        if is_sure and validate and bad:
+            _explain(rewards, layout, *_kept.rows(terms, factors, sizes, place))
+        if is_sure or not bad:
+            return result
+        sizes = None
+    rows = _tabulate(_kept.objective(terms, factors), rewards, layout, is_in_an_op=True)
+    return _with_rows(rewards, layout, *rows, True, scale, validate, grad)
 
 
 def _sizes_of_all(call: batching.BatchedCall) -> tuple[Any, Any]:

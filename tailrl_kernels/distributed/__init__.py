@@ -5,8 +5,9 @@ the shards in rank order, along the first dimension. Shards may be uneven or emp
 make the call, with the same options. Results carry no gradient.
 
 Dense rows and ``offsets`` are a rank's own groups, so no rollout leaves it. ``group_ids`` mean the
-same on every rank, and 1-D dense shards join into one group; those batches are gathered. So are
-the batches of `combine_rewards` and `normalize_advantages`, whose scales span all ranks.
+same on every rank, and only the rollouts of groups that span ranks are sent. Scales and thresholds
+travel as sums and counts. 1-D dense shards join into one group, which is gathered. So are the
+groups by id of an advantage function of your own, which may depend on the whole batch.
 """
 
 import math
@@ -16,14 +17,18 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from .._core import arguments as check
+from .._core.bad_values import rlcpr_domains
 from .._core.docstrings import with_arguments_of, with_shared_arguments
 from .._core.tables import WeightFunction
 from .._core.types import RLCPRResult
+from .._ops import combine as _combine
 from .._ops import rlcpr as _rlcpr
 from .._ops import scales as _scales
 from .._ops.weights import rank_advantage as _rank_advantage
 from .._recipe import registry
 from ._quantiles import global_thresholds
+from ._routes import Routes
 from ._shards import Shards
 
 __all__ = [
@@ -39,6 +44,9 @@ __all__ = [
     "rloo_advantage",
     "tailrl_advantage",
 ]
+
+# A part of a group may be bad where the whole is not.
+_UNCHECKED: dict[str, Any] = {"validate": False}
 
 
 @with_shared_arguments
@@ -66,7 +74,27 @@ def advantage(
         return registry.resolve(estimator)(rewards, **arguments)
 
     shards = Shards(estimator, {"rewards": rewards, **options}, compute, process_group)
-    return shards.own_result if shards.are_apart else shards.own_part(compute(**shards.join()))
+    if shards.are_apart:
+        return shards.own_result
+    if shards.has_ids and shards.together(lambda: _is_by_group(registry.resolve(estimator))):
+        routes = Routes(shards)
+        result = shards.together(lambda: compute(**routes.own | _UNCHECKED))
+        if (guests := routes.guests) is not None:
+            result = routes.patched(result, shards.together(lambda: compute(**guests | _UNCHECKED)))
+        if not _needs_the_whole(shards, result):
+            return result
+    return shards.own_part(compute(**shards.join()))
+
+
+def _is_by_group(function: Callable[..., Tensor]) -> bool:
+    return getattr(function, "func", function) in (*registry.ESTIMATORS.values(), _rank_advantage)
+
+
+def _needs_the_whole(shards: Shards, result: Tensor) -> bool:
+    """The joined batch tells where a bad value is, and whether a bad group spoils all others."""
+    given = shards.arguments
+    validate = shards.together(lambda: check.flag("validate", given.get("validate", True)))
+    return (validate or "max_group_size" in given) and shards.any_rank(bool(result.sum().isnan()))
 
 
 def _across_ranks(name: str) -> Callable[..., Tensor]:
@@ -97,16 +125,40 @@ def rank_advantage(rewards: Tensor, weights: WeightFunction | Tensor, **options:
     return advantage(rewards, _rank_advantage, weights=weights, **options)
 
 
-def _on_the_whole_batch(
-    function: Callable[..., Tensor], arguments: dict[str, Any], group: dist.ProcessGroup | None
+def _with_joined_totals(
+    function: Callable[..., Tensor], kind: Any, arguments: dict[str, Any], group: Any
 ) -> Tensor:
-    shards = Shards(function, arguments, function, group, function is _scales.combine_rewards)
-    if shards.has_nothing_to_join:
-        return shards.own_result
-    return shards.own_part(function(**shards.join()))
+    """`kind` is the class that has the function's steps."""
+
+    def measure(**own: Any) -> tuple[Any, Tensor]:
+        job = kind.checked(**own)
+        totals = job.totals()
+        if job.validate and totals[:, 1].any():
+            job.finish(totals)  # It raises.
+        return job, totals
+
+    def finish(job: Any, totals: Tensor) -> Tensor:
+        return job.finish(shards.reduce(totals)).detach()
+
+    has_groups = kind is _combine.Combining
+    shards = Shards(function, arguments, measure, group, has_groups, has_groups)
+    if shards.are_apart:
+        job, totals = shards.own_result
+        rows = shards.columns["rewards"][-1] if has_groups else 1
+        if len(totals) != rows:  # Only an empty shard may have another shape.
+            shards.reduce(totals.new_zeros(rows, totals.shape[1]))
+            return job.finish(totals).detach()
+        return finish(job, totals)
+    if shards.has_ids:
+        routes = Routes(shards)
+        measured = shards.together(lambda: measure(**routes.regrouped() | _UNCHECKED))
+        result = routes.restored(finish(*measured))
+        if not _needs_the_whole(shards, result):
+            return result
+    return shards.own_part(function(**shards.join())).detach()
 
 
-@with_arguments_of(_scales.combine_rewards, is_distributed=True)
+@with_arguments_of(_combine.combine_rewards, is_distributed=True)
 def combine_rewards(
     rewards: Tensor,
     weights: Any = None,
@@ -116,7 +168,9 @@ def combine_rewards(
 ) -> Tensor:
     """:func:`tailrl_kernels.combine_rewards`, with the scales of the global batch."""
     arguments = {"rewards": rewards, "weights": weights, **options}
-    return _on_the_whole_batch(_scales.combine_rewards, arguments, process_group)
+    return _with_joined_totals(
+        _combine.combine_rewards, _combine.Combining, arguments, process_group
+    )
 
 
 @with_arguments_of(_scales.normalize_advantages, is_distributed=True)
@@ -125,7 +179,9 @@ def normalize_advantages(
 ) -> Tensor:
     """:func:`tailrl_kernels.normalize_advantages`, with the scale of the global batch."""
     arguments = {"advantages": advantages, **options}
-    return _on_the_whole_batch(_scales.normalize_advantages, arguments, process_group)
+    return _with_joined_totals(
+        _scales.normalize_advantages, _scales.Normalization, arguments, process_group
+    )
 
 
 @with_arguments_of(_rlcpr.rlcpr_rewards, is_distributed=True)
@@ -138,28 +194,43 @@ def rlcpr_rewards(
 ) -> RLCPRResult:
     """:func:`tailrl_kernels.rlcpr_rewards`, with the thresholds of the global batch."""
     names = [name for name in ("length_threshold", "range_threshold") if options.get(name) is None]
-
     arguments = {"posteriors": posteriors, "lengths": lengths, **options}
 
-    def with_thresholds(thresholds: dict[str, Any]) -> RLCPRResult:
-        return _rlcpr.rlcpr_rewards(**arguments | thresholds)
+    def with_thresholds(own: dict[str, Any], thresholds: dict[str, Any]) -> RLCPRResult:
+        return _rlcpr.rlcpr_rewards(**own | thresholds)
 
     def check_own(**own: Any) -> RLCPRResult:
-        own.update(dict.fromkeys(names, 0))
-        return _rlcpr.rlcpr_rewards(**own)
+        return with_thresholds(own, dict.fromkeys(names, 0))
+
+    def finish(own: dict[str, Any], checked: RLCPRResult) -> RLCPRResult:
+        """`own` has whole groups, and `checked` is what `check_own` gave for them."""
+        if not names or shards.is_broken:
+            return checked
+        scalar = checked.length_threshold
+        if not own.get("validate", True) and shards.any_rank(_is_bad(shards, own, scalar)):
+            # A bad value, without validation, spoils the batch as a bad threshold does.
+            return with_thresholds(own, dict.fromkeys(names, scalar * math.nan))
+        found = global_thresholds(shards, own, names, checked.rewards.dtype)
+        result = with_thresholds(own, {name: found[name].compared for name in names})
+        return result._replace(**{name: scalar.new_tensor(found[name].value) for name in names})
 
     shards = Shards("rlcpr_rewards", arguments, check_own, process_group)
-    if not shards.are_apart:
-        whole = _rlcpr.rlcpr_rewards(**shards.join())
-        return whole._replace(
-            rewards=shards.own_part(whole.rewards), gated=shards.own_part(whole.gated)
-        )
-    own: RLCPRResult = shards.own_result
-    if not names or shards.is_broken:
-        return own
-    found = global_thresholds(shards, names, own.rewards.dtype)
-    scalar = own.length_threshold
-    if found is None:  # A bad value, without validation, spoils the batch as a bad threshold does.
-        return with_thresholds(dict.fromkeys(names, scalar * math.nan))
-    result = with_thresholds({name: found[name].compared for name in names})
-    return result._replace(**{name: scalar.new_tensor(found[name].value) for name in names})
+    if shards.are_apart:
+        return finish(arguments, shards.own_result)
+    if shards.has_ids:
+        routes = Routes(shards)
+        own = shards.together(routes.regrouped) | _UNCHECKED
+        result = finish(own, shards.together(lambda: check_own(**own)))
+        rewards, gated = routes.restored(result.rewards), routes.restored(result.gated)
+        if not _needs_the_whole(shards, rewards.sum() + result.length_threshold):
+            return result._replace(rewards=rewards, gated=gated)
+    whole = _rlcpr.rlcpr_rewards(**shards.join())
+    return whole._replace(
+        rewards=shards.own_part(whole.rewards), gated=shards.own_part(whole.gated)
+    )
+
+
+def _is_bad(shards: Shards, own: dict[str, Any], threshold: Tensor) -> bool:
+    domains = rlcpr_domains(own["posteriors"], own["lengths"], None, None, None)[:2]
+    flags = (domain.violations(own.get("mask")).any() for domain in domains)
+    return shards.together(lambda: bool(threshold.isnan()) or any(flags))

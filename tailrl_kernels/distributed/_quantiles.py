@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._core.bad_values import rlcpr_domains
-from .._core.quantiles import as_typed
+from .._backends import cpu, on_backend
+from .._core import arguments as check
+from .._core.quantiles import Keys, as_typed
 from .._ops.rlcpr import rlcpr_rewards
 from ._shards import Shards
 
@@ -25,94 +26,70 @@ class Threshold(NamedTuple):
     compared: float
 
 
-def _reduce(shards: Shards, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
-    values = values.to(shards.device)
-    dist.all_reduce(values, operation, shards.group)
-    return values
-
-
-def _counted(keys: Tensor, shift: int, prefix: int | None) -> tuple[Tensor, Tensor]:
+def _counted(keys: Keys, shift: int, prefix: int | None, digits: int) -> tuple[Keys, Tensor]:
     """The keys that start with the digits found so far, and how often each next digit occurs."""
+    values, counts = keys
     if prefix is not None:
-        keys = keys[keys >> shift + _DIGIT_BITS == prefix]
-    return keys, (keys >> shift & 2**_DIGIT_BITS - 1).bincount(minlength=2**_DIGIT_BITS)
+        at = (values >> shift + _DIGIT_BITS == prefix).nonzero()[:, 0]
+        values, counts = values[at], None if counts is None else counts[at]
+    own = values >> shift & 2**_DIGIT_BITS - 1
+    totals = (
+        own.bincount(minlength=digits)
+        if counts is None
+        else own.new_zeros(digits).index_add_(0, own, counts)
+    )
+    return Keys(values, counts), totals
 
 
-def _select(shards: Shards, keys: Tensor, largest: int, rank: int) -> int:
-    """The key of a rank among those of all ranks."""
-    prefix = 0
-    for shift in reversed(range(0, max(largest.bit_length(), 1), _DIGIT_BITS)):
-        is_first = shift + _DIGIT_BITS >= largest.bit_length()
-        keys, counts = shards.together(partial(_counted, keys, shift, None if is_first else prefix))
-        ends = _reduce(shards, counts).cumsum(0)
-        digit = int((ends <= rank).sum())
+def _select(shards: Shards, keys: Keys, largest: int, rank: int) -> tuple[int, int]:
+    """The key of a rank among those of all ranks, and how many later ranks have it too."""
+    prefix, first = 0, max(largest.bit_length() - 1, 0) // _DIGIT_BITS * _DIGIT_BITS
+    for shift in range(first, -1, -_DIGIT_BITS):
+        known = (None, (largest >> shift) + 1) if shift == first else (prefix, 2**_DIGIT_BITS)
+        keys, counts = shards.together(partial(_counted, keys, shift, *known))
+        ends = shards.reduce(counts).cumsum(0)
+        digit = int(torch.searchsorted(ends, rank, right=True))
+        later = int(ends[digit]) - rank - 1
         rank -= int(ends[digit - 1]) if digit else 0
         prefix = prefix << _DIGIT_BITS | digit
-    return prefix
+    return prefix, later
 
 
-def _keys(values: Tensor, are_floats: bool) -> Tensor:
-    """An integer itself, or a float's float64 bits."""
-    return values.double().abs().view(torch.int64) if are_floats else values.long()
+def _next_key(keys: Keys, key: int, largest: int) -> Tensor:
+    values, counts = keys
+    is_above = values > key if counts is None else (values > key) & (counts > 0)
+    return values.where(is_above, largest).min() if len(values) else values.new_tensor(largest)
 
 
-def _quantile(shards: Shards, keys: Tensor, q: float, are_floats: bool, above: bool) -> Threshold:
-    count = int(_reduce(shards, keys.new_tensor(len(keys))))
+def _quantile(shards: Shards, keys: Keys, q: float, are_floats: bool, above: bool) -> Threshold:
+    values, counts = keys
+    count = int(shards.reduce(values.new_tensor(len(values)) if counts is None else counts.sum()))
     if count == 0:
         return Threshold(math.nan, 0)
-    top = keys.max() if len(keys) else keys.new_zeros(())
-    position, largest = (
-        as_typed(float(q)) * (count - 1),
-        int(_reduce(shards, top, dist.ReduceOp.MAX)),
-    )
-    sides = [_select(shards, keys, largest, f(position)) for f in (math.floor, math.ceil)]
-    low, high = keys.new_tensor(sides).view(torch.float64).tolist() if are_floats else sides
+    top = values.max() if len(values) else values.new_zeros(())
+    position, largest = as_typed(float(q)) * (count - 1), int(shards.reduce(top, dist.ReduceOp.MAX))
+    key, later = _select(shards, keys, largest, math.floor(position))
+    sides = [key, key]
+    if position % 1 and not later:
+        own = shards.together(lambda: _next_key(keys, key, largest))
+        sides[1] = int(shards.reduce(own, dist.ReduceOp.MIN))
+    low, high = values.new_tensor(sides).view(torch.float64).tolist() if are_floats else sides
     value = Fraction(low) + (Fraction(high) - Fraction(low)) * (position % 1)
     return Threshold(float(value), high if above else low)
 
 
-def _ranges(shards: Shards, dtype: torch.dtype) -> Tensor:
-    """Of the non-empty groups."""
-    offsets, _, mask, _ = shards.layout
-    posteriors = shards.arguments["posteriors"].double()
-    if posteriors.numel() == 0:
-        return posteriors.view(-1)
-
-    def highest(values: Tensor) -> Tensor:
-        values = values if mask is None else values.where(mask, -math.inf)
-        return (
-            values.amax(-1)
-            if offsets is None
-            else torch.segment_reduce(values, "max", offsets=offsets)
-        )
-
-    ranges = highest(posteriors) + highest(-posteriors)
-    return ranges[ranges >= 0].to(dtype)
-
-
 def global_thresholds(
-    shards: Shards, names: list[str], dtype: torch.dtype
-) -> dict[str, Threshold] | None:
-    """None if a rank has a bad posterior or length. `dtype` is that of the result."""
-    given, mask = _DEFAULTS | shards.arguments, shards.layout.mask
-    lengths = given["lengths"]
-    if not given["validate"]:
-        domains = rlcpr_domains(given["posteriors"], lengths, None, None, None)[:2]
-        is_bad = shards.together(
-            lambda: torch.stack([d.violations(mask).any() for d in domains]).sum()
-        )
-        if _reduce(shards, is_bad + shards.own_result.length_threshold.isnan()) > 0:
-            return None
-    found = {}
-    if "length_threshold" in names:
-        are_floats = getattr(torch, shards.columns["lengths"][0]).is_floating_point
-        keys = shards.together(
-            lambda: _keys(lengths.reshape(-1) if mask is None else lengths[mask], are_floats)
-        )
-        found["length_threshold"] = _quantile(
-            shards, keys, given["length_quantile"], are_floats, False
-        )
-    if "range_threshold" in names:
-        keys = shards.together(lambda: _keys(_ranges(shards, dtype), True))
-        found["range_threshold"] = _quantile(shards, keys, given["range_quantile"], True, True)
-    return found
+    shards: Shards, arguments: dict[str, Any], names: list[str], dtype: torch.dtype
+) -> dict[str, Threshold]:
+    """For good arguments whose groups are whole. `dtype` is that of the result."""
+    given = _DEFAULTS | arguments
+    posteriors, lengths = (check.values(name, given[name]) for name in ("posteriors", "lengths"))
+    layout = check.layout(posteriors, given["offsets"], given["group_ids"], given["mask"], None)
+    gate_keys = on_backend(cpu.gate_keys, posteriors)
+    by_length, by_range = shards.together(lambda: gate_keys(posteriors, lengths, layout, dtype))
+    are_floats = getattr(torch, shards.columns["lengths"][0]).is_floating_point
+    jobs = {
+        "length_threshold": (by_length, given["length_quantile"], are_floats, False),
+        "range_threshold": (by_range, given["range_quantile"], True, True),
+    }
+    return {name: _quantile(shards, *jobs[name]) for name in names}

@@ -1,4 +1,4 @@
-"""Checks the ranks' shards against each other, and joins them where groups may span ranks.
+"""Checks the ranks' shards against each other, and joins them where nothing less will do.
 
 Everything travels in tensor collectives. The first is on a device that the group alone decides, and
 the rest on the shards' own, if all ranks have theirs on the same kind.
@@ -7,6 +7,7 @@ the rest on the shards' own, if all ranks have theirs on the same kind.
 import hashlib
 import json
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from .._recipe.registry import describe
 
 Result = TypeVar("Result")
 
-_PER_ROLLOUT = (
+PER_ROLLOUT = (
     "rewards",
     "advantages",
     "posteriors",
@@ -66,11 +67,16 @@ def _option(value: Any) -> Any:
 
 def _failure(error: Exception) -> dict[str, Any]:
     described: dict[str, Any] = {"is_type_error": isinstance(error, TypeError)}
-    if isinstance(error, PlacedError) and error.counts in (*_PER_ROLLOUT, "groups"):
+    if isinstance(error, PlacedError) and error.counts in (*PER_ROLLOUT, "groups"):
         half = _SHOWN // 2
         place = error.before[:half], error.index, error.after[:half], error.counts
         return described | {"error": place}
     return described | {"error": str(error)[:_SHOWN] or type(error).__name__}
+
+
+def _may_overlap(ranges: list[Any]) -> bool:
+    """Labels have no range."""
+    return None in ranges or any(a[1] >= b[0] for a, b in pairwise(sorted(ranges)))
 
 
 class Shards:
@@ -90,9 +96,10 @@ class Shards:
         compute: Callable[..., Any],
         group: dist.ProcessGroup | None,
         has_functions: bool = False,
+        has_groups: bool = True,
     ) -> None:
         """With `has_functions`, the values have a last dimension of reward functions."""
-        self._has_functions = has_functions
+        self._has_functions, self._has_groups = has_functions, has_groups
         self.group, self._rank = group, dist.get_rank(group)
         if self._rank < 0:
             raise ValueError(
@@ -121,7 +128,10 @@ class Shards:
                     )
         self.columns: dict[str, Any] = next(iter((filled or everyone).values()))["columns"]
         self.are_apart = all(header["is_apart"] for header in filled.values())
-        self.has_offsets = any(header["offsets"] for header in filled.values())
+        ranges = {rank: header["ids"] for rank, header in filled.items()}
+        self.has_ids = "group_ids" in self.columns and bool(filled)
+        self.others_id_ranges = [own for rank, own in ranges.items() if rank != self._rank]
+        self.may_share_ids = self.has_ids and _may_overlap(list(ranges.values()))
         self.is_broken = any(header["is_broken"] for header in self._headers)
         if self.is_broken:
             self.arguments["offsets"] = self._values.new_ones(1, dtype=torch.int64)
@@ -150,14 +160,27 @@ class Shards:
 
     def together(self, work: Callable[[], Result]) -> Result:
         """For work between collectives, which may fail on one rank, if only for lack of memory."""
-        results: list[Result] = []
+        failure: Exception | None = None
+        try:
+            result = work()
+        except Exception as error:
+            failure = error
 
-        def attempt() -> dict[str, Any]:
-            results.append(work())
-            return {}
+        def describe_own() -> dict[str, Any]:
+            return {} if failure is None else _failure(failure)
 
-        self._exchange(attempt)
-        return results[0]
+        if self.any_rank(failure is not None):
+            self._exchange(describe_own)
+        return result
+
+    def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Over all ranks. It may overwrite `values`."""
+        moved = values.to(self.device)
+        dist.all_reduce(moved, operation, self.group)
+        return moved.to(values.device)
+
+    def any_rank(self, flag: bool) -> bool:
+        return bool(self.reduce(torch.tensor([int(flag)], device=self.device)))
 
     def _describe(
         self, function: Any, arguments: dict[str, Any], compute: Callable[..., Any]
@@ -165,7 +188,7 @@ class Shards:
         """Checks all that joining would hide, such as a mask that is too long on one rank."""
         values = check.values(next(iter(arguments)), self._values)
         given = {key: value for key, value in arguments.items() if value is not None}
-        self._options = {k: v for k, v in given.items() if k not in (*_PER_ROLLOUT, "offsets")}
+        self._options = {k: v for k, v in given.items() if k not in (*PER_ROLLOUT, "offsets")}
         groups = Layout(given.get("offsets"), given.get("group_ids"), given.get("mask"))
         if self._has_functions:
             layout = check.several_rewards(values, given.get("weights"), groups)[2]
@@ -178,9 +201,9 @@ class Shards:
             fault = layout_fault(layout._replace(max_group_size=bound), len(values))
             if fault and given.get("validate", True):
                 raise fault
-            is_broken, self._pieces["offsets"] = fault is not None, layout.offsets.diff()
+            is_broken = fault is not None
         columns: dict[str, Any] = {}
-        for key in (key for key in _PER_ROLLOUT if key in given):
+        for key in (key for key in PER_ROLLOUT if key in given):
             column = given[key]
             if key == "group_ids" and not isinstance(column, Tensor):
                 labels = [x if isinstance(x, str) else int(x) for x in column]
@@ -193,8 +216,10 @@ class Shards:
         self.arguments, self.layout = given, layout
 
         is_apart = layout.offsets is not None or values.dim() > 1 + self._has_functions
+        is_apart |= not self._has_groups
         if is_apart or len(values) == 0:
             self.own_result = compute(**given)
+        has_range = isinstance(given.get("group_ids"), Tensor) and len(values) > 0
         options = {key: _option(value) for key, value in sorted(self._options.items())}
         return {
             "options": _in_brief(
@@ -203,17 +228,27 @@ class Shards:
             "columns": columns,
             "device": values.device.type,
             "offsets": layout.offsets is not None,
+            "ids": [*map(int, layout.group_ids.aminmax())] if has_range else None,  # type: ignore[union-attr]
             "rows": len(values),
-            "values": values.numel(),
             "groups": len(values) if layout.offsets is None else len(layout.offsets) - 1,
             "is_apart": is_apart,
             "is_broken": is_broken,
             "bytes": {key: piece.nbytes for key, piece in self._pieces.items()},
         }
 
+    def own_arguments(self) -> dict[str, Any]:
+        """With ids as a tensor. An empty shard takes the others' types."""
+        if len(self._values):
+            return self.arguments | {"group_ids": self.layout.group_ids}
+        own = dict(self._options)
+        for key, kind in self.columns.items():
+            dtype, *shape = ["int64"] if key == "group_ids" else kind
+            own[key] = self._values.new_empty((0, *shape), dtype=getattr(torch, dtype))
+        return own
+
     def join(self) -> dict[str, Any]:
-        """The arguments for the whole batch. Offsets travel as sizes."""
-        columns = self.columns | ({"offsets": ["int64"]} if self.has_offsets else {})
+        """The arguments for the whole batch, if it has no offsets."""
+        columns = self.columns
         sizes = [[h["bytes"][key] if h["rows"] else 0 for key in columns] for h in self._headers]
 
         def pack() -> tuple[Tensor, Tensor]:
@@ -239,14 +274,7 @@ class Shards:
                 dtype, *shape = kind
                 flat = torch.cat(pieces).view(getattr(torch, dtype))
                 joined[key] = flat.view(-1, *shape).to(self._values.device)
-        if self.has_offsets:
-            joined["offsets"] = torch.nn.functional.pad(joined["offsets"].cumsum(0), (1, 0))
         return joined
-
-    @property
-    def has_nothing_to_join(self) -> bool:
-        """`own_result` is then the answer, even where results depend on the whole batch."""
-        return self.is_broken or not any(header["values"] for header in self._headers)
 
     def own_part(self, whole: Tensor) -> Tensor:
         start = sum(header["rows"] for header in self._headers[: self._rank])

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._core import arguments as check
 from .._core.docstrings import with_shared_arguments
+from .._core.limits import MOST_COUNTED_SAMPLES
 from . import _bands, _inputs, _plots, _signal
 from ._bands import Range
 from ._runs import Run, pair
@@ -215,7 +216,7 @@ def compare_runs(
     curve = _curve(theirs, chosen, possible, confidence)
     slack = (curve.mean - curve.low).fmax(_FLAT_SHARE * (curve.mean - rival.extremes[0]))
     other_samples = rival.samples_to_reach(curve.mean - slack)
-    level = rival.scores(other_samples.long().tolist()).mean(0)
+    level = rival.means(other_samples.long())
     samples = run.samples_to_reach(level)
     return Comparison(curve.k, *difference, level, samples, other_samples, other_samples / samples)
 
@@ -248,6 +249,10 @@ def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any,
     totals, their_ids = _counts("samples", [samples] * len(hits) if is_one_number else samples)
     if len(totals) != len(hits) or not (is_one_number or set(their_ids or ()) == set(ids or ())):
         raise ValueError("samples and successes must have the same problems")
+    if sum(totals) > MOST_COUNTED_SAMPLES:
+        raise ValueError(
+            f"from_counts takes at most {MOST_COUNTED_SAMPLES:,} samples, got {sum(totals):,}"
+        )
     if ids is not None and their_ids is not None:
         by_id = dict(zip(their_ids, totals, strict=True))
         totals = [by_id[problem] for problem in ids]

@@ -103,7 +103,7 @@ def _is_ragged(given: Any) -> bool:
     return not isinstance(given, list | tuple) or len({len(row) for row in given}) > 1
 
 
-def _flattened(name: str, given: Any) -> tuple[list[Any], list[int], list[Any] | None]:
+def _flattened(name: str, given: Any) -> tuple[Any, list[int], list[Any] | None]:
     rows, ids = by_problem(given)
     if ids is not None:  # In sorted order, as with group_ids, so that two runs pair by id.
         try:
@@ -111,6 +111,8 @@ def _flattened(name: str, given: Any) -> tuple[list[Any], list[int], list[Any] |
         except TypeError:
             raise TypeError(f"the ids in {name} must be of one kind, so that they sort") from None
         rows, ids = [rows[i] for i in order], [ids[i] for i in order]
+    if rows and all(type(x) is np.ndarray and x.ndim == 1 and x.dtype.kind in "biuf" for x in rows):
+        return np.concatenate(rows), [*map(len, rows)], ids
     samples: list[Any] = []
     sizes = []
     for problem, row in zip(ids or range(len(rows)), rows, strict=True):

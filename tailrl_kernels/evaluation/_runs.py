@@ -33,6 +33,7 @@ class Run:
         self.name, self._validate = name, check.flag("validate", validate)
         self.is_boolean = values.dtype is torch.bool
         self._rewards = values = values.to(float64_device(values)).double()
+        self._means: dict[int, float] = {}
         self._labels, self._ids = given.labels, given.ids
         numbers: Any = given.labels
         if isinstance(numbers, list) and numbers and isinstance(numbers[0], tuple):
@@ -104,7 +105,15 @@ class Run:
                 f"sample(s) in {self.name}"
             )
         scores = best_of_k(self._rewards, ks, **self._layout._asdict(), validate=False)
-        return scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
+        scores = scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
+        self._means.update(zip(ks, scores.mean(0).tolist(), strict=True))
+        return scores
+
+    def means(self, ks: Tensor) -> Tensor:
+        """Of Best-of-k over the problems. No k is computed twice."""
+        if missing := sorted(set(ks.tolist()) - self._means.keys()):
+            self.scores(missing)
+        return ks.new_tensor([self._means[k] for k in ks.tolist()], dtype=torch.float64)
 
     def samples_to_reach(self, levels: Tensor) -> Tensor:
         """The least k whose mean is at each level, by bisection; inf if there is none."""
@@ -114,7 +123,7 @@ class Run:
         enough = torch.full_like(below, self.fewest + 1)
         while (enough - below > 1).any():
             middle = ((below + enough) // 2).clamp(min=1)
-            reached = self.scores(middle.tolist()).mean(0) >= levels
+            reached = self.means(middle) >= levels
             below, enough = below.where(reached, middle), middle.where(reached, enough)
         return enough.double().masked_fill(enough > self.fewest, torch.inf)
 

@@ -13,14 +13,16 @@ import ast
 import math
 import operator
 from collections.abc import Callable
+from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._core import arguments as check
-from .._core.limits import LARGEST_FLOAT32
+from .._core.limits import LARGEST_FLOAT32, LONGEST_OBJECTIVE
 from ._hypergeometric import log_probability
 
 __all__ = [
@@ -35,6 +37,11 @@ __all__ = [
 
 _VERSION = 1  # Of a pickle.
 _RANKS_AT_ONCE = 16
+_SHORT_ROW = 128
+
+
+def _is_readable(values: Tensor) -> bool:
+    return values.is_cpu and type(values) is Tensor and not torch.compiler.is_compiling()
 
 
 class _Statistic(NamedTuple):
@@ -51,12 +58,31 @@ class _Statistic(NamedTuple):
     def weights(self, s: Tensor, others: Tensor) -> Tensor:
         """The chance that the s-th best of the others is drawn, and then has one of those ranks."""
         total, k = torch.zeros_like(s), self.k
+        if self.last - self.first > _SHORT_ROW and _is_readable(s) and not (others >= k).any():
+            return total + math.nan
         for first in range(self.first, self.last + 1, _RANKS_AT_ONCE):
             end = min(first + _RANKS_AT_ONCE, self.last + 1)
             t = torch.arange(first, end, dtype=s.dtype, device=s.device).view(-1, *[1] * s.dim())
             total = total + log_probability(t - 1, s - t, k - t, others - s - (k - t)).exp().sum(0)
         weights = total * (k / (self.last - self.first + 1)) / others
         return weights.where(others >= k, math.nan)
+
+    def row(self, s: Tensor) -> Tensor:
+        """The same for s from 1 to n, in a time that does not grow with the number of ranks.
+
+        Given that the s-th best is drawn, its rank is at most t unless the t-th best of the other
+        k - 1 comes before it. That is a running sum of one order statistic's weights.
+        """
+        (_, first, last, k), others = self, torch.full_like(s, len(s) - 1)
+        if len(s) <= max(_SHORT_ROW, k) or first == last:
+            return self.weights(s, others) if len(s) > k else s * math.nan
+        if last - first + 1 == k:
+            chances = torch.ones_like(s)
+        else:
+            t = last if first == 1 else first - 1
+            each = _Statistic("", t, t, k - 1).weights(s, others - 1)
+            chances = each.flip(0).cumsum(0).flip(0) if first == 1 else pad(each, (1, -1)).cumsum(0)
+        return (chances * (k / (last - first + 1)) / others).where(s <= others, 0)
 
 
 class _Truncated(NamedTuple):
@@ -72,6 +98,9 @@ class _Truncated(NamedTuple):
         """1 / s, times the chance that `order` draws take at least one of the best s."""
         order = others.clamp(max=self.order)
         return -log_probability(torch.zeros_like(s), s, order, others - s - order).expm1() / s
+
+    def row(self, s: Tensor) -> Tensor:
+        return self.weights(s, torch.full_like(s, len(s) - 1))
 
 
 class Objective:
@@ -90,13 +119,20 @@ class Objective:
     @property
     def _fewest(self) -> int:
         """The smallest group that it can be estimated from."""
-        return max(term.fewest() for _, term in self._terms)
+        return max([1] + [term.fewest() for factor, term in self._terms if factor != 0])
+
+    @cached_property
+    def _spelt_out(self) -> tuple[str, list[float]]:
+        """For an op, which takes no objects: the terms that count, and their factors."""
+        terms = [(term.text, factor) for factor, term in self._terms if factor != 0]
+        return ";".join(text for text, _ in terms), [factor for _, factor in terms]
 
     def __call__(self, survivors: Tensor, n: Tensor) -> Tensor:
         s, others = torch.broadcast_tensors(survivors.double(), n.double() - 1)
         total = torch.zeros_like(s)
         for factor, term in self._terms:
-            total = total + factor * term.weights(s, others)
+            if factor != 0:
+                total = total + factor * term.weights(s, others)
         return total
 
     def __add__(self, other: Any) -> "Objective":
@@ -272,9 +308,16 @@ def _read(node: ast.expr) -> Any:
 
 def _parse(text: str) -> Objective:
     """From a config's text. It is only parsed, and can call nothing but the functions above."""
+    if len(text) > LONGEST_OBJECTIVE:
+        raise ValueError(
+            f"an objective's text may have at most {LONGEST_OBJECTIVE:,} characters, "
+            f"got {len(text):,}"
+        )
     try:
         result = _read(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+    except (RecursionError, MemoryError):  # Python's parser raises either.
+        raise ValueError(f"estimator {text!r:.60}... is nested too deeply") from None
+    except (SyntaxError, TypeError, ValueError, ArithmeticError) as error:
         raise ValueError(f"estimator {text!r} is not an objective: {error}") from None
     if not isinstance(result, Objective):
         raise ValueError(f"estimator {text!r} is not an objective, but a number")

@@ -87,21 +87,36 @@ def _log_tails(logs: Tensor) -> Tensor:
     return logs
 
 
+def _rounded_down(rewards: Tensor, thresholds: Tensor) -> Tensor:
+    rounded = torch.zeros_like(rewards, dtype=torch.float64) + thresholds.min().clamp(max=0)
+    for level in thresholds.sort().values:
+        rounded = rounded.where(rewards.double() < level, level)
+    return rounded
+
+
 def tail_likelihood(
-    log_probs: Tensor, rewards: Tensor, *, min_tail_probability: float = 0.0, validate: bool = True
+    log_probs: Tensor,
+    rewards: Tensor,
+    *,
+    thresholds: Sequence[float] | Tensor | None = None,
+    min_tail_probability: float = 0.0,
+    validate: bool = True,
 ) -> Tensor:
     """The sum of gap(j) * log max(P(reward >= r(j)), min_tail_probability)."""
     log_probs = check.values("log_probs", log_probs)
     rewards = check.broadcast_to("rewards", rewards, log_probs).detach()
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
-    domains = Domain("log_probs", log_probs), Domain("rewards", rewards)
-    mass = Domain(bad_values.LOG_TOTAL, bad_values.excess_mass(log_probs), 0, 0)
+    edges = None if thresholds is None else check.bin_edges(thresholds, rewards)
+    *domains, mass = bad_values.likelihood_domains(log_probs, rewards)
     if check.flag("validate", validate):
-        bad_values.check(Layout(), *domains, mass)
-    ascending, order = exact(rewards).expand(log_probs.shape).sort()
+        bad_values.check(Layout(), *domains, mass, Domain("thresholds", edges))
+    levels = exact(rewards) if edges is None else _rounded_down(exact(rewards), edges.cpu())
+    ascending, order = levels.expand(log_probs.shape).sort()
     log_tails = _log_tails(exact(log_probs).double().gather(-1, order))
     total = (gaps(ascending) * log_tails.clamp(min=math.log(floor) if floor else -math.inf)).sum(-1)
     bad = (domains[0].violations() | domains[1].violations()).any(-1) | mass.violations()
+    if edges is not None:
+        bad = bad | Domain("thresholds", edges).violations().any().to(bad.device)
     total = total.masked_fill(bad.cpu(), math.nan)
     return total.to(result_dtype(log_probs, rewards)).to(log_probs.device)
 

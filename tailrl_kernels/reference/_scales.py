@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from .._core import arguments as check
 from .._core import bad_values
 from .._core.bad_values import Domain
 from .._core.limits import LARGEST_FLOAT32
-from .._core.rounding import rounding
 from .._core.types import GroupIds, Layout, result_dtype
 from ._groups import Groups, exact, minus
 
@@ -25,10 +25,66 @@ def _rms(values: Tensor) -> Tensor:
     return unit * (values / unit).square().mean().sqrt()
 
 
-def _without_noise(rows: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """A row within its noise becomes 0, and keeps its derivative. Also which rows are not."""
-    varies = ~(rows.abs() <= noise).all(1, keepdim=True)
-    return torch.where(varies, rows, rows - rows.detach()), varies
+def _noise(rows: Tensor, own: Tensor) -> Tensor:
+    """How far rounding may have set each row's rewards apart, or NaN if they are no further apart.
+
+    That is a few last places: of float32 if it holds the extremes, since they then came from it.
+    Whole numbers that differ are counts.
+    """
+    if not rows.is_floating_point():
+        return torch.ones_like(rows[:, :1], dtype=torch.float64) * 2.0**-50
+    ends = torch.cat(
+        [(sign * rows.detach()).where(own, -math.inf).amax(1, keepdim=True) for sign in (1, -1)], 1
+    )
+    largest, is_single = ends.amax(1, keepdim=True), (ends.float() == ends).all(1, keepdim=True)
+    noise = largest * torch.where(is_single, 2.0**-21, 2.0**-50)
+    noise = noise.where(largest > 2**24, noise.clamp(max=0.25))
+    return noise.where(ends.sum(1, keepdim=True) > noise, math.nan)
+
+
+def _zero_unless(is_kept: Tensor, values: Tensor) -> Tensor:
+    """With the derivative that the values have where they are exactly 0."""
+    return torch.where(is_kept, values, values - values.detach())
+
+
+class Parts(NamedTuple):
+    """Of one reward function, for each rollout."""
+
+    mean: Tensor
+    deviation: Tensor
+    noise: Tensor
+    is_present: Tensor
+
+
+def parts_of(rewards: Tensor, present: Tensor | None, groups: Groups) -> list[Parts]:
+    values = exact(rewards).flatten(0, -2)
+    has = torch.ones_like(values).bool() if present is None else present.cpu().flatten(0, -2)
+    parts = []
+    for column, kept in zip(values.T, has.T, strict=True):
+        mean = deviation = torch.where(torch.tensor(False), column.double(), 0.0)
+        noise = torch.zeros_like(mean)
+        for _, positions in groups.by_size():
+            rows, own = column[positions].where(kept[positions], 0), kept[positions]
+            first = rows.gather(1, own.int().argmax(1, keepdim=True))
+            shifted = minus(rows, first).where(own, 0)
+            middle = shifted.sum(1, keepdim=True) / own.sum(1, keepdim=True).clamp(min=1)
+            bound = _noise(rows, own)
+            found = _zero_unless(~bound.isnan(), (shifted - middle).where(own, 0))
+            mean = mean.index_put((positions,), first + middle)
+            deviation = deviation.index_put((positions,), found)
+            noise = noise.index_put((positions,), bound.nan_to_num(0))
+        parts.append(Parts(mean, deviation, noise, kept))
+    return parts
+
+
+def weighted_sum(parts: list[Parts], weights: Tensor, groups: Groups, center: bool) -> Tensor:
+    """Of parts that are already scaled. Functions may cancel, and leave only their rounding."""
+    means, deviations, noises, _ = (torch.stack(x, -1) for x in zip(*parts, strict=True))
+    total, noise = (deviations * weights).sum(-1), (noises * weights.abs()).sum(-1).detach()
+    for _, positions in groups.by_size():
+        is_quiet = (total[positions].abs() <= noise[positions]).all(1, keepdim=True)
+        total = total.index_put((positions,), _zero_unless(~is_quiet, total[positions]))
+    return total if center else total + (means * weights).sum(-1)
 
 
 def _is_bad(validate: bool, *checks: tuple[Domain, Tensor | None]) -> bool:
@@ -62,32 +118,11 @@ def combine_rewards(
     groups = Groups((offsets, group_ids, layout.mask, max_group_size), validate, blank)
     domain = Domain("weights", factors, -LARGEST_FLOAT32, LARGEST_FLOAT32)
     is_bad = _is_bad(validate, (Domain("rewards", rewards), present), (domain, None))
-    values = exact(rewards).flatten(0, -2)
-    has = torch.ones_like(values).bool() if present is None else present.cpu().flatten(0, -2)
-    own_error = 4 * torch.finfo(result_dtype(rewards)).eps
-    total = means = noise = torch.where(torch.tensor(False), values[:, 0].double(), 0.0)
-    given = rewards.cpu().flatten(0, -2).masked_fill(~has, 0)
-    for column, kept, factor, last_places in zip(
-        values.T, has.T, factors.cpu(), map(rounding, given.T), strict=True
-    ):
-        mean = deviation = error = torch.zeros_like(total)
-        for _, positions in groups.by_size():
-            rows, own = column[positions].where(kept[positions], 0), kept[positions]
-            first = rows.gather(1, own.int().argmax(1, keepdim=True))
-            shifted = minus(rows, first).where(own, 0)
-            middle = shifted.sum(1, keepdim=True) / own.sum(1, keepdim=True).clamp(min=1)
-            found, varies = _without_noise((shifted - middle).where(own, 0), last_places[positions])
-            mean = mean.index_put((positions,), first + middle)
-            deviation = deviation.index_put((positions,), found)
-            bound = (last_places[positions] + own_error * found.detach().abs()) * varies
-            error = error.index_put((positions,), bound)
-        scale = _rms(deviation[kept])
-        total, means = total + factor * (deviation / scale), means + factor * (mean / scale)
-        noise = noise + (factor.abs() * (error / scale)).detach()
-    for _, positions in groups.by_size():
-        bound = noise[positions] + noise[positions].mean(1, keepdim=True)
-        total = total.index_put((positions,), _without_noise(total[positions], bound)[0])
-    total = total if check.flag("center", center) else total + means
+    scaled = []
+    for *numbers, kept in parts_of(rewards, present, groups):
+        mean, deviation, noise = (x / _rms(numbers[1][kept]) for x in numbers)
+        scaled.append(Parts(mean, deviation, noise, kept))
+    total = weighted_sum(scaled, factors.cpu(), groups, check.flag("center", center))
     total = total * (math.nan if is_bad or groups.is_broken else 1)
     return total.view(rewards.shape[:-1]).to(result_dtype(rewards)).to(rewards.device)
 

@@ -2,4 +2,6 @@
 
 from .advantages import *
 from .arrays import group_by_id
+from .probabilities import *
 from .rlcpr import *
+from .scales import *

@@ -62,10 +62,11 @@ def group_by_id(group_ids: Tensor) -> tuple[Tensor | None, Tensor]:
 class Call:
     """The arguments of a call. It keeps alive every temporary whose address it gives out."""
 
-    __slots__ = ("_held", "_order", "_run_ids", "offsets")
+    __slots__ = ("_held", "_run_ids", "offsets", "order")
 
     def __init__(self) -> None:
-        self._held: list[Tensor] = []
+        self._held: list[Tensor | None] = []
+        self.order: Tensor | None = None
 
     def array(self, values: Tensor | None) -> tuple[int, ...] | None:
         if values is None:
@@ -76,6 +77,10 @@ class Call:
         matrix = values.reshape(-1, values.shape[-1])
         self._held.append(matrix)
         return matrix.data_ptr(), _DTYPES[values.dtype], matrix.shape[1], *matrix.stride()
+
+    def held_array(self, temporary: Tensor | None) -> tuple[int, ...] | None:
+        self._held.append(temporary)
+        return self.array(temporary)
 
     def groups(self, values: Tensor, layout: Layout) -> tuple[Any, ...] | None:
         """None for a bad layout, which no kernel may see."""
@@ -88,7 +93,7 @@ class Call:
         if group_ids is not None:
             self._run_ids, order, offsets = _runs_or_order(group_ids)
         assert offsets is not None
-        self.offsets, self._order, count = offsets.contiguous(), order, len(offsets) - 1
+        self.offsets, self.order, count = offsets.contiguous(), order, len(offsets) - 1
         if group_ids is None or max_group_size is not None:
             largest = size if max_group_size is None else max_group_size
             if not native.offsets_are_valid(self.offsets.data_ptr(), count, size, largest):

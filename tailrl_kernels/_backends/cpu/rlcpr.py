@@ -8,18 +8,18 @@ import math
 import struct
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core.limits import LARGEST_FLOAT64, LARGEST_INT64
-from ..._core.quantiles import as_typed, counts_below
+from ..._core.quantiles import Keys, as_typed, counts_below, length_keys
 from ..._core.types import GateOptions, Layout, RLCPRResult, result_dtype
 from . import extension
 from .arrays import Call, output
 
-__all__ = ["entropy_bins", "entropy_cdf", "retention", "rlcpr"]
+__all__ = ["entropy_bins", "entropy_cdf", "gate_keys", "retention", "rlcpr"]
 
 _NO_KEY = -1
 _NO_OUTPUT = (0, 0, False)
@@ -34,14 +34,20 @@ def _value(key: int, floats: bool) -> Fraction:
 
 
 def _quantile(
-    source: tuple[Any, ...], count: int, quantile: float, floats: bool
+    source: tuple[Any, ...] | Tensor, count: int, quantile: float, floats: bool
 ) -> tuple[int, int, float]:
-    """The keys on either side of a quantile, and its value. No key of the batch is between them."""
+    """The keys on either side of a quantile, and its value. No key of the batch is between them.
+
+    The source is what `select` reads, or else how often each key occurs.
+    """
     if count == 0:
         return 0, 0, math.nan
     position = as_typed(quantile) * (count - 1)
     ranks = [math.floor(position), math.ceil(position)]
-    below, above = extension.kernels.select(*source, ranks, torch.get_num_threads())
+    if isinstance(source, Tensor):
+        below, above = source.numpy().cumsum().searchsorted(ranks, "right").tolist()
+    else:
+        below, above = extension.kernels.select(*source, ranks, torch.get_num_threads())
     low, high = _value(below, floats), _value(above, floats)
     return below, above, float(low + (high - low) * (position - ranks[0]))
 
@@ -62,6 +68,44 @@ def _spoilt(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCPRR
     return RLCPRResult(rewards, gated.zero_(), nan, nan.clone()), True
 
 
+class _Survey(NamedTuple):
+    extremes: Tensor  # Keys, [3, groups]: the shortest length, the longest, and the range.
+    kept: int
+    longest: int
+    is_bad: bool
+    counts: Tensor | None  # Of each length, if they were counted.
+
+
+def _survey(call: Call, posteriors: Tensor, lengths: Tensor, groups: Any, is_wide: bool) -> _Survey:
+    extremes, short = (
+        posteriors.new_empty((3, groups[1]), dtype=torch.int64),
+        extension.native.short_lengths,
+    )
+    counts = None
+    if lengths.numel() > short and not lengths.is_floating_point():
+        counts = extremes.new_zeros(short)
+    arrays = call.array(posteriors), call.array(lengths)
+    addresses = extremes.data_ptr(), 0 if counts is None else counts.data_ptr()
+    kept, longest, is_bad = extension.kernels.group_extremes(
+        *arrays, groups, *addresses, is_wide, torch.get_num_threads()
+    )
+    counts = None if counts is None or longest >= short else counts[: longest + 1]
+    return _Survey(extremes, kept, longest, is_bad, counts)
+
+
+def gate_keys(
+    posteriors: Tensor, lengths: Tensor, layout: Layout, dtype: torch.dtype
+) -> tuple[Keys, Keys]:
+    call = Call()
+    found = _survey(
+        call, posteriors, lengths, call.groups(posteriors, layout), dtype is torch.float64
+    )
+    ranges = Keys(found.extremes[2][found.extremes[2] != _NO_KEY])
+    if found.counts is None:
+        return length_keys(lengths, layout.mask), ranges
+    return Keys(torch.arange(len(found.counts), device="cpu"), found.counts), ranges
+
+
 def rlcpr(
     posteriors: Tensor,
     lengths: Tensor,
@@ -78,10 +122,9 @@ def rlcpr(
     if groups is None:
         return _spoilt(rewards, gated, None)
 
-    extremes = posteriors.new_empty((3, groups[1]), dtype=torch.int64)
     posterior_array, length_array = call.array(posteriors), call.array(lengths)
-    kept, longest, bad = kernels.group_extremes(
-        posterior_array, length_array, groups, extremes.data_ptr(), output(rewards)[2], threads
+    extremes, kept, longest, bad, counts = _survey(
+        call, posteriors, lengths, groups, output(rewards)[2]
     )
     given = [t.item() for t in (length_threshold, range_threshold) if t is not None]
     if (bad and len(given) < 2) or not all(abs(t) <= LARGEST_FLOAT64 for t in given):
@@ -90,7 +133,9 @@ def rlcpr(
     floats = lengths.is_floating_point()
     if length_threshold is None:
         source = length_array, groups[-1], lengths.numel(), longest
-        length_key, _, delta = _quantile(source, kept, length_quantile, floats)
+        length_key, _, delta = _quantile(
+            source if counts is None else counts, kept, length_quantile, floats
+        )
     else:
         delta = given[0]
         length_key = _longest_key_within(delta, floats)

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from ..._core.notices import warn_once
-from ..._ops.scales import combine_rewards
+from ..._ops.combine import combine_rewards
 from ..._recipe.recipe import Recipe
 from ..._recipe.rollouts import Rollouts, summed
 from ..._recipe.settings import Names, options_of, refuse_unknown_keywords

@@ -27,11 +27,14 @@ def on_host(value: Any) -> Any:
     return _mapped(lambda tensor: tensor.detach().cpu(), value)
 
 
-def sample(arguments: Arguments) -> Arguments:
-    """The last whole groups of a huge batch. The last tile stays as full as it was."""
+def sample(arguments: Arguments, has_rows: bool = False) -> Arguments:
+    """The last whole groups of a huge batch. The last tile stays as full as it was.
+
+    With `has_rows`, there is one more dimension at the end, which is never cut.
+    """
     layout = next((a for a in arguments if isinstance(a, Layout)), None)
     size = max(a.numel() for a in arguments if isinstance(a, Tensor))
-    shape = arguments[0].shape[: -1 if layout and layout.is_dense else None]
+    shape = arguments[0].shape[: arguments[0].dim() - has_rows - bool(layout and layout.is_dense)]
     if size <= 2 * SAMPLE or (rows := math.prod(shape)) == 1:
         return arguments
     room = max(SAMPLE >> (size // rows - 1).bit_length(), 1)
@@ -80,10 +83,19 @@ def _cancelling_size(function: Callable[..., Any], arguments: Arguments) -> floa
     """That of the terms of a result which may cancel to rounding noise."""
     if function is cpu.best_of_k:
         return _largest(arguments[0])
+    if function is cpu.combine:
+        return _largest(arguments[3].weights) / 1000
     if (grad := gradient_of(arguments)) is None:
         return 0.0
     scrambled = function(*arguments[:3], grad * _noise(grad), False)[0]
     return max(_largest(grad), _largest(scrambled))
+
+
+def _meaning(function: Callable[..., Any], result: Any) -> Any:
+    """For results whose own numbers may differ between back ends that agree, or be infinite."""
+    if function in (cpu.square_totals, cpu.deviation_totals):
+        return tuple(cpu.inverse_scales(result, 3, False)[0].prod(1).sort(descending=True).values)
+    return result.exp() if function is cpu.bin_masses else result
 
 
 def compare(function: Callable[..., Any], arguments: Arguments, got: Any) -> Verdict:
@@ -95,6 +107,7 @@ def compare(function: Callable[..., Any], arguments: Arguments, got: Any) -> Ver
             return Verdict.WRONG
         if is_bad:
             return Verdict.UNTELLING
+        got, want = _meaning(function, got), _meaning(function, want)
     got, want = (
         [torch.as_tensor(x, dtype=torch.float64, device="cpu") for x in fields]
         for fields in ((got, want) if isinstance(want, tuple) else ([got], [want]))

@@ -16,15 +16,22 @@ from ...._core.types import Binomial, Harmonic, WeightTable
 from ... import cpu
 from .evidence import Arguments, Verdict, compare, gradient_of, made_up, on_host, sample
 
-_PUBLIC_NAMES = {
+_PUBLIC_NAMES: dict[Any, str] = {
     "rlcpr": "rlcpr_rewards",
     "retention": "retention_probabilities",
     "broadcast": "broadcast_to_tokens",
     "summarize": "diagnostics",
+    **dict.fromkeys(("square_totals", "rescale"), "normalize_advantages"),
+    **dict.fromkeys(("deviation_totals", "combine"), "combine_rewards"),
+    "inverse_scales": "the scale of a batch",
+    "mean_probability": "probability_reward",
+    "bin_masses": "tail_likelihood",
+    "spread_bins": "the gradient of tail_likelihood",
     Harmonic: "tailrl_advantage",
     Binomial: "pkpo_advantage",
     WeightTable: "rank_advantage",
 }
+_WITH_ROWS = "deviation_totals", "combine", "bin_masses", "spread_bins"
 
 
 class Variant:
@@ -64,7 +71,7 @@ def check(name: str, run: Callable[..., Any], arguments: Arguments, result: Any)
     if _is_capturing():
         warn_once(f"{function} was captured in a CUDA graph unchecked: call it once before")
         return
-    if (part := sample(arguments)) is not arguments:
+    if (part := sample(arguments, name in _WITH_ROWS)) is not arguments:
         result = run(*part)
     verdict = compare(getattr(cpu, name), on_host(part), on_host(result))
     if verdict is Verdict.UNTELLING and not validate:  # No later call may be allowed to wait.

@@ -66,6 +66,12 @@ def bit_length(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """As float64, for an exponent from -1022 to 1023."""
+    return (exponent.to(tl.int64) + 1023 << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
 def row_sum(values: tl.tensor) -> tl.tensor:
     return tl.sum(values, 1, keep_dims=True)
 

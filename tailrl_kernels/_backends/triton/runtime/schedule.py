@@ -315,9 +315,15 @@ class Schedule:
             self.device, programs, batch, job, *tiles, threads=threads, registers=registers
         )
 
-    def walk(self, function: kernel, job: tuple[Any, ...], shared: int = 0) -> None:
+    def walk(
+        self,
+        function: kernel,
+        job: tuple[Any, ...],
+        shared: int = 0,
+        classes: Classes = PLAIN_CLASSES,
+    ) -> None:
         """`launch`, and then the large groups. Pieces of one may `pieces.share` some numbers."""
-        self.launch(function, job)
+        self.launch(function, job, classes)
         if self.has_large():
             room = self.status.new_empty(shared * pieces.room(self.batch.rollouts))
             programs = pieces.programs(self.batch.rollouts)

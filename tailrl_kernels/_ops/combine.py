@@ -1,0 +1,210 @@
+"""Several reward functions on a common scale, in the steps that scales.py describes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from .._backends import cpu, lacks_kernels, on_backend
+from .._core import arguments as check
+from .._core.bad_values import Domain, check_domain, explain, layout_fault
+from .._core.limits import LARGEST_FLOAT32
+from .._core.types import Combination, GroupIds, Layout, float64_device, result_dtype
+from .._dispatch import batching, fakes
+from .._dispatch.derivatives import NO_SECOND_DERIVATIVE, Gradient
+from .._dispatch.private import private_op
+from .._dispatch.public import GROUP_KEYWORDS, public_op
+from .baselines import moments
+from .scales import fake_totals, inverse_scales, total_of
+
+_CENTRING = "REINFORCE", 0.0, 0.0, False
+
+
+@public_op(
+    f"(Tensor rewards, Tensor? weights=None, *, bool center=True, {GROUP_KEYWORDS}) -> Tensor",
+    ".sequence(Tensor rewards, float[]? weights=None, *, bool center=True, "
+    f"{GROUP_KEYWORDS}) -> Tensor",
+)
+def combine_rewards(
+    rewards: Tensor,
+    weights: Tensor | Sequence[float] | None = None,
+    *,
+    center: bool = True,
+    offsets: Tensor | None = None,
+    group_ids: GroupIds | None = None,
+    mask: Tensor | None = None,
+    max_group_size: int | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """The weighted sum of several reward functions, each first put on a common scale.
+
+    A function's deviations from its groups' means are divided by their root mean square over the
+    whole batch. Differences that are only rounding count as none, and a function that varies in no
+    group adds 0. Differentiable in ``rewards``.
+
+    Args:
+        rewards: ``[..., N, F]``, or ``[M, F]`` for flat groups: a last dimension of F functions.
+        weights: ``[F]``; by default, ones.
+        center: With False, the groups' means are added back, on the same scale. That is for
+            estimators that a shift changes, such as MaxRL and PKPO. Pass float64 then, since a
+            mean may be so many times its spread that float32 rounds the other functions away.
+        mask: In the shape of the result, or in that of ``rewards`` where single values are missing.
+            A missing value counts as that function's mean over the rest of its group, so it
+            neither helps nor harms. A rollout without any value is left out, and gets 0.
+        offsets, group_ids, max_group_size, validate: {shared}
+
+    Returns:
+        One reward per rollout, ``[..., N]`` or ``[M]``, for any estimator.
+
+    Example:
+        >>> combine_rewards(torch.tensor([[0, 40], [1, 60]]))
+        tensor([-2.,  2.])
+    """
+    groups: dict[str, Any] = {"offsets": offsets, "group_ids": group_ids, "mask": mask}
+    groups |= {"max_group_size": max_group_size, "validate": validate}
+    if lacks_kernels(check.values("rewards", rewards)):
+        return reference.combine_rewards(rewards, weights, center=center, **groups)
+    job = Combining.checked(rewards, weights, center, **groups)
+    return job.finish(job.totals())
+
+
+def _column(present: Tensor | None, i: int) -> Tensor | None:
+    return None if present is None else present[..., i]
+
+
+class Combining(NamedTuple):
+    """The layout has no mask: `present` stands for it."""
+
+    rewards: Tensor
+    layout: Layout
+    present: Tensor | None
+    weights: Tensor
+    center: bool
+    validate: bool
+    dtype: torch.dtype
+
+    @staticmethod
+    def checked(
+        rewards: Any, weights: Any = None, center: Any = True, validate: Any = True, **groups: Any
+    ) -> "Combining":
+        rewards, weights, layout, present = check.several_rewards(
+            rewards, weights, Layout(**groups)
+        )
+        center, dtype = check.flag("center", center), result_dtype(rewards)
+        if rewards.dtype in (torch.int32, torch.int64) and center:  # Subtracted, then rounded.
+            layouts = (layout._replace(mask=_column(present, i)) for i in range(rewards.shape[-1]))
+            columns = [moments(rewards[..., i], own, *_CENTRING) for i, own in enumerate(layouts)]
+            rewards = torch.stack(columns, -1)
+        elif rewards.dtype in (torch.int32, torch.int64):
+            rewards = rewards.to(float64_device(rewards)).double()
+        validate = check.flag("validate", validate)
+        return Combining(
+            rewards, layout._replace(mask=None), present, weights, center, validate, dtype
+        )
+
+    def totals(self) -> Tensor:
+        return deviation_totals(self.rewards.detach(), self.layout, self.present, self.validate)
+
+    def finish(self, totals: Tensor) -> Tensor:
+        rewards, layout, present, weights, center, validate, dtype = self
+        scales = inverse_scales(totals, 4)
+        return combine(rewards, layout, present, weights, scales, center, validate).to(dtype)
+
+
+@private_op(
+    fake=lambda rewards, **_: fake_totals(rewards, rewards.shape[-1]),
+    vmap=batching.one_by_one,
+    gradient=None,
+    synchronizes=lambda layout, validate, **_: validate and not layout.is_dense,
+)
+def deviation_totals(
+    rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
+) -> Tensor:
+    return on_backend(cpu.deviation_totals, rewards)(rewards, layout, present, validate)[0]
+
+
+def _alone(
+    i: int, rewards: Tensor, layout: Layout, present: Tensor | None, scales: Tensor
+) -> tuple[Tensor, Layout, Tensor | None, Tensor, Tensor]:
+    """The arguments for function i at a weight of 1. A second one keeps the rollouts it lacks."""
+    own, one = rewards[..., i], torch.ones_like(scales[0, 0])
+    pair = None if present is None else torch.stack([present[..., i], present.any(-1)], -1)
+    both, weights = torch.stack([own, torch.zeros_like(own)], -1), torch.stack([one, one * 0])
+    return both, layout, pair, weights, scales[i] * weights[:, None]
+
+
+def _backward_in_weights(
+    grad: Tensor, rewards: Tensor, weights: Tensor, center: bool, validate: bool, **named: Any
+) -> Tensor:
+    parts = (combine(*_alone(i, rewards, **named), center, False) for i in range(rewards.shape[-1]))
+    return torch.stack([total_of(grad.double() * part) for part in parts])
+
+
+def _jvp_in_weights(tangent: Tensor, weights: Tensor, validate: bool, **named: Any) -> Tensor:
+    return combine(**named, weights=tangent, validate=False)
+
+
+@private_op(
+    fake=lambda rewards, **_: fakes.per_value(rewards),
+    vmap=batching.one_by_one,
+    gradient=NO_SECOND_DERIVATIVE,
+)
+def combine_backward(
+    grad: Tensor,
+    rewards: Tensor,
+    layout: Layout,
+    present: Tensor | None,
+    weights: Tensor,
+    scales: Tensor,
+    center: bool,
+) -> Tensor:
+    """One term goes through a function's deviations and means, and one through its scale."""
+
+    def centred(values: Tensor, mask: Tensor | None) -> Tensor:
+        return moments.body(values, layout._replace(mask=mask), *_CENTRING)
+
+    kept = None if present is None else present.any(-1)
+    grad = grad.double() if kept is None else grad.double().where(kept, 0)
+    result = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
+    for i, (unit, gain) in enumerate(scales):
+        own, alone = _column(present, i), _alone(i, rewards, layout, present, scales)
+        part = deviations = combine.body(*alone, True, False)
+        direct = centred(grad, own)
+        if not center:
+            part, mean = combine.body(*alone, False, False), grad - centred(grad, kept)
+            if own is not None:  # The rewards that are there share that of the whole group.
+                mean = (mean / (1 - centred(own.double(), kept))).where(own, 0)
+            direct += mean
+        count = max(grad.numel(), 1) if own is None else own.sum().clamp(min=1)
+        across = direct - deviations * (total_of(grad * part) / count).reshape([1] * grad.dim())
+        result[..., i] = across * unit * (gain * weights[i])
+    return result
+
+
+@private_op(
+    fake=lambda rewards, **_: fakes.per_value(rewards[..., 0]),
+    vmap=batching.one_by_one,
+    gradient=[
+        Gradient("rewards", lambda grad, validate, **named: combine_backward(grad, **named), None),
+        Gradient("weights", _backward_in_weights, _jvp_in_weights),
+    ],
+)
+def combine(
+    rewards: Tensor,
+    layout: Layout,
+    present: Tensor | None,
+    weights: Tensor,
+    scales: Tensor,
+    center: bool,
+    validate: bool,
+) -> Tensor:
+    how = Combination(scales.contiguous(), weights.contiguous(), center)
+    result, bad = on_backend(cpu.combine, rewards)(rewards, layout, present, how, validate)
+    if validate and bad:
+        if fault := layout_fault(layout, result.numel()):
+            raise fault
+        check_domain(Domain("rewards", rewards), present)
+        explain(Layout(), Domain("weights", weights, -LARGEST_FLOAT32, LARGEST_FLOAT32))
+    return result

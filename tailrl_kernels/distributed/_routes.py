@@ -1,0 +1,151 @@
+"""Finds the groups whose ids occur on several ranks, and brings each to one rank, its host.
+
+Ranks know each other's lowest and highest id. An id within another rank's range is sent to its
+host, which tells whether it has come twice. Only the rollouts of those ids follow.
+"""
+
+import hashlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._backends import cpu, on_backend
+from ._shards import PER_ROLLOUT, Shards
+
+
+def _digests(labels: Any) -> Tensor:
+    """``[M, 2]``: 128 bits for each label, which are the same in every process."""
+    texts = [repr(x if isinstance(x, str) else int(x)) for x in labels]
+    known = {x: hashlib.blake2b(x.encode(), digest_size=16).digest() for x in set(texts)}
+    data = bytearray(16) + b"".join(map(known.__getitem__, texts))
+    return torch.frombuffer(data, dtype=torch.int64).view(-1, 2)[1:]
+
+
+class _Post:
+    """Sends rows to the hosts of their keys, in order, and a reply for each back."""
+
+    def __init__(self, shards: Shards, keys: Tensor) -> None:
+        self._shards, world = shards, dist.get_world_size(shards.group)
+        hosts = (keys * 0x2545F4914F6CDD1D >> 32).remainder(world)  # Ids often share a factor.
+        self._order, counts = hosts.argsort(stable=True), hosts.bincount(minlength=world)
+        theirs = torch.empty_like(counts, device=shards.device)
+        dist.all_to_all_single(theirs, counts.to(theirs), group=shards.group)
+        self._sent, self._received = counts.tolist(), theirs.tolist()
+
+    def _exchange(self, rows: Any, sent: list[int], received: list[int]) -> Tensor:
+        def prepare() -> tuple[Tensor, Tensor, Tensor]:
+            own = rows()
+            data = own.to(self._shards.device).clone(memory_format=torch.contiguous_format)
+            return own, data, data.new_empty(sum(received), *own.shape[1:])
+
+        own, data, result = self._shards.together(prepare)
+        width = own.element_size() * own.shape[1:].numel()  # As bytes, since gloo lacks some types.
+        into, out_of = (x.view(-1).view(torch.uint8) for x in (result, data))
+        coming, going = ([count * width for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(into, out_of, coming, going, self._shards.group)
+        return result.to(own.device)
+
+    def send(self, rows: Tensor) -> Tensor:
+        return self._exchange(lambda: rows[self._order], self._sent, self._received)
+
+    def reply(self, rows: Tensor) -> Tensor:
+        replies = self._exchange(lambda: rows, self._received, self._sent)
+        return replies[self._order.argsort()]
+
+
+def _in_any(ids: Tensor, ranges: list[list[int]]) -> Tensor:
+    lows, highs = ids.new_tensor(sorted(ranges)).view(-1, 2).T.contiguous()
+    last = torch.searchsorted(lows, ids, right=True) - 1
+    return (last >= 0) & (ids <= highs.cummax(0).values[last]) if ranges else ids != ids
+
+
+def _repeated(ids: Tensor) -> Tensor:
+    order, offsets = on_backend(cpu.group_by_id, ids)(ids)
+    flags = (offsets.diff() > 1).repeat_interleave(offsets.diff())
+    return flags if order is None else torch.empty_like(flags).scatter_(0, order, flags)
+
+
+class Routes:
+    """Made by every rank at once, for shards with `group_ids`.
+
+    Attributes:
+        own: This rank's arguments, with its ids as a tensor.
+        guests: The same for the groups that it hosts, or None if no group spans ranks.
+    """
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+        self.guests: dict[str, Any] | None = None
+        self.own = shards.together(shards.own_arguments)
+        if not shards.may_share_ids:
+            return
+        names, order, offsets, asked = shards.together(self._survey)
+        keys = names[offsets[asked] if order is None else order[offsets[asked]], 0]
+        post = _Post(shards, keys)
+        heard = post.send(keys)
+        spanning = asked[post.reply(shards.together(lambda: _repeated(heard)))]
+        if not shards.any_rank(len(spanning) > 0):
+            return
+
+        def positions() -> Tensor:
+            sizes = offsets[spanning + 1] - offsets[spanning]
+            slots = (offsets[spanning] - sizes.cumsum(0) + sizes).repeat_interleave(sizes)
+            slots += torch.arange(len(slots), device=slots.device)
+            return slots if order is None else order[slots]
+
+        self._leaving = shards.together(positions)
+        self._post = _Post(shards, names[self._leaving, 0])
+        self.guests = dict(self.own)
+        for key in (key for key in PER_ROLLOUT if key in self.own):
+            column = names if key == "group_ids" else self.own[key]
+            self.guests[key] = self._post.send(column[self._leaving])
+        ids = self.guests["group_ids"]
+        self.guests["group_ids"] = ids[:, 0] if ids.shape[1] == 1 else _numbered(ids)
+
+    def _survey(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        """What all ranks call each rollout's group; the groups; and those that may span ranks."""
+        shards, ids = self._shards, self.own["group_ids"]
+        has_labels = shards.columns["group_ids"] == "labels"
+        names = ids[:, None]
+        if has_labels:
+            names = _digests(shards.arguments["group_ids"] if len(ids) else []).to(ids.device)
+        order, offsets = on_backend(cpu.group_by_id, ids)(ids)
+        offsets = offsets[
+            : int(torch.searchsorted(offsets, len(ids))) + 1
+        ]  # It may have spare room.
+        asked = torch.arange(len(offsets) - 1, device=ids.device)
+        if not has_labels:
+            firsts = offsets[:-1] if order is None else order[offsets[:-1]]
+            asked = asked[_in_any(ids[firsts], shards.others_id_ranges)]
+        return names, order, offsets, asked
+
+    def patched(self, own: Tensor, hosted: Tensor) -> Tensor:
+        """From a result for `own` and one for `guests`."""
+        return own.index_copy_(0, self._leaving, self._post.reply(hosted))
+
+    def regrouped(self) -> dict[str, Any]:
+        """Arguments with whole groups alone: the guests, after this rank's others."""
+        if self.guests is None:
+            return self.own
+        self._stays = torch.ones_like(self.own["group_ids"], dtype=torch.bool)
+        self._stays[self._leaving] = False
+        columns = {
+            k: (v[self._stays], self.guests[k]) for k, v in self.own.items() if k in PER_ROLLOUT
+        }
+        if self._shards.columns["group_ids"] == "labels":  # Both have been numbered from 0.
+            columns["group_ids"] = columns["group_ids"][0], ~columns["group_ids"][1]
+        return self.own | {key: torch.cat(parts) for key, parts in columns.items()}
+
+    def restored(self, result: Tensor) -> Tensor:
+        """From a result for `regrouped`."""
+        if self.guests is None:
+            return result
+        count, own = len(self._stays) - len(self._leaving), result.new_empty(len(self._stays))
+        own[self._stays] = result[:count]
+        return self.patched(own, result[count:])
+
+
+def _numbered(names: Tensor) -> Tensor:
+    return names.unique(dim=0, return_inverse=True)[1] if len(names) else names[:, 0]
