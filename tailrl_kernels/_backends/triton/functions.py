@@ -1,7 +1,7 @@
 """Several reward functions: one pass for their groups' spreads, and one for their weighted sum.
 
-A tile has a row for each group and each of up to four functions, which lie side by side in memory. One
-program takes a whole group, however large.
+A tile has a row for each group and each of up to four functions, which are neighbours in memory.
+One program takes a whole group, however large.
 """
 
 from typing import Any, NamedTuple
