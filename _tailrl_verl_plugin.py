@@ -24,6 +24,7 @@ _NEW_TO_VERL = ("tailrl", "pkpo", "maxrl", "reinforce")
 # are settings too, which hold those estimators' options.
 SETTINGS = {
     "estimator_options": False,
+    "tailrl_metrics": False,
     "rlcpr": False,
     "rlcpr_posterior": False,
     "rlcpr_marker": False,
@@ -140,6 +141,7 @@ def _extend_trainer(trainer_base: ModuleType) -> None:
 
     hook("_init_dataloader", "start")
     hook("_compute_advantage", "around_advantages")
+    hook("_val_metrics_update", "around_validation")
     hook("_save_checkpoint", "around_saving")
 
 

@@ -1,4 +1,4 @@
-"""`python -m tailrl_kernels`: reports the installation, and checks it against the reference."""
+"""`python -m tailrl_kernels`: checks the installation against the reference, or runs a command."""
 
 import platform
 import sys
@@ -9,6 +9,7 @@ import tailrl_kernels
 
 from . import _backends, _selfcheck
 from ._backends.cpu import extension
+from .evaluation import _command
 from .integrations import _versions
 
 
@@ -54,4 +55,4 @@ def _main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(_command.main(sys.argv[1:]) if sys.argv[1:] else _main())

@@ -19,22 +19,36 @@ T largest_of(const T* x, int64_t size) {
   return bit_cast<T>(largest);
 }
 
+// Of numbers from 0 to 2^31.
+TAILRL_INLINE F64 whole_part(F64 x) {
+#if defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
+  return _mm256_floor_pd(x);
+#else
+  return __builtin_convertvector(__builtin_convertvector(x, Vector<int32_t>), F64);
+#endif
+}
+
 // For up to 2^27 finite values, so that a limb's sum is exact.
 template <int Limbs, class T>
-void add_squares(const T* x, int64_t size, double largest, SquareTotals& totals) {
+void add_squares(const T* x, int64_t size, double largest, SquareTotals& totals,
+                 Lookahead next = {}) {
   if (largest == 0) return;
   const int top = (__builtin_ilogb(largest) + 1300) / 13 - 100, half = 13 * top / 2;
   const double first = __builtin_ldexp(1, -half), second = __builtin_ldexp(1, half - 13 * top);
   F64 sums[Limbs] = {};
-  auto take = [&](F64 v) {
+  auto take = [&](F64 v) __attribute__((always_inline)) {
     v = std::is_same_v<T, float> ? v * (first * second) : v * first * second;
     v *= v;
     unroll<Limbs>([&](auto limb) {
-      const F64 whole = __builtin_convertvector(__builtin_convertvector(v, Vector<int32_t>), F64);
+      const F64 whole = whole_part(v);
       sums[limb] += whole, v = (v - whole) * 0x1p26;
     });
   };
   int64_t i = 0;
+  for (; i + 16 <= size; i += 16) {
+    next.advance(16);
+    unroll<16 / kLanes>([&](auto step) { take(load_wide(x + i + step * kLanes)); });
+  }
   for (; i + kLanes <= size; i += kLanes) take(load_wide(x + i));
   take(build<F64>([&](int lane) { return i + lane < size ? double{x[i + lane]} : 0.0; }));
   for (int limb = 0; limb < Limbs; ++limb) {
@@ -241,8 +255,9 @@ void square_totals(const Array& values, const Array& mask, int64_t size, SquareT
       using T = std::decay_t<decltype(*x)>;
       const T largest = largest_of(x, slots.size);
       own.count += count, own.bad |= !(largest <= kLargestValue<T>);
-      Lookahead(values, slots).advance(slots.size);
-      if (!own.bad) add_squares<std::is_same_v<T, float> ? 3 : 4>(x, slots.size, largest, own);
+      const Lookahead next(values, slots);
+      if (!own.bad)
+        add_squares<std::is_same_v<T, float> ? 3 : 4>(x, slots.size, largest, own, next);
     };
     fits_float32(values.dtype) ? for_each_kept<float>(values, mask, spans, visit)
                                : for_each_kept<double>(values, mask, spans, visit);
@@ -256,7 +271,15 @@ void multiply(const Array& values, const Array& mask, int64_t size, double unit,
     return [=](const Slots& slots, const auto* __restrict x, int64_t) {
       using T = std::decay_t<decltype(*x)>;
       auto* __restrict to = results + slots.begin;
-      for (int64_t i = 0, count = slots.size; i < count; ++i) to[i] = x[i] * T(unit) * T(gain);
+      const T first = T(unit), second = T(gain);
+      const int64_t count = slots.size;
+      Lookahead next(values, slots), next_results(out, slots, true);
+      int64_t i = 0;
+      for (; i + 16 <= count; i += 16) {
+        next.advance(16), next_results.advance(16);
+        for (int j = 0; j < 16; ++j) to[i + j] = x[i + j] * first * second;
+      }
+      for (; i < count; ++i) to[i] = x[i] * first * second;
     };
   };
   in_parallel(size, threads, [&](Spans& spans) {

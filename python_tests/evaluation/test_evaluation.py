@@ -16,7 +16,7 @@ from tailrl_kernels.evaluation import best_of_k_curve, compare_runs, from_counts
 
 from ..batches import assert_same_bits
 
-SAMPLES = {"b": [0.5, 0.0, 1.0, 0.25], "a": [0.0, 0.75, 0.75], "c": [2.0, -1.0, 0.5, 0.0, 0.0]}
+SAMPLES = {"b": [0.5, 0.0, 1.0, 0.25], "a": [0.0, 0.75, 0.75], "c": [1.0, -1.0, 0.5, 0.0, 0.0]}
 FRAME = pd.DataFrame(
     [(name, reward) for name, rewards in SAMPLES.items() for reward in rewards],
     columns=["problem", "reward"],
@@ -78,7 +78,14 @@ def test_a_problem_with_too_few_samples_is_named():
     [
         ([[1, 0], 1], {}, ValueError, "different lengths"),
         ({"a": [1], "b": [0]}, {"group_ids": ["a", "b"]}, ValueError, "already grouped"),
-        ({"id": ["a", "b"], "reward": [0, 1]}, {}, TypeError, "pass its reward column"),
+        ({"id": ["a", "b"], "r": [0, 1]}, {}, TypeError, "pass its reward column"),
+        ({"task_id": [7, 8], "reward": [0, 1]}, {}, ValueError, "pass its reward column"),
+        (pd.DataFrame({"task_id": [7, 8], "r": [0, 1]}), {}, ValueError, "pass its reward column"),
+        ([0, 1, 1], {}, ValueError, "one flat column.*group_ids"),
+        (torch.ones(3, 4, 2), {}, ValueError, "pass seeds=True; drop a last dimension of 1"),
+        ([[0, 10], [0, 0]], {}, ValueError, "from 0 to 10.*Pass bounds"),
+        (FRAME.reward, {"group_ids": FRAME.problem[:5]}, ValueError, "different indexes"),
+        ([[[1]]], {"seeds": True, "mask": [[[True]]] * 2}, ValueError, "an entry for each seed"),
         ({"a": 0.5, "b": 1.0}, {}, TypeError, "must list that problem's rewards"),
         ([[1, 0], [1]], {"mask": [[True], [True, True]]}, ValueError, "same problems and samples"),
         (pd.Series([True, None], dtype="boolean"), {}, TypeError, "got <NA>. Leave missing"),
@@ -109,6 +116,7 @@ def test_bad_input(rewards, options, error, message):
 
 CLEAN = torch.tensor([1.0, 0, 0, 0, 1, 1]), torch.tensor([0, 2, 6])
 SAVED = {"b": [False, False, True, True], "a": [True, False]}
+CHATS = [[{"role": "user", "content": text}] * len(text) for text in ["a"] * 2 + ["bb"] * 4]
 NULLS = pd.Series([True, False, None, False, False, True, True], dtype="boolean")
 
 
@@ -128,6 +136,11 @@ NULLS = pd.Series([True, False, None, False, False, True, True], dtype="boolean"
             (NULLS.astype(kind), {"group_ids": list("aaabbbb"), "mask": NULLS.notna()})
             for kind in ("boolean", "Int64", "Float64", object)
         ),
+        ([torch.tensor([1.0, 0], requires_grad=True), torch.tensor([0, 0, 1, 1]).bfloat16()], {}),
+        ([[*torch.tensor([1.0, 0]).bfloat16()], [0, 0, 1, 1]], {}),
+        (CLEAN[0], {"group_ids": CHATS}),
+        (CLEAN[0], {"group_ids": pd.DataFrame({"step": 1, "prompt": [*map(np.array, CHATS)]})}),
+        (pd.Series(CLEAN[0]).sort_values(), {"group_ids": pd.Series(list("aabbbb"))}),
         (from_counts(samples=[2, 4], successes=np.array([1, 2])), {}),
         (from_counts(samples={"a": 2, "b": 4}, successes=pd.Series({"b": 2.0, "a": 1.0})), {}),
     ],
@@ -145,7 +158,7 @@ def test_a_problem_without_samples_is_left_out_and_counted():
         curve = best_of_k_curve(FRAME.reward, **layout)
     torch.testing.assert_close(curve, best_of_k_curve(rest))
     with pytest.warns(UserWarning, match="1 of 3 problems have no sample in one of the runs"):
-        result = compare_runs(FRAME.reward + 1, SAMPLES, **layout)
+        result = compare_runs(FRAME.reward + 1, SAMPLES, bounds=(-1, 2), **layout)
     assert result.difference.tolist() == pytest.approx([1, 1, 1])
 
 
@@ -179,7 +192,7 @@ def test_rewards_that_show_no_range():
     ):
         assumed = best_of_k_curve(-torch.ones(10, 4))
     with pytest.warns(UserWarning, match="are all 5.* is infinite"):
-        assert best_of_k_curve(torch.full((10, 4), 5)).high.isinf().all()
+        assert best_of_k_curve(torch.full((10, 4), 5), bounds="observed").high.isinf().all()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         unsolved = best_of_k_curve(torch.zeros(10, 4, dtype=torch.bool))
@@ -191,9 +204,12 @@ def test_rewards_that_show_no_range():
 
 def test_pass_or_fail_rewards_give_the_same_bands_on_any_scale():
     first, second = (solved(p, 8).double() for p in torch.rand(2, 6) ** 2)
-    unit, scaled = compare_runs(first, second), compare_runs(5 + 10 * first, 5 + 10 * second)
+    unit, scaled = (
+        compare_runs(first, second),
+        compare_runs(5 + 10 * first, 5 + 10 * second, bounds=(5, 15)),
+    )
     torch.testing.assert_close((scaled.low, scaled.high), (10 * unit.low, 10 * unit.high))
-    unit, scaled = best_of_k_curve(first), best_of_k_curve(5 + 10 * first)
+    unit, scaled = best_of_k_curve(first), best_of_k_curve(5 + 10 * first, bounds=(5, 15))
     torch.testing.assert_close((scaled.low, scaled.high), (5 + 10 * unit.low, 5 + 10 * unit.high))
 
 
@@ -224,7 +240,7 @@ def test_a_problem_that_either_run_lacks_is_left_out_of_both(sign):
 
 def test_neither_edge_falls_as_k_grows():
     for rewards in (*(solved(p**3) for p in torch.rand(40, 6)), *torch.randn(40, 5, 32).exp()):
-        curve = best_of_k_curve(rewards, [32, *range(1, 32)])
+        curve = best_of_k_curve(rewards, [32, *range(1, 32)], bounds="observed")
         low, mean, high = (x.roll(-1) for x in (curve.low, curve.mean, curve.high))
         assert (torch.stack([low, high]).diff() >= 0).all()
         assert ((low <= mean + 1e-12) & (mean <= high + 1e-12)).all()
@@ -234,11 +250,34 @@ def test_without_validation_a_bad_value_gives_nan():
     assert best_of_k_curve([[1, math.nan], [0, 1]], validate=False).mean.isnan().all()
 
 
-def test_a_flat_column_without_ids_warns():
-    with pytest.warns(UserWarning, match="one problem.*pass group_ids"):
-        curve = best_of_k_curve([0, 1, 3], [2])
+def test_one_problem_has_no_interval():
+    with pytest.warns(UserWarning, match="one problem"):
+        curve = best_of_k_curve([[0, 1, 3]], [2], bounds=(0, 3))
     assert curve.mean.item() == pytest.approx(7 / 3)
     assert curve.low.isnan().all()
+
+
+def test_rows_that_numpy_cannot_take():
+    rows = [torch.tensor([1.0, 0], requires_grad=True), torch.zeros(2).bfloat16()]
+    assert best_of_k_curve(rows).mean.tolist() == [0.25, 0.5]
+
+
+def test_columns_and_tables_are_paired_by_index():
+    counts = pd.Series([4, 0, 1, 3, 2])
+    same = [from_counts(samples=4, successes=x) for x in (counts, counts[::-1])]
+    table = pd.DataFrame(np.array(same[0]), columns=[f"sample_{i}" for i in range(4)])
+    for pair in (same, same[::-1], (table, table[::-1]), (table, table.to_numpy())):
+        result = compare_runs(*pair, interval="standard_error")
+        assert not result.high.any()
+    with pytest.raises(ValueError, match="1 of those in rewards are not in other, such as 4"):
+        compare_runs(*(from_counts(samples=4, successes=counts.drop(i)) for i in (0, 4)))
+
+
+def test_results_print_as_tables():
+    rewards = [[1, 0], [0, 0]]
+    lines = [line.split()[:2] for line in str(best_of_k_curve(rewards)).splitlines()]
+    assert lines == [["k", "mean"], ["1", "0.2500"], ["2", "0.5000"]]
+    assert str(compare_runs(rewards, rewards)).splitlines()[2].split()[:2] == ["2", "0.000"]
 
 
 def coverage(bands, truth):
@@ -273,13 +312,16 @@ def test_the_band_covers_pass_at_k(problems, a, b, confidence, most):
 def test_the_band_covers_skewed_graded_rewards(problems, least):
     """A problem's rewards are uniform up to a scale that is exponential."""
     rewards = torch.empty(600, problems, 1).exponential_() * torch.rand(600, problems, 8)
-    covered = coverage([best_of_k_curve(x, [1, 8]) for x in rewards], torch.tensor([1 / 2, 8 / 9]))
+    covered = coverage(
+        [best_of_k_curve(x, [1, 8], bounds="observed") for x in rewards],
+        torch.tensor([1 / 2, 8 / 9]),
+    )
     assert least <= covered.min() <= covered.max() <= 0.99, covered
 
 
 def test_with_many_problems_the_band_is_the_textbook_one():
     rewards = torch.randn(20_000, 2, dtype=torch.float64)
-    curve, scores = best_of_k_curve(rewards, [2]), rewards.amax(1)
+    curve, scores = best_of_k_curve(rewards, [2], bounds="observed"), rewards.amax(1)
     reach = 1.96 * scores.std().item() / math.sqrt(len(scores))
     assert [(curve.mean - curve.low).item(), (curve.high - curve.mean).item()] == pytest.approx(
         [reach, reach], rel=0.02
@@ -294,6 +336,23 @@ def test_the_paired_band_covers_and_is_narrower_than_either_runs():
     assert 0.92 <= covered.min() <= covered.max() <= 0.995, covered
     alone = best_of_k_curve(solved(chances[0]), [1, 2])
     assert (results[0].high - results[0].low < 0.7 * (alone.high - alone.low)).all()
+
+
+@pytest.mark.parametrize(("seeds", "spread"), [(2, 1.0), (3, 0.5), (5, 1.0), (3, 0.0)])
+def test_the_interval_allows_for_problems_and_seeds(seeds, spread):
+    """A seed moves the log-odds of every problem alike."""
+
+    def chances(trials, seeds, problems):
+        return (
+            2 * torch.randn(trials, 1, problems) + spread * torch.randn(trials, 2 * seeds, 1)
+        ).sigmoid()
+
+    rewards = torch.rand(300, 2 * seeds, 100, 4) < chances(300, seeds, 100)[..., None]
+    truth = torch.tensor([0.5, 1 - ((1 - chances(10**6, 1, 1)) ** 4).mean()])
+    curves = [best_of_k_curve(x[:seeds], [1, 4], seeds=True) for x in rewards]
+    leads = [compare_runs(*x.chunk(2), [1, 4], seeds=True) for x in rewards]
+    assert min(coverage(curves, truth).min(), coverage(leads, 0).min()) >= 0.92
+    assert curves[0].mean[0] == pytest.approx(rewards[0, :seeds].double().mean())
 
 
 def exactly(hits, samples=1024):
@@ -332,10 +391,10 @@ def test_a_run_saves_nothing_over_itself_and_may_never_match_another():
 def test_runs_are_paired_by_id():
     other = FRAME.sort_values("problem", ascending=False)
     ids = {"group_ids": FRAME.problem, "other_group_ids": other.problem}
-    result = compare_runs(FRAME.reward + 1, other.reward, **ids)
+    result = compare_runs(FRAME.reward + 1, other.reward, bounds=(-1, 2), **ids)
     assert result.difference.tolist() == pytest.approx([1, 1, 1])
     with pytest.raises(ValueError, match="both group_ids and other_group_ids"):
-        compare_runs(FRAME.reward, other.reward, group_ids=FRAME.problem)
+        compare_runs(FRAME.reward, list(SAMPLES.values()), group_ids=FRAME.problem)
     ids["other_group_ids"] = other.problem.replace("b", "z")
     with pytest.raises(ValueError, match="1 of those in rewards are not in other, such as 'b'"):
         compare_runs(FRAME.reward, other.reward, **ids)
@@ -344,9 +403,10 @@ def test_runs_are_paired_by_id():
 
 
 def test_the_plot_shows_each_curve_and_its_band():
-    curves = {name: best_of_k_curve(torch.rand(9, 4), [4, 1, 2]) for name in ("old", "new")}
+    curves = {name: best_of_k_curve(torch.rand(9, 4), [4, 1, 2]) for name in ("_old", "$1$")}
     axes = plot_curves(curves, Figure().subplots())
-    assert [text.get_text() for text in axes.get_legend().texts] == ["old", "new"]
+    shown = [(text.get_text(), text.get_parse_math()) for text in axes.get_legend().texts]
+    assert shown == [("_old", False), ("$1$", False)]
     for curve, line, area in zip(curves.values(), axes.lines, axes.collections, strict=True):
         assert_same_bits(torch.tensor(line.get_ydata()), curve.mean[[1, 2, 0]])
         assert set(area.get_paths()[0].vertices[:, 1]) == {

@@ -60,3 +60,10 @@ def test_chosen_estimators_and_the_figure():
         preview(REWARDS, ["best_of(4)"])
     with pytest.raises(TypeError, match="estimators must be a list"):
         preview(REWARDS, "tailrl")
+
+
+def test_rewards_without_groups_name_the_cause():
+    with pytest.raises(ValueError, match="every group has one rollout"):
+        preview([0, 1, 1], group_ids=list("abc"))
+    with pytest.raises(ValueError, match="one flat column"):
+        preview([0, 1, 1])

@@ -3,12 +3,14 @@
 import sys
 import typing
 from decimal import Decimal
+from types import SimpleNamespace
 
 import cloudpickle
 import pytest
 import torch
 import typing_extensions
 
+from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations.skyrl import register
 
 from .. import exact
@@ -21,6 +23,7 @@ with pytest.MonkeyPatch.context() as patch:
     from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry as Registry
     from skyrl.train.config import SkyRLTrainConfig
     from skyrl.train.trainer import RayPPOTrainer
+    from skyrl.train.utils.trainer_utils import dump_per_dataset_eval_results
 
 
 @pytest.fixture(autouse=True)
@@ -147,3 +150,25 @@ def test_registering_again_as_a_ray_worker_does():
     register("ours", root)
     with pytest.raises(ValueError, match="already registered with other settings"):
         register("ours", root, rlcpr=True)
+
+
+def test_a_baseline_has_skyrls_advantages_and_our_figures():
+    register("logged_grpo", "grpo")
+    rows = [("a", reward, 3, 0) for reward in (1.0, 0, 0, 0)]
+    advantages, metrics = step(rows, "logged_grpo")
+    torch.testing.assert_close(advantages, step(rows, "grpo")[0])
+    assert [metrics[f"tailrl/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+
+
+def test_its_dumps_are_read(tmp_path):
+    tokenizer = SimpleNamespace(decode=str)
+    for number, rewards in ((5, [0, 0, 0, 0]), (10, [[0, 1], [0.5], [0, 0], [0.25, 0.25]])):
+        (folder := tmp_path / f"dumped_evals/global_step_{number}_evals").mkdir(parents=True)
+        outputs = {"prompt_token_ids": [[1]] * 4, "response_ids": [[2]] * 4, "rewards": rewards}
+        extras = [{"seed": seed} for seed in (1, 1, 2, 2)]
+        dump_per_dataset_eval_results(
+            folder, tokenizer, outputs, ["a/b"] * 4, ["e"] * 4, extras, {}
+        )
+    log = read_log(tmp_path, step="last")
+    assert (log.rewards.tolist(), log.group_ids.tolist()) == ([1, 0.5, 0, 0.5], [0, 0, 1, 1])
+    assert "SkyRL's evaluations, with 'score': 2 steps from 5 to 10" in str(read_log(tmp_path))

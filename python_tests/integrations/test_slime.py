@@ -163,3 +163,9 @@ def test_adapters_use_the_cheapest_layout(groups, layout):
         return torch.ones_like(rewards)
 
     assert run([Sample(g, 0.0) for g in groups], tailrl={"estimator": estimator})[1] == [1] * 4
+
+
+def test_pass_at_k_counts_the_groups_that_are_large_enough(logged):
+    run([Sample(0, reward) for reward in (1, 0, 0, 0)] + [Sample(1, 1), Sample(1, 1)])
+    names = [f"rollout/tailrl/{kind}_of_{k}" for kind in ("best", "worst") for k in (1, 2, 4)]
+    assert [logged[name] for name in names] == pytest.approx([5 / 8, 3 / 4, 1, 5 / 8, 1 / 2, 0])

@@ -71,6 +71,11 @@ def test_its_samples_carry_our_advantages(tmp_path, options, expected):
     )
     samples = asyncio.run(loop._score_group(group))
     assert [sample.advantage for sample in samples] == pytest.approx(expected)
+    assert any(
+        "tailrl/best_of_4" in pushed
+        for pushed in queues["metrics_queue"].queue
+        if isinstance(pushed, dict)
+    )
 
 
 def test_bad_settings_raise_before_the_loop_starts(tmp_path):

@@ -268,3 +268,21 @@ def test_an_untested_release_warns_on_the_plug_ins_path(monkeypatch):
     monkeypatch.setattr("tailrl_kernels.integrations._versions.installed", lambda _: "0.10.0")
     with pytest.warns(UserWarning, match="does not support verl 0.10.0"):
         check(ragged_rows(FORMULAS["tailrl"]), "tailrl")
+
+
+def test_a_baseline_keeps_verls_advantages_and_logs_pass_at_k():
+    rewards, step = torch.tensor([[1.0], [0], [0], [0]]), Step()
+
+    def advantages(**settings):
+        tensors = {"token_level_rewards": rewards, "response_mask": torch.ones(4, 1)}
+        data = DataProto.from_dict(tensors, {"uid": np.array(["a"] * 4, object)})
+        return compute_advantage(data, "grpo", config=OmegaConf.create(settings)).batch[
+            "advantages"
+        ]
+
+    token = current_step.set(step)
+    try:
+        assert advantages(tailrl_metrics=True).equal(advantages())
+    finally:
+        current_step.reset(token)
+    assert [step.figures[f"tailrl/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]

@@ -10,6 +10,7 @@ import torch
 
 import tailrl_kernels as tk
 from tailrl_kernels import lm
+from tailrl_kernels.evaluation import read_log
 
 from ..lm import tiny
 from ..processes import ROOT
@@ -119,10 +120,16 @@ def test_tailrl(tmp_path):
         "def score(solution_str, **_):\n    return len(set(solution_str)) / 16\n"
     )
     function = [f"reward.custom_reward_function.{x}" for x in ("path=reward.py", "name=score")]
-    steps = run_job(tmp_path, "steps", "algorithm.adv_estimator=tailrl", *function)
+    dumps = [f"trainer.{kind}_data_dir={tmp_path}/{kind}" for kind in ("rollout", "validation")]
+    dumps += ["trainer.test_freq=4", "actor_rollout_ref.rollout.val_kwargs.n=2"]
+    steps = run_job(tmp_path, "steps", "algorithm.adv_estimator=tailrl", *function, *dumps)
+    assert "step 4, 14 groups of 2 rollouts" in str(read_log(tmp_path / "validation"))
     assert list(steps) == [1, 2, 3, 4]
-    for step in steps.values():
+    for number, step in steps.items():
         rewards = [len(set(ids) - {0, 1}) / 16 for ids in column(step, "responses")]
+        assert read_log(tmp_path / "rollout", step=number).rewards.tolist() == rewards
+        best = torch.tensor(rewards).view(4, 3).amax(1).mean().item()
+        assert step["metrics"]["tailrl/best_of_3"] == pytest.approx(best)
         expected = tk.reference.tailrl_advantage(
             torch.tensor(rewards).view(4, 3), scale_by_group_size=True
         )

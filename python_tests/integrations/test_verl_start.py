@@ -20,6 +20,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 import tailrl_kernels as tk
 from tailrl_kernels import lm
+from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations._verl import actor, rewards, sampler
 from tailrl_kernels.integrations._verl import trainer as hooks
 from tailrl_kernels.integrations.verl import compute_advantage
@@ -283,3 +284,36 @@ def test_the_trainer_waits_until_ray_shows_the_gpus_as_free(tmp_path):
         ray.get.return_value = [torch.ones(14)]
         sampler._measure(config, PROMPTS, tiny.MARKER)
     assert ray.available_resources.call_count == 4
+
+
+def test_validation_logs_the_unbiased_figures_beside_verls_own_estimator(tmp_path):
+    trainer = started(tmp_path, "algorithm.adv_estimator=grpo", "+algorithm.tailrl_metrics=true")
+    scores = {"reward": [1.0, 0, 0, 0, 1, 1]}
+    metrics = trainer._val_metrics_update(["a"] * 4 + ["b"] * 2, list("ppppqq"), scores, [])
+    assert metrics["val-core/a/reward/best@4/mean"] < 0.8
+    assert [metrics[f"val-tailrl/a/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+    assert metrics["val-tailrl/b/worst_of_2"] == 1
+
+
+def test_the_dumps_of_both_trainers_are_read(tmp_path):
+    keys = ["p_0_0", "p_0_1", "p_1_0", f"pad{'0' * 32}_0_0"]
+    write = get_trainer_cls("sync")._write_generations
+    write(
+        ["q", "q and a tool", "q", ""],
+        [""] * 4,
+        ["1"] * 4,
+        [0, 1, 0.5, 0],
+        {"uid": keys},
+        tmp_path / "new",
+        9,
+    )
+    for step in (9, 10):
+        RayPPOTrainer._write_generations(
+            ["q", "r", "q"], [""] * 3, ["1"] * 3, [1, 0, step], {}, tmp_path / "old", step
+        )
+    new, old = read_log(tmp_path / "new"), read_log(tmp_path / "old", step="last")
+    assert (new.rewards.tolist(), new.group_ids.tolist()) == ([1, 0.5], [0, 0])
+    assert (old.rewards.tolist(), old.group_ids.tolist()) == ([1, 0, 10], [0, 1, 0])
+    assert new.problem_ids == old.problem_ids[::2]
+    with pytest.raises(ValueError, match="there are several logs"):
+        read_log(tmp_path)

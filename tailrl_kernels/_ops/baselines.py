@@ -39,7 +39,9 @@ def reinforce_advantage(
         >>> reinforce_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
         tensor([[-2., -1.,  3.]])
     """
-    return _mean_based("REINFORCE", rewards, (offsets, group_ids, mask, max_group_size), validate)
+    return _mean_based(
+        "REINFORCE", rewards, (offsets, group_ids, mask, max_group_size), validate, 0.0, 0.0
+    )
 
 
 @public_op(_NO_OPTIONS)
@@ -65,7 +67,9 @@ def rloo_advantage(
         >>> rloo_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
         tensor([[-3.0000, -1.5000,  4.5000]])
     """
-    return _mean_based("RLOO", rewards, (offsets, group_ids, mask, max_group_size), validate)
+    return _mean_based(
+        "RLOO", rewards, (offsets, group_ids, mask, max_group_size), validate, 0.0, 0.0
+    )
 
 
 @public_op(f"(Tensor rewards, *, float eps=1e-06, float correction=1, {GROUP_KEYWORDS}) -> Tensor")
@@ -125,7 +129,9 @@ def maxrl_advantage(
         >>> maxrl_advantage(torch.tensor([[0, 0, 0, 1]]))
         tensor([[-1., -1., -1.,  3.]])
     """
-    return _mean_based("MAXRL", rewards, (offsets, group_ids, mask, max_group_size), validate)
+    return _mean_based(
+        "MAXRL", rewards, (offsets, group_ids, mask, max_group_size), validate, 0.0, 0.0
+    )
 
 
 def _mean_based(
@@ -133,8 +139,8 @@ def _mean_based(
     rewards: Tensor,
     groups: Any,
     validate: bool,
-    eps: float = 0.0,
-    correction: float = 0.0,
+    eps: float,
+    correction: float,
 ) -> Tensor:
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, *groups)

@@ -19,8 +19,6 @@ from .._dispatch.public import GROUP_KEYWORDS, public_op
 from .baselines import moments
 from .scales import fake_totals, inverse_scales, total_of
 
-_CENTRING = "REINFORCE", 0.0, 0.0, False
-
 
 @public_op(
     f"(Tensor rewards, Tensor? weights=None, *, bool center=True, {GROUP_KEYWORDS}) -> Tensor",
@@ -95,7 +93,10 @@ class Combining(NamedTuple):
         center, dtype = check.flag("center", center), result_dtype(rewards)
         if rewards.dtype in (torch.int32, torch.int64) and center:  # Subtracted, then rounded.
             layouts = (layout._replace(mask=_column(present, i)) for i in range(rewards.shape[-1]))
-            columns = [moments(rewards[..., i], own, *_CENTRING) for i, own in enumerate(layouts)]
+            columns = [
+                moments(rewards[..., i], own, "REINFORCE", 0.0, 0.0, False)
+                for i, own in enumerate(layouts)
+            ]
             rewards = torch.stack(columns, -1)
         elif rewards.dtype in (torch.int32, torch.int64):
             rewards = rewards.to(float64_device(rewards)).double()
@@ -163,7 +164,7 @@ def combine_backward(
     """One term goes through a function's deviations and means, and one through its scale."""
 
     def centred(values: Tensor, mask: Tensor | None) -> Tensor:
-        return moments.body(values, layout._replace(mask=mask), *_CENTRING)
+        return moments.body(values, layout._replace(mask=mask), "REINFORCE", 0.0, 0.0, False)
 
     kept = None if present is None else present.any(-1)
     grad = grad.double() if kept is None else grad.double().where(kept, 0)

@@ -54,6 +54,7 @@ class Recipe:
         self.loss_terms: Sequence[str] = ()
         self._estimator: Any = None
         if estimator is None:
+            self.title = "grpo"  # Or whichever the trainer has.
             return
         self.title = estimator if isinstance(estimator, str) else registry.describe(estimator)
         options = options or {}

@@ -1,4 +1,4 @@
-"""Before a run, what switching estimator would change. After it, Best-of-k curves with bands.
+"""Before a run, what switching estimator would change. After it, Best-of-k curves with intervals.
 
 A problem is a group. Rewards, ids, offsets and masks may be tensors, NumPy arrays, lists or pandas
 columns, and rewards also ragged lists or a dictionary of lists. Results are CPU tensors, with one
@@ -16,25 +16,29 @@ from torch import Tensor
 from .._core import arguments as check
 from .._core.docstrings import with_shared_arguments
 from .._core.limits import MOST_COUNTED_SAMPLES
-from . import _bands, _inputs, _plots, _signal
+from .._recipe.passes import doubling
+from . import _bands, _inputs, _plots, _signal, _tables
 from ._bands import Range
-from ._runs import Run, pair
+from ._logs import Log, read_log
+from ._runs import Run, Runs, pair
 from ._signal import Preview
 
 __all__ = [
     "Comparison",
     "Curve",
+    "Log",
     "Preview",
     "best_of_k_curve",
     "compare_runs",
     "from_counts",
     "plot_curves",
     "preview",
+    "read_log",
 ]
-Preview.__module__ = __name__
+Log.__module__ = Preview.__module__ = __name__
 
 _INTERVALS = ("confidence", "standard_error")
-# A curve counts as flat from where it lacks less than this share of its height, or than its band.
+# A curve is flat from where it lacks less than this share of its height, or than its interval.
 _FLAT_SHARE = 0.01
 
 
@@ -44,7 +48,7 @@ class Curve(NamedTuple):
     Attributes:
         k: ``[K]``, the numbers of samples.
         mean: ``[K]``, Best-of-k averaged over the problems.
-        low: ``[K]``, the lower edge of the confidence band.
+        low: ``[K]``, the lower edge of the confidence interval.
         high: ``[K]``, its upper edge.
     """
 
@@ -53,6 +57,9 @@ class Curve(NamedTuple):
     low: Tensor
     high: Tensor
 
+    def __repr__(self) -> str:
+        return _tables.by_k(self._asdict())
+
 
 class Comparison(NamedTuple):
     """What :func:`compare_runs` returns: CPU tensors with an entry for each of K values of k.
@@ -60,7 +67,7 @@ class Comparison(NamedTuple):
     Attributes:
         k: ``[K]``, the numbers of samples.
         difference: ``[K]``, the first run's Best-of-k minus the other's.
-        low: ``[K]``, the lower edge of the difference's confidence band.
+        low: ``[K]``, the lower edge of the difference's confidence interval.
         high: ``[K]``, its upper edge.
         level: ``[K]``, the other run's score with `other_samples`.
         samples: ``[K]``, the fewest with which the first run reaches `level`, or inf if all that
@@ -78,10 +85,13 @@ class Comparison(NamedTuple):
     other_samples: Tensor
     saving: Tensor
 
+    def __repr__(self) -> str:
+        return _tables.by_k(self._asdict())
+
 
 def _ks(given: Any, fewest: int) -> list[int]:
     if given is None:
-        return sorted({max(fewest, 1), *(1 << i for i in range(fewest.bit_length()))})
+        return doubling(fewest)
     return check.ks(given.tolist() if hasattr(given, "tolist") else given)
 
 
@@ -91,8 +101,7 @@ def _confidence(given: float, run: Run) -> float:
         raise ValueError(f"confidence must be above 0 and below 1, got {given}")
     if run.used.sum() == 1:
         warnings.warn(
-            "rewards has one problem, so the band over problems is NaN. If it is a flat column "
-            "of several, pass group_ids",
+            "rewards has one problem, so the interval over problems is NaN",
             stacklevel=3,
         )
     return confidence
@@ -106,8 +115,16 @@ def _is_standard_error(interval: Any, confidence: float, bounds: Any) -> bool:
     return interval == "standard_error"
 
 
+def _standard_error(scores: Tensor, *sides: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _bands.with_seeds(_bands.standard_error(scores), sides, None, Range(0, 0, False))
+
+
 def _curve(scores: Tensor, ks: list[int], possible: Range, confidence: float) -> Curve:
-    k, (mean, low, high) = torch.tensor(ks), _bands.band(scores, possible, confidence)
+    over_problems = _bands.band(scores.mean(0), possible, confidence)
+    k, (mean, low, high) = (
+        torch.tensor(ks),
+        _bands.with_seeds(over_problems, [scores], confidence, possible),
+    )
     return Curve(k, mean, *_bands.rising(k, low, high))
 
 
@@ -117,8 +134,9 @@ def best_of_k_curve(
     ks: Sequence[int] | None = None,
     *,
     confidence: float = 0.95,
-    bounds: tuple[float, float] | None = None,
+    bounds: tuple[float, float] | str | None = None,
     interval: str = "confidence",
+    seeds: bool = False,
     offsets: Any = None,
     group_ids: Any = None,
     mask: Any = None,
@@ -134,11 +152,14 @@ def best_of_k_curve(
         rewards: ``[problems, samples]``, ragged lists, a dictionary of lists, or ``[M]`` with
             ``group_ids`` or ``offsets``.
         ks: By default the powers of two below the fewest samples of a problem, and that number.
-        confidence: At each k, the chance that the band holds the mean over all problems like these.
+        confidence: At each k, the chance that the interval holds the mean over all such problems.
         bounds: The lowest and the highest reward that is possible. Without them, rewards within
-            [0, 1] or [-1, 1] are taken to range over it, and others to show their own range.
+            [0, 1] or [-1, 1] are taken to range over it, and others are an error. For rewards
+            that have no bounds, ``"observed"`` takes their range from those that were seen.
         interval: With ``"standard_error"``, `low` and `high` are the mean ± one standard error, as
-            in published tables. That is no confidence band.
+            in published tables. That is no confidence interval.
+        seeds: `rewards`, and each group argument, then list several training runs on the same
+            problems, such as ``[seeds, problems, samples]``. The interval allows for both.
         offsets, group_ids, mask, max_group_size, validate: {shared}
 
     Returns:
@@ -148,13 +169,14 @@ def best_of_k_curve(
         >>> best_of_k_curve({"a": [0, 0, 0, 1], "b": [0, 0, 0, 0]}, ks=[1, 4]).mean
         tensor([0.1250, 0.5000], dtype=torch.float64)
     """
-    run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size, validate)
-    run.report_unused("rewards")
-    chosen, confidence = _ks(ks, run.fewest), _confidence(confidence, run)
-    scores = run.scores(chosen)
+    runs = Runs("rewards", seeds, (rewards, offsets, group_ids, mask), max_group_size, validate)
+    pair(runs.each)
+    runs.each[0].report_unused("rewards")
+    chosen, confidence = _ks(ks, runs.fewest), _confidence(confidence, runs.each[0])
+    scores = runs.scores(chosen)
     if _is_standard_error(interval, confidence, bounds):
-        return Curve(torch.tensor(chosen), *_bands.standard_error(scores))
-    return _curve(scores, chosen, _bands.reward_range([run], bounds), confidence)
+        return Curve(torch.tensor(chosen), *_standard_error(scores.mean(0), scores))
+    return _curve(scores, chosen, _bands.reward_range(runs.each, bounds), confidence)
 
 
 @with_shared_arguments
@@ -164,8 +186,9 @@ def compare_runs(
     ks: Sequence[int] | None = None,
     *,
     confidence: float = 0.95,
-    bounds: tuple[float, float] | None = None,
+    bounds: tuple[float, float] | str | None = None,
     interval: str = "confidence",
+    seeds: bool = False,
     offsets: Any = None,
     group_ids: Any = None,
     mask: Any = None,
@@ -183,7 +206,8 @@ def compare_runs(
         rewards: The first run's: ``[problems, samples]``, or any other form that
             :func:`best_of_k_curve` takes.
         other: The run to compare with, in any of those forms.
-        ks, confidence, bounds, interval: As for :func:`best_of_k_curve`.
+        ks, confidence, bounds, interval, seeds: As for :func:`best_of_k_curve`. With `seeds`, the
+            two may have different numbers of them.
         offsets, group_ids, mask: {shared}
         other_offsets, other_group_ids, other_mask: The same three, for `other`.
 
@@ -195,26 +219,30 @@ def compare_runs(
         >>> compare_runs(new, old, ks=[1, 4]).difference
         tensor([0.2500, 0.5000], dtype=torch.float64)
     """
-    run = Run("rewards", rewards, offsets, group_ids, mask)
-    rival = Run("other", other, other_offsets, other_group_ids, other_mask)
-    pair(run, rival)
-    run.report_unused("one of the runs")
-    chosen, confidence = _ks(ks, min(run.fewest, rival.fewest)), _confidence(confidence, run)
+    run = Runs("rewards", seeds, (rewards, offsets, group_ids, mask))
+    rival = Runs("other", seeds, (other, other_offsets, other_group_ids, other_mask))
+    pair(every := run.each + rival.each)
+    every[0].report_unused("one of the runs")
+    chosen, confidence = _ks(ks, min(run.fewest, rival.fewest)), _confidence(confidence, every[0])
     own, theirs = run.scores(chosen), rival.scores(chosen)
 
     is_standard_error = _is_standard_error(interval, confidence, bounds)
     with warnings.catch_warnings():
         if is_standard_error:  # The range then only tells where the other curve is flat.
             warnings.simplefilter("ignore")
-        possible = _bands.reward_range([run, rival], bounds)
-    span = possible.high - possible.low
-    difference = (
-        _bands.standard_error(own - theirs)
-        if is_standard_error
-        else _bands.band(own - theirs, possible._replace(low=-span, high=span), confidence)
+        possible = _bands.reward_range(every, "observed" if is_standard_error else bounds)
+    span, leads = possible.high - possible.low, own.mean(0) - theirs.mean(0)
+    if is_standard_error:
+        difference = _standard_error(leads, own, theirs)
+    else:
+        both_ways = possible._replace(low=-span, high=span)
+        over_problems = _bands.band(leads, both_ways, confidence)
+        difference = _bands.with_seeds(over_problems, [own, theirs], confidence, both_ways)
+    curve, lowest = (
+        _curve(theirs, chosen, possible, confidence),
+        min(x.extremes[0] for x in rival.each),
     )
-    curve = _curve(theirs, chosen, possible, confidence)
-    slack = (curve.mean - curve.low).fmax(_FLAT_SHARE * (curve.mean - rival.extremes[0]))
+    slack = (curve.mean - curve.low).fmax(_FLAT_SHARE * (curve.mean - lowest))
     other_samples = rival.samples_to_reach(curve.mean - slack)
     level = rival.means(other_samples.long())
     samples = run.samples_to_reach(level)
@@ -247,6 +275,10 @@ def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any,
     hits, ids = _counts("successes", successes)
     is_one_number = np.ndim(samples) == 0 and not isinstance(samples, Mapping)
     totals, their_ids = _counts("samples", [samples] * len(hits) if is_one_number else samples)
+    if _inputs.is_numbered(successes) and their_ids is not None:
+        ids = [*range(len(hits))]
+    if _inputs.is_numbered(samples) and ids is not None:
+        their_ids = [*range(len(totals))]
     if len(totals) != len(hits) or not (is_one_number or set(their_ids or ()) == set(ids or ())):
         raise ValueError("samples and successes must have the same problems")
     if sum(totals) > MOST_COUNTED_SAMPLES:
@@ -260,7 +292,9 @@ def from_counts(*, samples: Any, successes: Any) -> list[np.ndarray] | dict[Any,
         if count > total:
             raise ValueError(f"problem {problem!r} has {count} successes in {total} samples")
     rows = [np.arange(total) < count for total, count in zip(totals, hits, strict=True)]
-    return rows if ids is None else dict(zip(ids, rows, strict=True))
+    if ids is None:
+        return _inputs.Numbered(rows) if _inputs.is_numbered(successes) else rows
+    return dict(zip(ids, rows, strict=True))
 
 
 @with_shared_arguments
@@ -298,7 +332,7 @@ def preview(
 
 
 def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
-    """Draws Best-of-k curves with their bands. Needs the ``plot`` extra.
+    """Draws Best-of-k curves with their intervals. Needs the ``plot`` extra.
 
     Args:
         curves: A label for each result of :func:`best_of_k_curve`.
@@ -321,5 +355,5 @@ def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set(xlabel="k", ylabel="Best-of-k")
-    axes.legend()
+    _plots.legend(axes, lines, curves)
     return axes

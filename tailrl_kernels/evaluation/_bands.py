@@ -36,7 +36,7 @@ class Range(NamedTuple):
 
 def _given_range(bounds: Any, low: float, high: float) -> Range:
     if not check.is_sequence(bounds) or len(bounds) != 2:
-        raise TypeError(f"bounds must be a pair (low, high), got {bounds!r}")
+        raise TypeError(f"bounds must be a pair (low, high) or 'observed', got {bounds!r}")
     least, most = (check.number("bounds", x, -LARGEST_FLOAT64, LARGEST_FLOAT64) for x in bounds)
     if least >= most:
         raise ValueError(f"bounds must be (low, high) with low below high, got {bounds!r}")
@@ -54,7 +54,14 @@ def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
     lows, highs, are_two_valued = zip(*(run.extremes for run in runs), strict=True)
     low, high = min(lows), max(highs)
     is_shown, effect = True, ""
-    if bounds is not None:
+    is_observed = isinstance(bounds, str) and bounds == "observed"
+    if bounds is None and (low < -1 or high > 1):
+        raise ValueError(
+            f"the rewards go from {low:g} to {high:g}, and the interval must allow for any that is "
+            "possible, however rare. Pass bounds=(lowest, highest), or bounds='observed' if they "
+            "have no bounds"
+        )
+    if bounds is not None and not is_observed:
         found = _given_range(bounds, low, high)
     elif low >= -1 and high <= 1:
         found = Range(0.0 if low >= 0 else -1.0, 1.0, True)
@@ -66,7 +73,7 @@ def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
     if not is_shown:
         seen = f"are all {low:g}" if low == high else f"only go from {low:g} to {high:g}"
         warnings.warn(
-            f"the rewards {seen}, which does not show their range, so the band {effect}. Pass "
+            f"the rewards {seen}, which does not show their range, so the interval {effect}. Pass "
             "bounds=(low, high)",
             stacklevel=3,
         )
@@ -122,3 +129,28 @@ def band(scores: Tensor, possible: Range, confidence: float) -> tuple[Tensor, Te
         unseen = squared / (count + squared)
         low, high = low.minimum(-unseen * share), high.maximum(unseen * (1 - share))
     return mean, (mean + span * low).clamp(min=lowest), (mean + span * high).clamp(max=highest)
+
+
+def with_seeds(
+    interval: tuple[Tensor, Tensor, Tensor],
+    sides: Sequence[Tensor],
+    confidence: float | None,
+    possible: Range,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Adds each side's own interval over seeds in quadrature, which errs on the wide side.
+
+    A side is ``[seeds, problems, ks]``. Without a confidence, all are standard errors.
+    """
+    mean, low, high = interval
+    errors = [(x.mean(1).std(0) / math.sqrt(len(x)), len(x) - 1) for x in sides if len(x) > 1]
+    if not errors:
+        return interval
+    reaches = (e * (_student_quantile(confidence, n) if confidence else 1) for e, n in errors)
+    squares = sum(reach.square() for reach in reaches)
+    low, high = (
+        mean + sign * ((edge - mean).square() + squares).sqrt()
+        for sign, edge in ((-1, low), (1, high))
+    )
+    if possible.is_firm and confidence:
+        return mean, low.clamp(min=possible.low), high.clamp(max=possible.high)
+    return mean, low, high

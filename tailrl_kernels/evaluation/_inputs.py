@@ -1,11 +1,15 @@
 """Reads rewards, masks and ids from the containers that people save results in."""
 
+import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_REWARD_NAMES = {"reward", "rewards", "score", "passed"}
 
 
 class Samples(NamedTuple):
@@ -15,7 +19,12 @@ class Samples(NamedTuple):
     offsets: Tensor | None
     labels: Tensor | list[Any] | None
     mask: Tensor | None
-    ids: list[Any] | None = None  # Of the groups that the offsets bound, if they came with any.
+    ids: list[Any] | None = None  # Of the rows, or of the groups that the offsets bound.
+    is_numbered: bool = False
+
+
+class Numbered(list[Any]):
+    """From a column whose index is 0, 1, 2 and so on. Beside ids those are ids, and else places."""
 
 
 def _is_null(value: Any) -> bool:
@@ -26,9 +35,16 @@ def _is_row(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
+def _without_tensors(given: Any) -> Any:
+    """NumPy takes none that is in bfloat16, on a GPU or in need of a gradient."""
+    if isinstance(given, list | tuple) and any(isinstance(x, Tensor | list | tuple) for x in given):
+        return [*map(_without_tensors, given)]
+    return given.tolist() if isinstance(given, Tensor) else given
+
+
 def _array(given: Any) -> np.ndarray:
     """Of a numeric type if it can be. pandas keeps some numbers as objects."""
-    array = np.array(given.numpy(force=True) if isinstance(given, Tensor) else given)
+    array = np.array(_without_tensors(given))
     return np.array(array.tolist()) if array.dtype == object else array
 
 
@@ -49,6 +65,15 @@ def _numbers(name: str, given: Any, mask: Tensor | None = None) -> Tensor:
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
+def _with_messages_as_text(label: Any) -> Any:
+    """An id may be a chat, or a tuple with one in it. Parquet gives a chat as an array."""
+    label = label.tolist() if isinstance(label, np.ndarray) else label
+    parts = label if isinstance(label, list | tuple) else [label]
+    if parts and all(isinstance(part, Mapping) for part in parts):
+        return json.dumps(label, sort_keys=True, default=np.ndarray.tolist)
+    return [*map(_with_messages_as_text, label)] if parts is label else label
+
+
 def _labels(name: str, given: Any) -> Tensor | list[Any]:
     if isinstance(given, Tensor):
         return given
@@ -57,7 +82,10 @@ def _labels(name: str, given: Any) -> Tensor | list[Any]:
     labels = list(given) if is_list else np.array(given, dtype=object).tolist()
     if not isinstance(labels, list):
         raise ValueError(f"{name} must have one id for each sample, got {given!r:.80}")
-    if not any(isinstance(label, list | tuple) for label in labels):
+    if not any(isinstance(label, list | tuple | np.ndarray | Mapping) for label in labels):
+        return labels
+    labels = [*map(_with_messages_as_text, labels)]
+    if all(isinstance(label, str) for label in labels):
         return labels
     kinds = {
         tuple(
@@ -75,12 +103,21 @@ def _labels(name: str, given: Any) -> Tensor | list[Any]:
     return [tuple(label) for label in labels]
 
 
+def _index(given: Any) -> Any:
+    """That of a pandas column or table."""
+    return given.index if hasattr(given, "iloc") else None
+
+
+def is_numbered(given: Any) -> bool:
+    index = _index(given)
+    if index is None:
+        return isinstance(given, Numbered)
+    return index.name is None and index.tolist() == [*range(len(index))]
+
+
 def by_problem(given: Any) -> tuple[list[Any], list[Any] | None]:
     """A container's entries, and their ids if it is a dictionary or a column with an index."""
-    is_indexed = (
-        hasattr(given, "items") and type(getattr(given, "index", None)).__name__ != "RangeIndex"
-    )
-    if not is_indexed:
+    if not hasattr(given, "items") or is_numbered(given):
         return list(given), None
     pairs = list(given.items())
     ids = [key for key, _ in pairs]
@@ -127,8 +164,44 @@ def _flattened(name: str, given: Any) -> tuple[Any, list[int], list[Any] | None]
     return samples, sizes, ids
 
 
+def _aligned(name: str, given: Any, like: Any) -> Any:
+    """pandas pairs by index, and so do its users."""
+    index, wanted = _index(given), _index(like)
+    if index is None or wanted is None or index.equals(wanted):
+        return given
+    if not (index.is_unique and wanted.is_unique and wanted.isin(index).all()):
+        raise ValueError(
+            f"{name} and the rewards have different indexes, which do not pair their rows. To pair "
+            "them by position, pass both with .to_numpy()"
+        )
+    return given.loc[wanted]
+
+
+def _check_columns(name: str, table: Any) -> None:
+    """Columns that are samples differ in a number alone. So does no reward from its id."""
+    if isinstance(table, Mapping):
+        names = [key for key in table if isinstance(key, str)]
+        is_table = len(table) > 1 and bool(_REWARD_NAMES & {*map(str.lower, names)})
+    else:
+        names = list(table.columns)
+        is_table = len({re.sub(r"\d+", "", str(column)) for column in names}) > 1
+    if is_table:
+        raise ValueError(
+            f"{name} has the columns {names!r:.80}. For a table with a row per sample, pass its "
+            "reward column, and its ids as group_ids. If each column is a sample, pass its values"
+        )
+
+
 def read(name: str, rewards: Any, offsets: Any, group_ids: Any, mask: Any) -> Samples:
     prefix, ids = "" if name == "rewards" else f"{name}_", None
+    is_table, has_numbers = hasattr(rewards, "columns"), is_numbered(rewards)
+    if is_table or isinstance(rewards, Mapping):
+        _check_columns(name, rewards)
+    if is_table and not has_numbers and rewards.index.is_unique:
+        rewards = rewards.sort_index()
+        ids = rewards.index.tolist()
+    group_ids = _aligned(f"{prefix}group_ids", group_ids, rewards)
+    mask = _aligned(f"{prefix}mask", mask, rewards)
     if isinstance(rewards, np.ma.MaskedArray):
         if mask is not None:
             raise ValueError(f"{name} is a masked array, so {prefix}mask would be a second mask")
@@ -153,4 +226,5 @@ def read(name: str, rewards: Any, offsets: Any, group_ids: Any, mask: Any) -> Sa
         None if group_ids is None else _labels(f"{prefix}group_ids", group_ids),
         mask,
         ids,
+        has_numbers and group_ids is None,
     )

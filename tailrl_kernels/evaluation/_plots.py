@@ -11,3 +11,9 @@ def pyplot(caller: str) -> Any:
             f"{caller} needs matplotlib: pip install 'tailrl-kernels[plot]'"
         ) from error
     return pyplot
+
+
+def legend(axes: Any, handles: Any, names: Any) -> None:
+    """Names stay text: matplotlib would read `$` as maths, and hide one that starts with `_`."""
+    for text, name in zip(axes.legend(handles, ["name"] * len(names)).texts, names, strict=True):
+        text.set(text=str(name), parse_math=False)

@@ -1,7 +1,7 @@
 """One run's sampled rewards, by problem."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,19 @@ from .._core import bad_values
 from .._core.types import float64_device
 from .._ops.measures import best_of_k
 from . import _inputs
+
+
+def _check_dense(name: str, values: Tensor) -> None:
+    if values.dim() == 1 and len(values):
+        raise ValueError(
+            f"{name} is one flat column, so nothing tells its problems apart. Pass each sample's "
+            "problem as group_ids, or a row for each problem"
+        )
+    if values.dim() > 2:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}, not [problems, samples]. For "
+            "[seeds, problems, samples] pass seeds=True; drop a last dimension of 1"
+        )
 
 
 class Run:
@@ -30,10 +43,12 @@ class Run:
     ) -> None:
         given = _inputs.read(name, rewards, offsets, group_ids, mask)
         values = check.values(name, given.rewards)
+        if given.offsets is None and given.labels is None:
+            _check_dense(name, values)
+        self.is_numbered = given.is_numbered
         self.name, self._validate = name, check.flag("validate", validate)
         self.is_boolean = values.dtype is torch.bool
         self._rewards = values = values.to(float64_device(values)).double()
-        self._means: dict[int, float] = {}
         self._labels, self._ids = given.labels, given.ids
         numbers: Any = given.labels
         if isinstance(numbers, list) and numbers and isinstance(numbers[0], tuple):
@@ -105,12 +120,40 @@ class Run:
                 f"sample(s) in {self.name}"
             )
         scores = best_of_k(self._rewards, ks, **self._layout._asdict(), validate=False)
-        scores = scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
-        self._means.update(zip(ks, scores.mean(0).tolist(), strict=True))
+        return scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
+
+
+class Runs:
+    """The seeds of one set-up, on the same problems."""
+
+    def __init__(self, name: str, seeds: Any, per_run: tuple[Any, ...], *others: Any) -> None:
+        """`per_run` is the rewards, offsets, ids and mask."""
+        self._means: dict[int, float] = {}
+        if not check.flag("seeds", seeds):
+            self.each = [Run(name, *per_run, *others)]
+            return
+        if isinstance(per_run[0], Mapping) or not len(per_run[0]):
+            raise TypeError(f"with seeds=True, {name} must list at least one run")
+        count = len(per_run[0])
+        if any(given is not None and len(given) != count for given in per_run):
+            raise ValueError(
+                "with seeds=True, offsets, ids and masks must have an entry for each seed"
+            )
+        columns = ([None] * count if given is None else given for given in per_run)
+        self.each = [Run(name, *own, *others) for own in zip(*columns, strict=True)]
+
+    @property
+    def fewest(self) -> int:
+        return min(run.fewest for run in self.each)
+
+    def scores(self, ks: Sequence[int]) -> Tensor:
+        """``[seeds, problems, ks]``."""
+        scores = torch.stack([run.scores(ks) for run in self.each])
+        self._means.update(zip(ks, scores.mean(0).mean(0).tolist(), strict=True))
         return scores
 
     def means(self, ks: Tensor) -> Tensor:
-        """Of Best-of-k over the problems. No k is computed twice."""
+        """Over the seeds and the problems. No k is computed twice."""
         if missing := sorted(set(ks.tolist()) - self._means.keys()):
             self.scores(missing)
         return ks.new_tensor([self._means[k] for k in ks.tolist()], dtype=torch.float64)
@@ -118,7 +161,7 @@ class Run:
     def samples_to_reach(self, levels: Tensor) -> Tensor:
         """The least k whose mean is at each level, by bisection; inf if there is none."""
         # Equal means that were summed differently still count as equal.
-        levels = levels - 1e-12 * max(map(abs, self.extremes[:2]))
+        levels = levels - 1e-12 * max(abs(x) for run in self.each for x in run.extremes[:2])
         below = torch.zeros_like(levels, dtype=torch.int64)
         enough = torch.full_like(below, self.fewest + 1)
         while (enough - below > 1).any():
@@ -128,8 +171,21 @@ class Run:
         return enough.double().masked_fill(enough > self.fewest, torch.inf)
 
 
-def pair(run: Run, other: Run) -> None:
-    """Checks that two runs have the same problems, and keeps those that both have samples of."""
+def pair(runs: Sequence[Run]) -> None:
+    """Checks that runs have the same problems, and keeps those that all have samples of."""
+    if any(run.ids is not None for run in runs):
+        for run in (run for run in runs if run.is_numbered):
+            run.ids = [*range(len(run.sizes))]
+    for other in runs[1:]:
+        _check_pair(runs[0], other)
+    used = torch.stack([run.used for run in runs]).all(0)
+    if not used.any():
+        raise ValueError("no problem has samples in both runs")
+    for run in runs:
+        run.used = used
+
+
+def _check_pair(run: Run, other: Run) -> None:
     if (run.ids is None) != (other.ids is None):
         raise ValueError(
             "one run has ids and the other has none: pass both group_ids and other_group_ids, or "
@@ -140,13 +196,10 @@ def pair(run: Run, other: Run) -> None:
             if missing := set(first.ids or ()) - set(second.ids or ()):
                 raise ValueError(
                     f"the runs must have the same problems, but {len(missing)} of those in "
-                    f"{first.name} are not in {second.name}, such as {min(missing)!r}"
+                    f"{first.name} are not in {second.name}, such as {min(missing)!r:.80}"
                 )
     elif run.sizes.shape != other.sizes.shape:
         raise ValueError(
             f"the runs must have the same problems, but rewards has {tuple(run.sizes.shape)} and "
             f"other has {tuple(other.sizes.shape)}"
         )
-    run.used = other.used = run.used & other.used
-    if not run.used.any():
-        raise ValueError("no problem has samples in both runs")

@@ -13,7 +13,7 @@ from .._core import arguments as check
 from .._recipe.recipe import Recipe
 from .._recipe.rollouts import Rollouts
 from .._recipe.settings import Names
-from . import _plots
+from . import _plots, _tables
 
 _NAMES = Names(estimator="estimators", group_size="the size of the groups")
 _RANKS, _DIFFICULTIES = ("worst", "2nd", "3rd", "best"), ("hardest", "middle", "easiest")
@@ -52,10 +52,7 @@ class Preview:
 
     def _notes(self) -> list[str]:
         if self.figures["grpo"]["no_signal_share"] == 1:
-            return [
-                "Every group's rewards are equal, so switching would change nothing. "
-                "If these are groups of one, pass group_ids."
-            ]
+            return ["Every group's rewards are equal, so switching would change nothing."]
         notes = []
         for name, own in self.figures.items():
             if name == "grpo":
@@ -108,18 +105,13 @@ class Preview:
                     f"{own['cosine_to_grpo']:.2f}",
                 ]
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in rows
-        ]
         title = f"Shares of the learning signal, |advantage|, in {self.groups:,} groups of "
         title += f"{self.rollouts / self.groups:.3g} rollouts on average"
         notes = [
             textwrap.fill(note, 100, initial_indent="- ", subsequent_indent="  ")
             for note in self._notes()
         ]
-        return "\n".join([title, "", *lines, "", *notes])
+        return "\n".join([title, "", *_tables.aligned(rows), "", *notes])
 
     def plot(self, figure: Any = None) -> Any:
         """Draws the shares by rank and by difficulty. Needs the ``plot`` extra.
@@ -144,7 +136,7 @@ class Preview:
             axes.set(xticks=range(len(labels)), xticklabels=labels, xlabel=title)
         left.set_ylabel("share of the learning signal")
         left.yaxis.set_major_formatter("{x:.0%}")
-        left.legend()
+        _plots.legend(left, left.containers, self.figures)
         return figure
 
 
@@ -153,6 +145,11 @@ def measure(rewards: Tensor, problems: Tensor, estimators: Sequence[Any] | None)
     order = np.lexsort((rewards.numpy(), problems.numpy()))
     values = rewards.numpy()[order]
     _, starts, sizes = np.unique(problems.numpy()[order], return_index=True, return_counts=True)
+    if sizes.max() == 1:
+        raise ValueError(
+            "every group has one rollout, so no estimator has anything to compare. A group is the "
+            "rollouts of one prompt in one step: check the ids, or sample each prompt several times"
+        )
     groups = np.arange(len(sizes)).repeat(sizes)
     place, size = np.arange(len(values)) - starts[groups], sizes[groups]
     means = np.add.reduceat(values, starts) / sizes

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._core.notices import warn_once
 from .._core.types import result_dtype
 from .._ops.tokens import broadcast_to_tokens
+from .._recipe.passes import pass_figures
 from .._recipe.recipe import Recipe
 from .._recipe.rollouts import Rollouts
 from .._recipe.settings import Names, options_of, refuse_unknown_keywords
@@ -95,7 +96,7 @@ def _estimate(
     rollouts = Rollouts(rewards, groups, in_groups_with_tokens(groups, lengths), lengths)
     advantages, figures = recipe.advantages(rollouts)
     if caller:
-        caller["self"].all_metrics.update(figures)
+        caller["self"].all_metrics.update(figures | pass_figures(rollouts))
     per_token = broadcast_to_tokens(advantages, response_mask)
     return per_token, per_token
 

@@ -9,6 +9,7 @@ import torch
 
 from .._core.names import refuse_unknown
 from .._core.notices import warn_once
+from .._recipe.passes import pass_figures
 from .._recipe.recipe import Recipe
 from .._recipe.rollouts import Rollouts
 from .._recipe.settings import Names
@@ -144,5 +145,5 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
         posteriors=_per_rollout([s.reward[key] for s in samples], rows, join) if key else None,
     )
     result, figures = recipe.advantages(rollouts)
-    _log(args, figures)
+    _log(args, figures | pass_figures(rollouts))
     return raw, rows.spread(result).tolist()

@@ -1,11 +1,12 @@
-"""Drop-in replacements for TRL's GRPOTrainer and AsyncGRPOTrainer."""
+"""Drop-in replacements for TRL's GRPOTrainer and AsyncGRPOTrainer. It also runs as `trl grpo`."""
 
 from typing import Any
 
+from ._trl.config import RLCPRConfig, TailRLConfig
 from ._trl.rlcpr import RLCPRTrainer
 from ._trl.tailrl import TailRLTrainer
 
-__all__ = ["RLCPRTrainer", "TailRLTrainer"]
+__all__ = ["RLCPRConfig", "RLCPRTrainer", "TailRLConfig", "TailRLTrainer"]
 
 
 def __getattr__(name: str) -> Any:
@@ -15,3 +16,9 @@ def __getattr__(name: str) -> Any:
     from ._trl.asynchronous import AsyncTailRLTrainer
 
     return AsyncTailRLTrainer
+
+
+if __name__ == "__main__":
+    from ._trl.launcher import main
+
+    main()

@@ -53,13 +53,18 @@ def _computed_weights(weights: Harmonic | Binomial, center: bool, scale: bool) -
     return extension.native.RankOptions(ks=[weights.k], center=center, scale=scale)
 
 
+@lru_cache(64)
+def _tabulated(table: tuple[int, int, int], center: bool, scale: bool) -> Any:
+    return extension.native.RankOptions(table=table, center=center, scale=scale)
+
+
 def rank(
     rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
     weights, center, scale = options
     if isinstance(weights, WeightTable):
-        table = weights.values.data_ptr(), weights.starts.data_ptr(), len(weights.starts)
-        own = extension.native.RankOptions(table=table, center=center, scale=scale)
+        values, starts = weights
+        own = _tabulated((values.data_ptr(), starts.data_ptr(), starts.numel()), center, scale)
     else:
         own = _computed_weights(weights, center, scale)
     return _per_rollout(extension.kernels.rank, rewards, grad, layout, own)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer, AsyncRolloutLoop
 
+from ..._recipe.passes import pass_figures
 from ..._recipe.recipe import Recipe
 from ..._recipe.rollouts import summed
 from ..._recipe.settings import Names, options_of, refuse_unknown_keywords
@@ -43,7 +44,9 @@ class _RolloutLoop(AsyncRolloutLoop):
     def compute_advantages(self, group: Any) -> np.ndarray:
         by_function = self._scored[1] if self._scored[0] is group else group.rewards[None]
         scores = torch.tensor(by_function.T[None], dtype=torch.float64)
-        advantages, figures = self._recipe.advantages(summed(scores, torch.ones(len(by_function))))
+        rollouts = summed(scores, torch.ones(len(by_function)))
+        advantages, figures = self._recipe.advantages(rollouts)
+        self._push_metrics(pass_figures(rollouts))
         if self._normalizes and advantages.any():  # TRL drops the other groups.
             self._squares.append(figures["tailrl/advantage_rms"] ** 2)
             advantages /= fmean(self._squares) ** 0.5
@@ -71,6 +74,7 @@ class AsyncTailRLTrainer(AsyncGRPOTrainer):
             (AsyncGRPOTrainer, "loop_cls"),
             (AsyncRolloutLoop, "compute_advantages"),
             (AsyncRolloutLoop, "_calculate_rewards"),
+            (AsyncRolloutLoop, "_push_metrics"),
         ):
             if not hasattr(owner, name):
                 raise unsupported("trl", f"{owner.__name__} has no {name}")

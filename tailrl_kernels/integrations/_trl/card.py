@@ -17,9 +17,11 @@ def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: Sequence[str] = (
     The card says "This model was trained with <name>, a method introduced in <GRPO's paper>".
     """
     base, settings = type(trainer), recipe.settings()
+    if settings["estimator"] is None and not rlcpr_parts:  # It is TRL's own method.
+        return
     if not all(hasattr(base, name) for name in ("_name", "_tag_names", "_paper")):
         raise unsupported("trl", "its trainers no longer say what their model card names")
-    options = {k: v for k, v in settings["estimator_options"].items() if k != "weights"}
+    options = {k: v for k, v in (settings["estimator_options"] or {}).items() if k != "weights"}
     method = f"{_TITLES.get(recipe.title, f'`{recipe.title}`')} advantages{_listed(options)}"
     parts = list(rlcpr_parts)
     if settings["rlcpr"] is not None:

@@ -21,6 +21,7 @@ from ...lm._models import CausalModel
 from ...lm._tokens import Writer, has_media
 from .. import _entropies, _stored
 from .card import name_the_method
+from .config import reads_its_config
 from .retention import Retention
 from .tailrl import TailRLTrainer
 
@@ -45,7 +46,7 @@ class RLCPRTrainer(TailRLTrainer):
     Args:
         model: As for GRPOTrainer.
         reward_funcs: Optional, and added to the reward.
-        args: A GRPOConfig. Its ``reward_weights`` are for `reward_funcs` alone.
+        args: A GRPOConfig or an RLCPRConfig. Its ``reward_weights`` are for `reward_funcs` alone.
         answer_column: The dataset's column of reference answers: text, numbers or lists of those.
         drop_bad_answers: Leave out rows without a usable reference. By default they are an error.
         marker: How answers are marked. The prompts should ask for that form.
@@ -63,6 +64,7 @@ class RLCPRTrainer(TailRLTrainer):
     train_dataset: Any
     eval_dataset: Any
 
+    @reads_its_config
     def __init__(
         self,
         model: Any,

@@ -22,6 +22,8 @@ from .. import _stored
 from .._entropies import digest
 from .._versions import unsupported
 from .card import name_the_method
+from .config import TailRLConfig, reads_its_config
+from .monitor import Monitor
 
 if not hasattr(trl, "GRPOTrainer"):
     raise unsupported("trl", "it has no GRPOTrainer")
@@ -51,7 +53,7 @@ _NAMES = Names(
 
 def _check_version() -> None:
     for name, parameters in _WRAPPED.items():
-        method = getattr(trl.GRPOTrainer, name, None)
+        method = getattr(TailRLTrainer.__base__, name, None)
         if method is None or list(inspect.signature(method).parameters) != parameters:
             raise unsupported("trl", f"GRPOTrainer has no {name}({', '.join(parameters)})")
     for name in _SETTINGS:
@@ -62,9 +64,12 @@ def _check_version() -> None:
 class TailRLTrainer(trl.GRPOTrainer):
     """GRPOTrainer with this library's advantages. It takes GRPOTrainer's arguments, and these.
 
+    Each may be a field of a TailRLConfig instead.
+
     Args:
         estimator: A name in ``tailrl_kernels.ESTIMATORS``, an objective or its text, or your own:
-            a weight function, an advantage function, or the import path of either.
+            a weight function, an advantage function, or the import path of either. With
+            ``"native"`` the advantages stay TRL's own, for a baseline that logs the same figures.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
         rlcpr: True, or a mapping of options, to apply RLCPR's length penalty over the whole batch.
             The options are those of ``rlcpr_rewards``, and ``tie_tolerance``.
@@ -74,6 +79,7 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     _marker = Marker()
 
+    @reads_its_config
     def __init__(
         self,
         *arguments: Any,
@@ -87,7 +93,12 @@ class TailRLTrainer(trl.GRPOTrainer):
         inits = [vars(kind).get("__init__") for kind in type(self).__mro__]
         known = [name for init in inits if inspect.isfunction(init) for name in options_of(init, 1)]
         refuse_unknown_keywords(type(self).__name__, keywords, known)
-        self._recipe = Recipe(_NAMES, estimator, estimator_options, rlcpr)
+        self._is_native = estimator == "native"
+        if self._is_native and (estimator_options or rlcpr is not False):
+            raise ValueError("estimator='native' takes no estimator_options, and needs rlcpr=False")
+        self._recipe = Recipe(
+            _NAMES, None if self._is_native else estimator, estimator_options, rlcpr
+        )
         self._posterior = rlcpr_posterior
         self._generated: list[Rollout] = []  # This rank's.
         self._writers: dict[Marker, Writer] = {}
@@ -100,17 +111,18 @@ class TailRLTrainer(trl.GRPOTrainer):
             raise ValueError(
                 f"multi_objective_aggregation must be one of {_AGGREGATIONS}, got {aggregation!r}"
             )
-        self._combines = aggregation == "normalize_then_sum"
+        self._combines = aggregation == "normalize_then_sum" and not self._is_native
         if estimator == "grpo" and scaling != "group":  # As in TRL, it then divides by no group.
             self._recipe = Recipe(_NAMES, "reinforce", estimator_options, rlcpr)
-        self._recipe.normalizes |= self._combines or scaling == "batch"
+        self._recipe.normalizes |= self._combines or (scaling == "batch" and not self._is_native)
         self._recipe.check_group_size(self.num_generations)
+        self._monitor = Monitor(self.args, self.accelerator.is_main_process)
         self._recipe.check_batch_size(self.args.generation_batch_size // self.num_generations)
         if scaling == "group":
             self._recipe.loss_terms = [name for name in _LOSS_TERMS if getattr(self.args, name, 0)]
         for name in options_of(TailRLTrainer.__init__, 1):
-            if hasattr(self.args, name):
-                raise ValueError(f"nothing reads {name} on the config; pass it to the trainer")
+            if hasattr(self.args, name) and not isinstance(self.args, TailRLConfig):
+                raise ValueError(f"nothing reads {name} on the config; make it a TailRLConfig")
         if not self.reward_weights.any():
             raise ValueError("reward_weights are all 0, so the run would learn nothing")
         if rlcpr_posterior is not None and self._recipe.gate is None:
@@ -126,7 +138,15 @@ class TailRLTrainer(trl.GRPOTrainer):
             folder = get_last_checkpoint(self.args.output_dir)
         if folder:
             self._resume_from(Path(folder), _stored.Record(Path(folder)))
+        self._monitor.start(Path(folder) if folder else None)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._monitor.start_evaluation()
+        output = super().evaluation_loop(dataloader, *arguments, **keywords)
+        split, step = keywords.get("metric_key_prefix", "eval"), self.state.global_step
+        output.metrics.update(self._monitor.end_evaluation(split, step, dataloader.dataset))
+        return output
 
     def _settings(self) -> dict[str, Any]:
         return self._recipe.settings() | {
@@ -201,6 +221,16 @@ class TailRLTrainer(trl.GRPOTrainer):
                 "a group mixes different prompts, so its advantages compare unrelated rollouts: "
                 "the sampler must repeat each prompt num_generations times in a row"
             )
+        scores = by_function.cpu().unflatten(0, by_group.shape)
+        totals = summed(scores, self.reward_weights.cpu())
+        if self.model.training:
+            figures = self._monitor.add(self.state.global_step + 1, by_group[:, 0].tolist(), totals)
+            for name, value in figures.items():
+                self._metrics["train"][name].append(value)
+        else:
+            self._monitor.hold(by_group[:, 0].tolist(), totals)
+        if self._is_native:
+            return output
         advantages = self._batch_advantages(by_function, all_lengths)
         output["advantages"] = advantages.view(-1, len(lengths))[self.accelerator.process_index]
         logged = self._logs["advantages"]

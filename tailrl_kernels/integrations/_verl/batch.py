@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._core.types import result_dtype
 from ..._ops.tokens import broadcast_to_tokens
+from ..._recipe.passes import pass_figures
 from ..._recipe.rollouts import Rollouts
 from .._rows import RolloutRows, in_groups_with_tokens
 from .._versions import unsupported
@@ -69,16 +70,17 @@ def _rollouts(
     return Rollouts(rewards, groups, kept, lengths, posteriors, answered)
 
 
-def _log(figures: Mapping[str, float]) -> None:
+def _log(figures: dict[str, float], rollouts: Rollouts) -> None:
     if (step := current_step.get()) is not None:
-        step.figures.update(figures)
+        step.figures.update(figures | pass_figures(rollouts))
 
 
 def advantages_of(
     recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: RolloutRows | None = None
 ) -> Tensor:
-    advantages, figures = recipe.advantages(_rollouts(recipe, scores, mask, index, rows))
-    _log(figures)
+    rollouts = _rollouts(recipe, scores, mask, index, rows)
+    advantages, figures = recipe.advantages(rollouts)
+    _log(figures, rollouts)
     return broadcast_to_tokens(advantages if rows is None else rows.spread(advantages), mask)
 
 
@@ -89,7 +91,8 @@ def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callabl
     recipe = VerlRecipe(name if is_ours else None, config)
     if is_on(config, "rlcpr_sampler") and current_step.get() is None:
         raise unsupported("verl", "algorithm.rlcpr_sampler needs trainer.use_v1=True")
-    if not is_ours and recipe.gate is None and not recipe.by_policy:
+    only_logs = not is_ours and recipe.gate is None and not recipe.by_policy
+    if only_logs and current_step.get() is None:
         return original()
     if "response_mask" not in data.batch:
         data.batch["response_mask"] = data.batch["attention_mask"][
@@ -106,9 +109,13 @@ def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callabl
         data.batch["advantages"] = data.batch["returns"] = advantages
         return data
 
+    rollouts = _rollouts(recipe, scores, mask, index, rows)
+    if only_logs:
+        _log({}, rollouts)
+        return original()
     refuse_gdpo(name)
-    rewards, figures = recipe.shape_rewards(_rollouts(recipe, scores, mask, index, rows))
-    _log(figures)
+    rewards, figures = recipe.shape_rewards(rollouts)
+    _log(figures, rollouts)
     last_token = mask.shape[1] - 1 - mask.flip(-1).long().argmax(-1, keepdim=True)
     per_row = (rewards if rows is None else rows.spread(rewards))[:, None]
     data.batch["token_level_rewards"] = per_row.new_zeros(scores.shape).scatter_(

@@ -150,7 +150,7 @@ def check(config: Any, name: str | None, is_default_trainer: bool) -> VerlRecipe
     if recipe.gate is not None or recipe.by_policy:
         refuse_gdpo(algorithm.adv_estimator)
     needs = {"rlcpr_posterior=policy": recipe.by_policy, "rlcpr_sampler": has_sampler}
-    for key, is_set in needs.items():
+    for key, is_set in (needs | {"tailrl_metrics": is_on(algorithm, "tailrl_metrics")}).items():
         if is_set and not is_default_trainer:
             raise unsupported("verl", f"algorithm.{key} needs trainer.use_v1=True")
     if is_on(algorithm, "rlcpr_marker") and not (

@@ -20,6 +20,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from _tailrl_verl_plugin import uses_our_reward
 
 from ..._recipe.gate import TIE_TOLERANCE
+from ..._recipe.passes import pass_figures
+from ..._recipe.rollouts import Rollouts
 from ...lm._markers import Marker
 from ...lm._posteriors import DEFAULT_SCORE
 from ...lm._tokens import Rollout, Writer
@@ -198,3 +200,25 @@ def around_advantages(
         _put_on_last_tokens(batch, "token_level_rewards", step.rewards)
     metrics.update(step.figures)
     return result
+
+
+def around_validation(
+    trainer: Any,
+    name: str | None,
+    original: Callable[[], dict[str, float]],
+    data_sources: Any,
+    sample_uids: Any,
+    reward_extra_infos_dict: dict[str, Any],
+    *_: Any,
+    **__: Any,
+) -> dict[str, float]:
+    """verl has gathered the whole set here. Its own best@k draws with replacement."""
+    metrics, scores = original(), reward_extra_infos_dict.get("reward", ())
+    by_source: dict[str, list[tuple[Any, float]]] = {}
+    for source, *sample in zip(data_sources, sample_uids, scores, strict=True):
+        by_source.setdefault(str(source), []).append(tuple(sample))
+    for source, samples in by_source.items():
+        groups, values = zip(*samples, strict=True)
+        rollouts = Rollouts(torch.tensor(values, dtype=torch.float64), groups)
+        metrics |= pass_figures(rollouts, f"val-tailrl/{source}/")
+    return metrics

@@ -1,0 +1,181 @@
+"""Best-of-k in TRL's metrics, the logs on disk, and the launcher."""
+
+import fnmatch
+import json
+import pickle
+import sys
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+import torch
+import trl
+import yaml
+from datasets import Dataset
+
+from tailrl_kernels._reward_log import FILE
+from tailrl_kernels.evaluation import read_log
+from tailrl_kernels.integrations._trl.launcher import main as launch
+from tailrl_kernels.integrations.trl import RLCPRConfig, TailRLConfig, TailRLTrainer
+
+from ..lm import tiny
+from ..processes import on_ranks, python
+from .test_trl import WEIGHTS, Watched, scored_groups, totals
+
+LOGGED = {"log_completions": True, "num_completions_to_print": 0}
+PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
+PLAIN |= {"num_generations": 4, "max_completion_length": 6, "max_steps": 2, "logging_steps": 1}
+
+
+def groups_of(batches, size=4):
+    completions = [ids for batch, _ in batches for ids in batch]
+    rewards = totals(completions, size)
+    return [[float(rewards[i]) for i in group] for group in scored_groups(completions, size)]
+
+
+def check_figures(logged, prefix, groups):
+    for name, pick in (("best", max), ("worst", min)):
+        for k in (1, 2, 4):
+            means = [fmean(map(pick, combinations(g, k))) for g in groups if len(g) >= k]
+            want = pytest.approx(fmean(means), abs=1e-6) if means else None
+            assert logged.get(f"{prefix}tailrl/{name}_of_{k}") == want
+
+
+def check_evaluation(folder):
+    """Five prompts, in batches that they do not fill."""
+    trainer = Watched(folder, LOGGED | {"per_device_eval_batch_size": 8})
+    trainer.eval_dataset = trainer.eval_dataset.select(range(5))
+    metrics = trainer.evaluate()
+    groups = groups_of([([ids for batch, _ in trainer.batches for ids in batch][:20], None)])
+    check_figures(metrics, "eval_", groups)
+    if trainer.accelerator.is_main_process:
+        log = read_log(folder)
+        assert log.rewards.tolist() == pytest.approx([x for group in groups for x in group])
+        assert len(set(log.problem_ids)) == len(groups)
+
+
+def test_evaluation_is_exact(tmp_path):
+    check_evaluation(tmp_path)
+
+
+@pytest.mark.extended
+def test_evaluation_is_exact_on_two_ranks(tmp_path):
+    assert on_ranks(2, __name__, tmp_path).stdout.count("rank finished") == 2
+
+
+def test_the_figures_are_of_the_total_before_the_penalty(tmp_path):
+    config = {"multi_objective_aggregation": "normalize_then_sum"}
+    trainer = Watched(tmp_path, config, rlcpr={"length_quantile": 0.1, "range_quantile": 0.9})
+    trainer.train()
+    for logged, batch in zip(trainer.state.log_history, trainer.batches, strict=False):
+        check_figures(logged, "", groups_of([batch]))
+    assert not (tmp_path / FILE).exists()
+
+
+def length(completion_ids, **_):
+    return [len(set(ids)) / 6 for ids in completion_ids]
+
+
+def small(kind, config, **options):
+    prompts = Dataset.from_dict({"prompt": [f"{i}+1?" for i in range(8)]})
+    return kind(tiny.model(), length, config, prompts, processing_class=tiny.tokenizer(), **options)
+
+
+def test_a_native_baseline_trains_as_grpo_does(tmp_path):
+    ours = small(TailRLTrainer, TailRLConfig(str(tmp_path), estimator="native", **PLAIN))
+    ours.train()
+    theirs = small(trl.GRPOTrainer, trl.GRPOConfig(str(tmp_path), **PLAIN))
+    theirs.train()
+    assert all(map(torch.equal, ours.model.parameters(), theirs.model.parameters()))
+    logged = ours.state.log_history[0]
+    assert logged["tailrl/best_of_1"] == pytest.approx(logged["reward"])
+
+
+def test_the_log_is_complete_private_and_survives_a_resume(tmp_path):
+    config = LOGGED | {
+        "logging_steps": 3,
+        "max_steps": 4,
+        "save_strategy": "steps",
+        "save_steps": 2,
+    }
+    first = Watched(tmp_path / "a", config)
+    first.train()
+    with (tmp_path / "a" / FILE).open("a") as file:
+        file.write('{"version": 1, "spl')
+    assert read_log(tmp_path / "a").steps.unique().tolist() == [1, 2, 3, 4]
+    for folder in ("b", "a"):
+        second = Watched(tmp_path / folder, config | {"max_steps": 3})
+        second.train(str(tmp_path / "a/checkpoint-2"))
+        groups, log = groups_of(first.batches[:2] + second.batches), read_log(tmp_path / folder)
+        assert log.rewards.tolist() == pytest.approx([x for group in groups for x in group])
+        assert log.group_ids.bincount().tolist() == [*map(len, groups)]
+    Watched(tmp_path / "b", config | {"max_steps": 1}).train()
+    assert read_log(tmp_path / "b").steps.unique().tolist() == [1]
+    record = json.loads((tmp_path / "b" / FILE).read_text().splitlines()[-1])
+    assert list(record) == ["version", "split", "step", "prompts", "rewards"]
+    assert all(len(name) == 15 and int(name, 16) for name in record["prompts"])
+    assert fnmatch.fnmatch(FILE, "_*")
+
+
+def test_trls_own_log(tmp_path):
+    trainer = Watched(tmp_path, LOGGED | {"num_iterations": 2, "max_steps": 4})
+    trainer.train()
+    with pytest.raises(ValueError, match="--weights mean_reward=1 first_reward=1"):
+        read_log(tmp_path / "completions")
+    weights = dict(zip(["mean_reward", "first_reward"], WEIGHTS, strict=True))
+    log, groups = read_log(tmp_path / "completions", weights=weights), groups_of(trainer.batches)
+    assert log.rewards.tolist() == pytest.approx([x for group in groups for x in group])
+    assert log.group_ids.bincount().tolist() == [*map(len, groups)]
+    with pytest.raises(ValueError, match="'advantage' is not a reward function"):
+        read_log(tmp_path, reward="advantage")
+
+
+def test_a_configs_fields_and_the_keywords(tmp_path):
+    flags = ["--output_dir", str(tmp_path), "--use_cpu", "--bf16", "false", "--estimator", "pkpo"]
+    flags += ["--estimator_options", '{"k": 2}', "--num_generations", "4", "--rlcpr"]
+    (config,) = trl.TrlParser(TailRLConfig).parse_args_and_config(flags)
+    config = pickle.loads(pickle.dumps(config))
+    settings = small(TailRLTrainer, config, estimator="pkpo")._settings()
+    assert (settings["estimator_options"]["k"], settings["rlcpr"]) == ("2", {})
+    with pytest.raises(ValueError, match="estimator is 'pkpo' on the config, but 'tailrl' as"):
+        small(TailRLTrainer, config, estimator="tailrl")
+    with pytest.raises(TypeError, match="TailRLTrainer has no argument 'score'"):
+        small(TailRLTrainer, RLCPRConfig(str(tmp_path), score="joint", **PLAIN))
+
+
+def write_config(folder, **settings):
+    tiny.model().save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    rows = [{"prompt": f"{i}+1?", "answer": str(i + 1)} for i in range(8)]
+    Dataset.from_list(rows).to_parquet(folder / "data/train.parquet")
+    paths = {"model_name_or_path": "model", "dataset_name": "data", "output_dir": "out"}
+    settings = PLAIN | {key: str(folder / name) for key, name in paths.items()} | settings
+    (folder / "config.yaml").write_text(yaml.safe_dump(settings | {"save_steps": 2}))
+    return ["--config", str(folder / "config.yaml")]
+
+
+def recorded(folder):
+    return json.loads((folder / "out/checkpoint-2/tailrl_kernels.json").read_text())
+
+
+def test_the_launcher(tmp_path):
+    marker = {"opening": "[", "closing": "]", "lead_in": "="}
+    flags = write_config(tmp_path, trainer="rlcpr", marker=marker, retention=False, score="mean")
+    launch([*flags, "--score", "joint"])
+    assert [recorded(tmp_path)[key] for key in ("score", "retention")] == ["'joint'", "False"]
+    assert trl.GRPOTrainer is TailRLTrainer.__base__
+    with pytest.raises(ValueError, match=r"Unknown arguments.*estimater"):
+        launch(write_config(tmp_path, estimater="pkpo"))
+
+
+@pytest.mark.extended
+def test_the_launcher_under_accelerate(tmp_path):
+    flags = write_config(tmp_path, estimator="best_of(2)", reward_funcs=[f"{__name__}.length"])
+    launcher = ["accelerate.commands.launch", "--cpu", "--num_processes=1"]
+    python("-m", *launcher, "-m", "tailrl_kernels.integrations.trl", *flags)
+    assert recorded(tmp_path)["estimator"] == "best_of(2)"
+
+
+if __name__ == "__main__":
+    check_evaluation(sys.argv[1])
+    print("rank finished", flush=True)

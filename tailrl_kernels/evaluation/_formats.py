@@ -1,0 +1,135 @@
+"""What each trainer's files mean. A reader yields rollouts, and keeps none of their text."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .._recipe.rollouts import summed
+from . import _files
+from ._files import Progress
+
+_WORDS = {"true": 1.0, "false": 0.0}
+
+
+class Rollout(NamedTuple):
+    step: int
+    group: Any  # Within its step.
+    problem: str  # The same in every run.
+    reward: float
+
+
+def name_of(*parts: Any) -> str:
+    """An id as it is, whatever type a file gave it. Long text is hashed."""
+    whole = (int(x) if isinstance(x, float) and x.is_integer() else x for x in parts)
+    text = " | ".join(
+        x if isinstance(x, str) else json.dumps(x, sort_keys=True, default=str) for x in whole
+    )
+    if len(text) <= 48:
+        return text
+    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+    return f"{text[:20]}... {digest[:24]}"
+
+
+def _number(place: str, row: dict[str, Any], column: str) -> float:
+    value = row[column]
+    try:
+        number = (
+            _WORDS[value.lower()]
+            if isinstance(value, str) and value.lower() in _WORDS
+            else float(value)
+        )
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(
+            f"{place} has {value!r:.60} as its {column!r}; expected a finite number such as 0.5, "
+            "or true or false. Remove a sample that is missing, and give a failure its reward"
+        )
+    return number
+
+
+def _step(place: str, row: dict[str, Any]) -> int:
+    if not (step := _number(place, row, "step")).is_integer():
+        raise ValueError(f"{place} has {row['step']!r} as its 'step'; expected a whole number")
+    return int(step)
+
+
+def table(path: Path, progress: Progress, reward: str, group: Sequence[str]) -> Iterator[Rollout]:
+    """A column named `step` is the step of training."""
+    ids = [name for name in group if name != "step"]
+    for place, row in _files.rows(path, [reward, *group], ["step"], progress):
+        if empty := [name for name in group if row[name] in (None, "") or row[name] != row[name]]:
+            raise ValueError(f"{place} has no value for {empty[0]!r}")
+        problem, step = (
+            name_of(*(row[name] for name in ids)),
+            _step(place, row) if "step" in row else 0,
+        )
+        yield Rollout(step, problem, problem, _number(place, row, reward))
+
+
+def verl(path: Path, progress: Progress, reward: str) -> Iterator[Rollout]:
+    """A `uid` is ``<group>_<rollout>_<row>``. A rollout's last row has its reward."""
+    rollouts: dict[Any, dict[int, Rollout]] = {}
+    for place, row in _files.rows(path, ["input", reward, "step"], (), progress):
+        problem = name_of(row["input"], row.get("gts"))
+        key = re.fullmatch(r"(.+)_(\d+)_(\d+)", str(row.get("uid")))
+        if key and re.fullmatch("pad[0-9a-f]{32}", key[1]):
+            continue
+        own = Rollout(
+            _step(place, row), key[1] if key else problem, problem, _number(place, row, reward)
+        )
+        rollouts.setdefault((key[1], key[2]) if key else place, {})[int(key[3]) if key else 0] = own
+    for rows in rollouts.values():
+        yield rows[max(rows)]._replace(problem=rows[min(rows)].problem)
+
+
+def skyrl(path: Path, progress: Progress, step: int, reward: str) -> Iterator[Rollout]:
+    for place, row in _files.rows(path, ["input_prompt", reward], (), progress):
+        problem = name_of(row["input_prompt"], row.get("data_source"), row.get("env_extras"))
+        scores = row[reward] if isinstance(row[reward], list) else [row[reward]]  # One per token.
+        total = math.fsum(_number(place, {reward: score}, reward) for score in scores)
+        yield Rollout(step, problem, problem, total)
+
+
+def trl_weights(
+    path: Path, reward: str | None, weights: Mapping[str, float] | None
+) -> dict[str, float]:
+    """TRL logs each function's reward beside any extra columns, and no total or weights."""
+    known = [name for name in _files.numeric_columns(path) if name not in ("step", "advantage")]
+    given = dict(weights or ({reward: 1.0} if reward else {}))
+    if unknown := [name for name in given if name not in known]:
+        raise ValueError(f"{unknown[0]!r} is not a reward function; TRL has logged {known}")
+    if not given and len(known) != 1:
+        example = " ".join(f"{name}=1" for name in known)
+        raise ValueError(
+            f"TRL's log has the columns {known}, and does not record how they add up. "
+            f"Give the run's reward_weights, as in --weights {example}"
+        )
+    return given or {known[0]: 1.0}
+
+
+def trl(path: Path, progress: Progress, weights: dict[str, float]) -> Iterator[Rollout]:
+    """A group's rows follow each other."""
+    groups: list[tuple[int, str, list[list[float]]]] = []
+    for place, row in _files.rows(path, ["step", "prompt", *weights], (), progress):
+        if not groups or groups[-1][1] != name_of(row["prompt"]):
+            groups.append((_step(place, row), name_of(row["prompt"]), []))
+        groups[-1][2].append([math.nan if row[name] is None else row[name] for name in weights])
+    factors = torch.tensor([*weights.values()], dtype=torch.float64)
+    for number, (step, problem, scores) in enumerate(groups):
+        totals = summed(torch.tensor([scores], dtype=torch.float64), factors)
+        for total in totals.rewards[totals.kept].tolist():
+            yield Rollout(step, number, problem, total)
+
+
+def completions_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    for _, row in _files.rows(path, ["completion"]):
+        digest.update(name_of(row["completion"]).encode(errors="surrogatepass"))
+    return digest.hexdigest()

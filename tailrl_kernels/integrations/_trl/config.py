@@ -1,0 +1,87 @@
+"""The trainers' settings as fields of a config, for TrlParser's YAML and command line."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+import trl
+
+_Mapping = dict | str | None  # The form that TrlParser takes a mapping in.
+_MAPPINGS = "estimator_options", "rlcpr", "marker", "retention"
+
+
+def _field(text: str, **more: Any) -> Any:
+    return dataclasses.field(default=None, metadata={"help": text, **more})
+
+
+def _switch(text: str) -> Any:
+    return _field(f"{text}: true, false, or its options.", nargs="?", const="true")
+
+
+@dataclass
+class TailRLConfig(trl.GRPOConfig):
+    """GRPOConfig with TailRLTrainer's arguments as fields. None leaves one at its default.
+
+    On the command line, a mapping is JSON. GRPOTrainer itself reads none of these fields.
+    """
+
+    estimator: str | None = _field("A name such as tailrl or native, an objective, or a path.")
+    estimator_options: _Mapping = _field("The estimator's options.")
+    rlcpr: _Mapping = _switch("RLCPR's length penalty")
+    rlcpr_posterior: str | None = _field("The reward function that gives RLCPR's posteriors.")
+
+    def __post_init__(self) -> None:
+        for name in _names(type(self)):
+            if name in _MAPPINGS and isinstance(text := getattr(self, name), str):
+                try:
+                    is_flag = text.lower() in ("true", "false")
+                    setattr(self, name, json.loads(text.lower() if is_flag else text))
+                except ValueError:
+                    raise ValueError(f"{name} must be JSON, got {text!r}") from None
+        super().__post_init__()
+
+
+@dataclass
+class RLCPRConfig(TailRLConfig):
+    """TailRLConfig with RLCPRTrainer's arguments too. `marker` has the fields of ``lm.Marker``."""
+
+    answer_column: str | None = _field("The dataset's column of reference answers.")
+    drop_bad_answers: bool | None = _field("Leave out rows without a usable reference.")
+    marker: _Mapping = _field("How answers are marked.")
+    score: str | None = _field("closed, joint or mean.")
+    baseline: bool | None = _field("Subtract each answer's probability without reasoning.")
+    format_weight: float | None = _field("The reward for giving a final answer.")
+    retention: _Mapping = _switch("Sampling by entropy")
+
+
+# training_args.bin names them by this.
+TailRLConfig.__module__ = RLCPRConfig.__module__ = "tailrl_kernels.integrations.trl"
+
+
+def _names(kind: type) -> list[str]:
+    ours = (base for base in (TailRLConfig, RLCPRConfig) if issubclass(kind, base))
+    return [name for base in ours for name in inspect.get_annotations(base)]
+
+
+def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
+    """Passes a config's fields to a trainer's __init__ as keywords."""
+
+    @wraps(init)
+    def configured(self: Any, *arguments: Any, **keywords: Any) -> None:
+        config = keywords.get("args", arguments[2] if len(arguments) > 2 else None)
+        if not vars(self).get("_has_read_its_config"):
+            self._has_read_its_config = True
+            for name in _names(type(config)):
+                if (value := getattr(config, name)) is None:
+                    continue
+                if keywords.setdefault(name, value) != value:
+                    raise ValueError(
+                        f"{name} is {value!r} on the config, but {keywords[name]!r} as a keyword"
+                    )
+        init(self, *arguments, **keywords)
+
+    return configured
