@@ -44,9 +44,9 @@ def functions(size: int, device: str) -> Iterator[Case]:
     yield _row("normalize_advantages", peers.normalize, advantages)
     yield _row(
         "diagnostics",
-        peers.effective_rollouts,
+        peers.diagnostics,
         advantages,
-        ours=lambda x: tk.diagnostics(x).effective_rollouts[None],
+        ours=lambda x: torch.stack(tk.diagnostics(x)[:3]),
     )
     yield _row("combine_rewards, 4 functions", peers.combine, rewards.view(-1, 16, 4))
     logs = -3 * uniform(size, 64, device)

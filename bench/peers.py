@@ -165,9 +165,11 @@ def binned_likelihood(log_probs: Tensor, rewards: Tensor, thresholds: Tensor) ->
     return tails.log() @ _gaps(thresholds)
 
 
-def effective_rollouts(advantages: Tensor) -> Tensor:
-    """One of the five figures of `diagnostics`, as a vector."""
-    return (advantages.abs().sum(-1).square() / advantages.square().sum(-1)).nanmean()[None]
+def diagnostics(advantages: Tensor) -> Tensor:
+    squares = advantages.square().sum(-1)
+    effective = (advantages.abs().sum(-1).square() / squares).nanmean()
+    rms = (squares.mean() / advantages.shape[-1]).sqrt()
+    return torch.stack([(squares == 0).float().mean(), effective, rms])
 
 
 def broadcast(advantages: Tensor, mask: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""RLCPR: what its gate and its sampler do to a tiny language model's accuracy and length."""
+"""RLCPR: what its length penalty and its sampler do to a tiny model's accuracy and length."""
 
 import contextlib
 import io
@@ -202,5 +202,5 @@ def draw(results: dict[str, Any]) -> Figure:
         column[1].set_xlabel("tokens generated, thousands")
     panels[0, 0].set_ylabel("accuracy on unseen sums, %")
     panels[1, 0].set_ylabel("tokens a reply")
-    report.legend_below(figure)
+    report.legend_below(figure, columns=4)
     return figure

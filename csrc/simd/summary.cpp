@@ -1,6 +1,7 @@
-// The totals behind the diagnostics: one read of the advantages, and one number kept per group.
+// The totals behind the diagnostics: one read of the advantages.
 #include "access.h"
 #include "kernels.h"
+#include "squares.h"
 
 namespace tailrl::TAILRL_ISA {
 namespace {
@@ -21,6 +22,10 @@ struct Totals {
 // A power of two that keeps the squares of float64 values of this size from overflow and underflow.
 TAILRL_INLINE double scale_for(double size) {
   return size > 0x1p400 ? 0x1p-600 : size > 0 && size < 0x1p-400 ? 0x1p600 : 1;
+}
+
+TAILRL_INLINE F64 roots_of(F64 x) {
+  return build<F64>([&](int lane) { return __builtin_sqrt(x[lane]); });
 }
 
 // The totals of `Count` groups, from `first` on. Lane i has a part of group i % Count, so kLanes
@@ -57,8 +62,7 @@ TAILRL_INLINE Totals add_up(const T* x, const Chunk& chunk, int64_t first) {
 template <class T>
 class Summarizer {
  public:
-  // Each group's size is the sum of its squares or, for float64, the root of that.
-  void run(const Array& values, const Groups& groups, const Chunk& chunk, double* sizes) {
+  void run(const Array& values, const Groups& groups, const Chunk& chunk) {
     const T* x = read(values, chunk, value_buffer_);
     const int64_t *bounds = chunk.bounds, count = chunk.groups;
     int64_t kept_rollouts = 0, kept_groups = 0;
@@ -78,30 +82,33 @@ class Summarizer {
     }
 
     I64 signals = {}, fixed = {}, rest = {};
+    double* const sizes = size_buffer_.reserve(count + kLanes);
     Lookahead lookahead(values, chunk);
     for (int64_t g = 0; g < count; g += kLanes) {
       lookahead.advance(bounds[min(g + kLanes, count)] - bounds[g]);
       Totals totals = add_up<kLanes>(x, chunk, g);
-      F64 size = totals.squares;
-      if constexpr (std::is_same_v<T, double>) size = norms(x, bounds + g, totals);
+      if constexpr (std::is_same_v<T, double>) {
+        store(sizes + g, norms(x, bounds + g, totals));
+      } else {
+        store(sizes + g, roots_of(totals.squares));
+      }
       const F64 effective = totals.magnitudes * totals.magnitudes / totals.squares;
       signals -= totals.squares > 0;
       const F64 scaled = (effective < 0x1p42 ? effective : F64{}) * kUnitsPerRollout;
       const I64 whole = __builtin_convertvector(scaled, I64);
       const F64 left = scaled - __builtin_convertvector(whole, F64);
       fixed += whole, rest += __builtin_convertvector(left * kPartsPerUnit, I64);
-      if (g + kLanes <= count) {
-        store(sizes + g, size);
-      } else {
-        for (int lane = 0; g + lane < count; ++lane) sizes[g + lane] = size[lane];
-      }
     }
+    const double largest = largest_of(sizes, count);
+    squares.bad |= !(largest < __builtin_inf());
+    if (!squares.bad) add_squares<4>(sizes, count, largest, squares);
     rollouts += kept_rollouts, present += kept_groups;
     for (int lane = 0; lane < kLanes; ++lane)
       with_signal += signals[lane], units += fixed[lane], parts += rest[lane];
   }
 
   int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
+  SquareTotals squares{};
 
  private:
   // Adds up again, scaled, the groups whose squares are out of range.
@@ -120,52 +127,40 @@ class Summarizer {
       }
       totals.magnitudes[lane] = magnitudes, totals.squares[lane] = squares;
     }
-    const F64 roots = build<F64>([&](int lane) { return __builtin_sqrt(totals.squares[lane]); });
+    const F64 roots = roots_of(totals.squares);
     return are_in_range ? roots : roots / scales;
   }
 
   Buffer<T> value_buffer_, kept_buffer_;
   Buffer<uint8_t> mask_buffer_;
+  Buffer<double> size_buffer_;
 };
 
-template <class Square>
-double root_of_sum(const double* values, int64_t count, Square square) {
-  F64 lanes = {};
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) lanes += square(load<F64>(values + i));
-  double total = sum_lanes(lanes)[0];
-  for (; i < count; ++i) total += square(values[i]);
-  return __builtin_sqrt(total);
-}
-
-double norm_of(const double* norms, int64_t count) {
-  int64_t largest = 0;  // Bits, which order as the norms do.
-  for (int64_t i = 0; i < count; ++i) largest = max(largest, bit_cast<int64_t>(norms[i]));
-  const double scale = scale_for(bit_cast<double>(largest));
-  return root_of_sum(norms, count, [=](auto x) { return (x * scale) * (x * scale); }) / scale;
+double norm_of(const SquareTotals& totals) {
+  int top = std::extent_v<decltype(totals.limbs)> - 1;
+  while (top > 3 && !totals.limbs[top]) --top;
+  double sum = 0;
+  for (int i = 3; i >= 0; --i) sum = sum * 0x1p-26 + static_cast<double>(totals.limbs[top - i]);
+  const int exponent = 13 * (top + 2 - SquareTotals::kLimbOfOne);
+  return totals.bad ? kNaN : __builtin_ldexp(__builtin_sqrt(sum), exponent);
 }
 
 }  // namespace
 
 Summary summarize(const Array& values, const Groups& groups, int threads) {
-  Buffer<double> size_buffer;
-  double* const sizes = size_buffer.reserve(groups.count);
+  SquareTotals squares{};
   int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
   in_parallel(groups.rollouts, threads, [&](Spans& spans) {
     auto drain = [&](auto&& own) {
-      for_each_chunk(groups, spans, [&](const Chunk& chunk) {
-        own.run(values, groups, chunk, sizes + chunk.first_group);
-      });
+      for_each_chunk(groups, spans, [&](const Chunk& chunk) { own.run(values, groups, chunk); });
       add_to(rollouts, own.rollouts), add_to(present, own.present);
       add_to(with_signal, own.with_signal), add_to(units, own.units), add_to(parts, own.parts);
+      merge(squares, own.squares);
     };
     fits_float32(values.dtype) ? drain(Summarizer<float>()) : drain(Summarizer<double>());
   });
-  const double norm = fits_float32(values.dtype)
-                          ? root_of_sum(sizes, groups.count, [](auto squares) { return squares; })
-                          : norm_of(sizes, groups.count);
   const double effective = static_cast<double>(units) + static_cast<double>(parts) / kPartsPerUnit;
-  return {rollouts, present, with_signal, effective / kUnitsPerRollout, norm};
+  return {rollouts, present, with_signal, effective / kUnitsPerRollout, norm_of(squares)};
 }
 
 }  // namespace tailrl::TAILRL_ISA

@@ -29,15 +29,27 @@ struct Level {
   TAILRL_INLINE bool is_below(T reward) const { return (reward > value) | is_below_all; }
 };
 
+// Each pass over a chunk fetches a share of the next, so that memory is never idle for long.
+template <class Step>
+TAILRL_INLINE void for_each_slot(int64_t size, Lookahead& next, Step step) {
+  int64_t i = 0;
+  for (; i + 128 <= size; i += 128) {
+    next.advance(32);
+    for (int j = 0; j < 128; ++j) step(i + j);
+  }
+  for (; i < size; ++i) step(i);
+}
+
 // Running totals of up to kChunk flags. One multiplication adds up the eight bytes of a word.
 class Totals {
  public:
   template <class Flag>
-  TAILRL_INLINE void add_up(int64_t size, Flag flag) {
+  TAILRL_INLINE void add_up(int64_t size, Lookahead& next, Flag flag) {
     alignas(64) uint8_t flags[kChunk + 8];
-    for (int64_t i = 0; i < size; ++i) flags[i] = flag(i);
+    for_each_slot(size, next, [&](int64_t i) { flags[i] = flag(i); });
     store(flags + size, uint64_t{0});
     for (int64_t w = 0, total = 0; w <= size / 8; ++w) {
+      if (w % 4 == 0) next.advance(16);
       const uint64_t sums = load<uint64_t>(flags + 8 * w) * 0x0101010101010101;
       store(within_ + 8 * w, sums << 8);
       before_[w] = static_cast<int32_t>(total);
@@ -77,22 +89,27 @@ class Counter {
     const T* __restrict values = values_ = read(rewards_, slots, value_buffer_);
     const uint8_t* __restrict keep = keep_ = read(mask_, slots, mask_buffer_);
     std::conditional_t<sizeof(T) == 4, int32_t, int64_t> bad = 0;
+    Lookahead next(rewards_, slots);
     if (keep) {
-      for (int64_t i = 0; i < slots.size; ++i) bad |= is_bad(values[i]) & (keep[i] != 0);
+      for_each_slot(slots.size, next,
+                    [&](int64_t i) { bad |= is_bad(values[i]) & (keep[i] != 0); });
     } else {
-      for (int64_t i = 0; i < slots.size; ++i) bad |= is_bad(values[i]);
+      for_each_slot(slots.size, next, [&](int64_t i) { bad |= is_bad(values[i]); });
     }
+    next_ = next;
     return bad != 0;
   }
 
   template <class Test>
   TAILRL_INLINE void add_up(int64_t size, Test test) {
     const T* const values = values_;
+    Lookahead next = next_;
     if (const uint8_t* const keep = keep_) {
-      totals_.add_up(size, [=](int64_t i) { return test(values[i]) & (keep[i] != 0); });
+      totals_.add_up(size, next, [=](int64_t i) { return test(values[i]) & (keep[i] != 0); });
     } else {
-      totals_.add_up(size, [=](int64_t i) { return test(values[i]); });
+      totals_.add_up(size, next, [=](int64_t i) { return test(values[i]); });
     }
+    next_ = {};
   }
 
   template <class Test>
@@ -106,8 +123,6 @@ class Counter {
 
   bool by_totals(const Chunk& chunk) {
     const bool bad = load_slots(chunk);
-    Lookahead lookahead(rewards_, chunk);
-    lookahead.advance(chunk.size / 2);
     const int64_t groups = chunk.groups, *const bounds = chunk.bounds;
     int32_t counts[kChunk];
     double sizes[kChunk];
@@ -123,7 +138,6 @@ class Counter {
     }
     for (int64_t t = 0; t < given_.count; ++t) {
       count(chunk, counts, [level = levels_[t]](T reward) { return level.is_below(reward); });
-      if (t == 0) lookahead.advance(chunk.size / 2);
       put(chunk.first_group, groups, t, [&](int64_t g) { return counts[g] / sizes[g]; });
     }
     return bad;
@@ -191,6 +205,7 @@ class Counter {
   const T* values_ = nullptr;
   const uint8_t* keep_ = nullptr;
   Totals totals_;
+  Lookahead next_;
   Buffer<T> value_buffer_;
   Buffer<uint8_t> mask_buffer_;
   Buffer<int64_t> above_buffer_;

@@ -70,7 +70,9 @@ def line(axes: Any, x: Any, seeds: Any, label: str, colour: str = "") -> None:
     axes.fill_between(x, np.min(seeds, 0), np.max(seeds, 0), color=colour, alpha=0.15, lw=0)
 
 
-def legend_below(figure: Figure) -> None:
+def legend_below(figure: Figure, columns: int | None = None) -> None:
     """One row for the lines of the first panel."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.legend(
+        handles, labels, loc="outside lower center", ncols=columns or len(labels), frameon=False
+    )
