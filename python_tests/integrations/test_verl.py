@@ -286,3 +286,13 @@ def test_a_baseline_keeps_verls_advantages_and_logs_pass_at_k():
     finally:
         current_step.reset(token)
     assert [step.figures[f"tailrl/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+
+
+def test_a_larger_group_of_padding_sets_no_k():
+    token = current_step.set(step := Step())
+    rows = [(f"a_{i}_0", 1.0, 1, 0.0) for i in range(3)]
+    try:
+        check(rows + [(f"pad_{i}_0", 0.0, 0, 0.0) for i in range(1, 6)], "tailrl")
+    finally:
+        current_step.reset(token)
+    assert [name[-1] for name in step.figures if "best_of" in name] == list("123")

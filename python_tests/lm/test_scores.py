@@ -68,11 +68,13 @@ def test_only_scored_positions_get_logits_and_modes_are_restored():
 
 
 def plain_entropy(model, prompt, limit):
-    tokens, entropies = tiny.ids(f"{prompt}=["), []
+    tokens, entropies, depth = tiny.ids(f"{prompt}=["), [], 1
     while len(entropies) < limit:
         chances = model(torch.tensor([tokens])).logits[0, -1].double().softmax(-1)
         tokens.append(int(chances.argmax()))
-        ends = tiny.PIECES[tokens[-1]] in ("]", "<eos>", "<pad>")
+        piece = tiny.PIECES[tokens[-1]]
+        depth += (piece == "[") - (piece == "]")
+        ends = depth == 0 or piece in ("<eos>", "<pad>")
         if not (ends and entropies):
             entropies.append(-(chances * chances.log()).sum().item())
         if ends:
@@ -153,7 +155,9 @@ def test_a_real_model_scores_each_form_of_a_reference_alike(real):
     chat, reply = [{"role": "user", "content": "4 times 6?"}], "4 times 6 is 24. \\boxed{24} cm^2"
     found = lm.answer_posteriors(*real, [chat] * 5, [reply] * 5, forms)
     assert found.tolist() == [found[0].item()] * 5
-    assert found[0] > 0.5
+    plain, wrong = lm.answer_posteriors(*real, [chat] * 2, [reply[:-5], reply], ["24", "37"])
+    assert found[0] == pytest.approx(plain.item(), rel=1e-4)
+    assert found[0] > 5 * wrong
 
 
 def check_unequal_ranks(rank):

@@ -18,9 +18,9 @@ def pass_figures(rollouts: Rollouts, prefix: str = "tailrl/") -> dict[str, float
     kept = None if rollouts.kept is None else groups.gather(rollouts.kept.cpu())
     rewards, figures = groups.gather(rewards), {}
     sizes = groups.counts(torch.ones_like(rewards, dtype=torch.bool) if kept is None else kept)
-    for k in doubling(groups.largest) if rewards.numel() else ():
-        if not (is_enough := sizes >= k).any():
-            break
+    largest = int(sizes.max()) if sizes.numel() else 0  # A trainer's padding does not count.
+    for k in doubling(largest) if largest else ():
+        is_enough = sizes >= k
         counted = is_enough.new_zeros(int(groups.ids[-1]) + 1).index_put_(
             (groups.ids,), is_enough.flatten()
         )

@@ -72,7 +72,8 @@ def _visit(
         slots = find_slots(batch, start, size, first, WIDTH)
         # Not by the mask, so that both are loaded at once.
         x = widen(read(batch, job.log_probs, Slots(slots.at, slots.inside, slots.inside))).to(FLOAT)
-        chances = tl.where((x <= 0) & is_good(x), _exp(x), float("nan"))
+        # x <= 0, but not as a packed comparison of bfloat16, which the simulator lacks.
+        chances = tl.where((tl.abs(x) + x == 0) & is_good(x), _exp(x), float("nan"))
         total += row_sum(tl.where(slots.kept, chances, 0)).to(tl.float64)
         n += count_kept(batch, slots.kept, size - first)
         first += WIDTH
