@@ -46,7 +46,9 @@ def test_snippets(page):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(
+            r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
+        ):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
