@@ -44,7 +44,9 @@ CASES = [
     Case("tail_probability", _ALL_CLASSES, "many offsets", is_masked=True, dtype=torch.int64),
     Case("combine_rewards", _ALL_CLASSES, "many group_ids", is_masked=True),
     Case("combine_rewards", ("center",), dtype=torch.float64, width=1500),
-    Case("tail_likelihood", ("thresholds",), is_backward=True),
+    # These two validate what their kernels wrote, and no kernel runs here.
+    Case("tail_likelihood", ("thresholds", "validate"), is_backward=True),
+    Case("normalize_advantages", ("validate",)),
     Case("entropy_cdf", width=1500),
     Case("retention_probabilities"),
     Case("entropy_bins", dtype=torch.float64),
