@@ -32,7 +32,7 @@ def _coefficient(power: int) -> float:
 def _exp(x: tl.tensor) -> tl.tensor:
     """2^k * exp(r), for x up to 1. The hardware's would lose a digit where x is far below 0."""
     IS_WIDE: tl.constexpr = x.dtype == tl.float64
-    LEAST: tl.constexpr = -708 if IS_WIDE else -87
+    LEAST: tl.constexpr = -708.3 if IS_WIDE else -87.3  # Where the result becomes subnormal.
     DEGREE: tl.constexpr = 13 if IS_WIDE else 6
     # Adding this leaves k in the lowest bits.
     rounder = tl.full((), 1.5 * 2.0 ** (52 if IS_WIDE else 23), x.dtype)
