@@ -5,6 +5,8 @@ TORCH ?= torch
 OUT ?= gpu-results
 # These narrow test-compiled: to the tests with a marker, and to some of the other GPUs.
 MARKER ?= simulated
+# Likewise for `test-extended`.
+EXTENDED ?= extended
 OLD_TRITON_TARGETS ?= 80 90 100 gfx942
 CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
 
@@ -35,7 +37,7 @@ test: .venv/installed
 
 # Then with the oldest Triton that torch 2.11 brings, and the newest and oldest transformers.
 test-extended: .venv/installed $(OLD_TRITON)
-	$(PYTEST) $(ALL_CORES) -m 'extended and not (simulated or slow)'
+	$(PYTEST) $(ALL_CORES) -m '$(EXTENDED) and not (simulated or slow)'
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) $(NO_MODELS) -m 'triton and smoke and not opcheck'
 	rm -rf build/transformers build/old-transformers
 	$(BIN)/uv pip install -q --python $(BIN)/python --target build/transformers transformers
