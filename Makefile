@@ -5,10 +5,10 @@ TORCH ?= torch
 OUT ?= gpu-results
 # These narrow test-compiled: to the tests with a marker, and to some of the other GPUs.
 MARKER ?= simulated
-# Likewise for `test-extended`.
-EXTENDED ?= extended
 OLD_TRITON_TARGETS ?= 80 90 100 gfx942
 CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
+# And this narrows test-extended.
+EXTENDED ?= extended
 
 BIN := $(CURDIR)/.venv/bin
 SOURCES := setup.py CMakeLists.txt pyproject.toml $(shell find csrc -type f)
