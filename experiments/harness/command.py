@@ -4,20 +4,22 @@ import argparse
 import importlib
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .lab import open_lab, trials_of
+from .journal import read_json, read_trials, write_json
+from .lab import Lab, open_lab, trials_of
 
 # Each is a module with STEPS, study(lab), draw(results) and tables(results).
-EXPERIMENTS = ("maze", "shortcut", "grounding", "localization", "rlcpr")
-_EXTENSIBLE = ("maze", "shortcut", "localization")
+EXPERIMENTS = ("pretrained", "maze", "shortcut", "grounding", "localization", "rlcpr")
+_EXTENSIBLE = ("pretrained", "maze", "shortcut", "localization")
 RESULTS = Path(__file__).parent.parent / "results"
-_VERSION = 1
 _QUICK_STEPS = 2
+_ANEW = "anew"  # In a journal: its run replaces the saved data, so it takes no trial from there.
 
 
 def load(name: str) -> Any:
@@ -25,11 +27,7 @@ def load(name: str) -> Any:
 
 
 def read(name: str, folder: Path = RESULTS) -> dict[str, Any]:
-    path = folder / f"{name}.json"
-    results = json.loads(path.read_text())
-    if results.get("version") != _VERSION:
-        raise ValueError(f"{path} has version {results.get('version')!r}, not {_VERSION}")
-    return results
+    return read_json(folder / f"{name}.json")
 
 
 def _count(text: str) -> int:
@@ -55,7 +53,7 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     mode.add_argument(
         "--extend",
         action="store_true",
-        help=f"run only the trials that the saved data lacks ({', '.join(_EXTENSIBLE)})",
+        help=f"run only the trials that are not saved, as after a break ({', '.join(_EXTENSIBLE)})",
     )
     arguments = parser.parse_args(words)
     if arguments.extend and (others := set(arguments.names) - set(_EXTENSIBLE)):
@@ -63,26 +61,44 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def _resume(lab: Lab, path: Path, journal: Path) -> float:
+    """Tells `lab` of the saved trials. Returns the processor time that they took."""
+    known, seconds = read_trials(journal, lab.steps, lab.quick)
+    if path.exists() and not (journal / _ANEW).exists():
+        saved = read_json(path)
+        if saved["steps"] != lab.steps:
+            raise ValueError(f"the runs in {path} have {saved['steps']} steps, not {lab.steps}")
+        known = trials_of(saved["rows"]) | known
+        seconds += saved["seconds"] * saved["workers"]
+    lab.known = known
+    return seconds
+
+
 def _run(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     experiment, quick = load(name), arguments.quick
+    path, journal = folder / f"{name}.json", folder / f"{name}.trials"
+    if any(journal.glob("*.json")) and not arguments.extend:
+        raise ValueError(f"{journal} has an unfinished run: go on with --extend, or delete it")
     start = os.times().children_user + os.times().children_system
     steps = arguments.steps or (_QUICK_STEPS if quick else experiment.STEPS)
     seeds = arguments.seeds or (1 if quick else 3)
     with open_lab(steps, seeds, arguments.workers, quick) as lab:
-        if arguments.extend:
-            saved = read(name, folder)
-            if saved["steps"] != steps:
-                raise ValueError(
-                    f"the saved runs of {name} have {saved['steps']} steps, not {steps}"
-                )
-            lab.known, start = trials_of(saved["rows"]), start - saved["seconds"] * saved["workers"]
+        if name in _EXTENSIBLE:
+            journal.mkdir(exist_ok=True)
+            lab.journal = journal
+            if arguments.extend:
+                start -= _resume(lab, path, journal)
+            else:
+                (journal / _ANEW).touch()
         results = experiment.study(lab)
-    record = {"version": _VERSION, "steps": steps, "torch": torch.__version__}
     # Each worker's processor time, which other jobs on the machine do not inflate.
     seconds = (os.times().children_user + os.times().children_system - start) / arguments.workers
+    record = {"steps": steps, "torch": torch.__version__}
     record |= {"workers": arguments.workers, "seconds": round(seconds)}
     rounded = json.loads(json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}"))
-    (folder / f"{name}.json").write_text(json.dumps(record | rounded) + "\n")
+    write_json(path, record | rounded)
+    if lab.journal:
+        shutil.rmtree(journal)
 
 
 def main(words: Sequence[str] | None = None) -> None:

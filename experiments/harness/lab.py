@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from tqdm import tqdm
 
+from .journal import run_and_save
 from .training import WITH_BONUS, Setting
 
 SEARCH_SEED = 100_000
@@ -72,6 +75,7 @@ class Lab:
     pool: ProcessPoolExecutor
     known: Mapping[tuple[Any, Setting, int], Scores] = field(default_factory=dict)
     search_seeds: int = 1  # Tuning goes by the mean of their scores.
+    journal: Path | None = None  # A folder in which each trial is saved as it ends.
 
     def _trial(self, entrant: Entrant, setting: Setting, seed: int) -> Trial:
         split: Split = "validation" if seed >= SEARCH_SEED else "test"
@@ -81,6 +85,7 @@ class Lab:
         self, title: str, run: Callable[[Trial], Scores], jobs: Mapping[Entrant, Sequence[Trial]]
     ) -> dict[Entrant, list[Scores]]:
         new = {t[:3]: [t] for group in jobs.values() for t in group if t[:3] not in self.known}
+        run = partial(run_and_save, self.journal, run) if self.journal else run
         scores = {**self.known, **{key: x for key, (x,) in self.map(title, run, new).items()}}
         return {entrant: [scores[t[:3]] for t in group] for entrant, group in jobs.items()}
 

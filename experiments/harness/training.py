@@ -41,11 +41,13 @@ class Setting(NamedTuple):
             return WITH_BONUS[self.method](rewards)
         return tk.ESTIMATORS[self.method.lower()](rewards, **self.options)
 
+    def entropy_advantages(self, log_probs: Tensor) -> Tensor | float:
+        """The policy gradient of the reward -log p is the entropy's."""
+        return 0.0 if self.bonus is None else tk.rloo_advantage(-self.bonus * log_probs.detach())
+
     def surrogate(self, rewards: Tensor, log_probs: Tensor) -> Tensor:
         """Its gradient is the policy gradient. Both are ``[prompts, rollouts]``."""
-        advantages = self.advantages(rewards)
-        if self.bonus is not None:  # The policy gradient of the reward -log p is the entropy's.
-            advantages = advantages + tk.rloo_advantage(-self.bonus * log_probs.detach())
+        advantages = self.advantages(rewards) + self.entropy_advantages(log_probs)
         return (advantages * log_probs).sum(1).mean()
 
 

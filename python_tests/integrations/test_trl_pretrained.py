@@ -1,0 +1,163 @@
+"""The experiment on a pretrained model: its tasks, and its loop against transformers and TRL."""
+
+import math
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from datasets import Dataset
+
+from experiments import pretrained
+from experiments.harness.training import Setting
+from experiments.tasks import language_model
+from experiments.tasks.addition import LONGEST_REPLY, TASKS, splits
+from experiments.tasks.language_model import Policy
+from tailrl_kernels.integrations.trl import TailRLConfig, TailRLTrainer
+
+from ..experiments.test_experiments import assert_disjoint
+
+RARE, OFTEN = TASKS.values()
+
+
+def tiny_policy():
+    return Policy(*pretrained.load_model(quick=True), pretrained.TRAINED_LAYERS)
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+@torch.no_grad()
+def exact_log_prob(model, prompt, reply):
+    rows = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :].log_softmax(1)
+    return sum(row[token].item() for row, token in zip(rows, reply, strict=False))
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        *[(text, 1) for text in ("73\n", "73\n\n1")],
+        *[(text, 0.3) for text in ("64+9\n", "9+64\n", "70+3\n")],
+        *[(text, 0) for text in ("73", "730\n", "74\n", "64+8\n", "64+9=", "\n73\n", "73 or")],
+    ],
+)
+def test_the_verifier(reply, reward):
+    assert RARE.prompt((64, 9)).endswith("\n64+9=")
+    assert RARE.reward((64, 9), reply) == reward
+    assert OFTEN.prompt((64, 9)).endswith("\n64 + 9 =")
+    assert OFTEN.reward((64, 9), f" {reply}") == (reward == 1)
+
+
+def test_no_problem_is_in_two_splits_or_among_the_examples():
+    assert [len(set(own)) for own in splits().values()] == [256, 128, 423]
+    assert_disjoint([{tuple(sorted(problem)) for problem in own} for own in splits().values()])
+    for task, own in product(TASKS.values(), splits().values()):
+        assert not [p for p in own if task.question.format(*p) in task.examples]
+
+
+@pytest.mark.parametrize("kept", [60_000, 30])
+def test_the_tree_gives_the_log_probs_of_a_plain_pass(kept, monkeypatch):
+    monkeypatch.setattr(language_model, "_KEPT", kept)
+    policy, model = tiny_policy(), pretrained.load_model(quick=True)[0].double()
+    for seed in range(3):  # The later batches find some of their prefixes known.
+        prompts = [policy.encode(RARE.prompt(p)) for p in [(64, 9), (64, 1), (10 + seed, 1)]]
+        replies = [list(x.elements()) for x in policy.sample(prompts, 6, 5, seeded(seed))]
+        pairs = zip(prompts, replies, strict=True)
+        exact = [[exact_log_prob(model, prompt, reply) for reply in own] for prompt, own in pairs]
+        torch.testing.assert_close(policy.log_probs(prompts, replies), torch.tensor(exact))
+
+
+def test_replies_are_drawn_with_the_models_probabilities():
+    policy, model = tiny_policy(), pretrained.load_model(quick=True)[0].double()
+    prompt, count = policy.encode("1+1="), 10**6
+    (drawn,) = policy.sample([prompt], count, 2, seeded())
+    assert drawn.total() == count
+    assert set(drawn) == {(1,)} | {(a, b) for a, b in product(range(15), repeat=2) if a != 1}
+    for reply, number in drawn.items():
+        mean = count * math.exp(exact_log_prob(model, prompt, reply))
+        assert abs(number - mean) < 4.5 * math.sqrt(mean)
+
+
+@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
+def test_cutting_wrong_replies_short_keeps_the_chance_of_the_sum(task):
+    policy, model = tiny_policy(), pretrained.load_model(quick=True)[0].double()
+    problems, count = [(64, 9), (10, 1), (99, 9)], 4 * 10**6
+    for problem, number in zip(
+        problems, pretrained.successes(policy, task, problems, count, seeded()), strict=True
+    ):
+        texts = task.prompt(problem), task.best(problem)
+        mean = count * math.exp(exact_log_prob(model, *map(policy.encode, texts)))
+        assert abs(number - mean) < 4.5 * math.sqrt(mean) + 1
+
+
+class Sevens:
+    """A task that a tiny random model can learn."""
+
+    prompt = staticmethod(OFTEN.prompt)
+
+    @staticmethod
+    def reward(_, reply):
+        return reply.count("7") / LONGEST_REPLY
+
+
+@pytest.mark.parametrize("method", pretrained.ESTIMATORS)
+def test_the_loop_learns_and_a_reset_forgets(method):
+    policy, setting = tiny_policy(), Setting(method, 0.02, bonus=0.01 if "+" in method else None)
+    first = torch.stack(list(pretrained.train(policy, Sevens, setting, 20, seeded())))
+    assert first[0].mean() + 0.1 < first[-3:].mean()
+    policy.reset()
+    assert torch.equal(next(pretrained.train(policy, Sevens, setting, 20, seeded())), first[0])
+
+
+@pytest.mark.parametrize(
+    ("method", "estimator", "quick"),
+    [
+        ("TailRL", "tailrl", True),
+        ("GRPO", "grpo", True),
+        ("RLOO + entropy", "rloo", True),
+        pytest.param("TailRL", "tailrl", False, marks=pytest.mark.extended),
+    ],
+)
+def test_the_gradient_is_the_trainers(method, estimator, quick, tmp_path):
+    """TRL samples a batch and takes a step with its defaults. Our loop gets the same replies."""
+    task, batch, theirs = (Sevens if quick else RARE), [], []
+    model, tokenizer = pretrained.load_model(quick)
+    trained = model.requires_grad_(False).model.layers[-pretrained.TRAINED_LAYERS :]
+    trained.requires_grad_()
+    tokenizer.eos_token = tokenizer.tokenize("\n")[0]
+    policy = Policy(*pretrained.load_model(quick), pretrained.TRAINED_LAYERS)
+
+    def reward(prompts, completion_ids, problem, **_):
+        for prompt, ids, own in zip(prompts, completion_ids, problem, strict=True):
+            batch.append((prompt, tuple(ids), task.reward(own, policy.decode(ids))))
+        return [x[2] for x in batch]
+
+    for parameter in trained.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p: theirs.append((p, p.grad.clone())))
+    config = TailRLConfig(
+        str(tmp_path),
+        estimator=estimator,
+        num_generations=16,
+        per_device_train_batch_size=32,
+        max_completion_length=LONGEST_REPLY,
+        max_steps=1,
+        gradient_checkpointing=False,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        save_strategy="no",
+    )
+    assert (config.max_grad_norm, config.lr_scheduler_type, config.weight_decay) == (1, "linear", 0)
+    rows = Dataset.from_list([{"prompt": task.prompt(p), "problem": p} for p in [(20, 1), (64, 9)]])
+    TailRLTrainer(model, reward, config, rows, processing_class=tokenizer).train()
+
+    prompts, replies, rewards = zip(*batch, strict=True)
+    assert len(set(rewards)) > 2  # With two levels, the estimators differ only in scale.
+    assert max(Counter(replies).values()) > 1 or quick
+    groups = [policy.encode(prompt) for prompt in prompts[::16]], [replies[:16], replies[16:]]
+    setting = Setting(method, 0.0)
+    pretrained.loss(policy, setting, *groups, torch.tensor(rewards).view(2, 16)).backward()
+    want = torch.cat([dict(theirs)[p].flatten() for p in trained.parameters()])
+    found = torch.cat([p.grad.flatten() for p in policy.trained.parameters()])
+    assert (found - want).norm() < (1e-5 if quick else 1e-3) * want.norm()  # 30 layers of float32.
