@@ -14,7 +14,6 @@ from .._core.notices import warn_once, was_given
 from .._core.types import Layout
 from .._ops.diagnostics import diagnostics
 from .._ops.scales import normalize_advantages
-from .._ops.weights import rank_advantage
 from ..objectives import Objective
 from . import registry
 from .gate import Gate
@@ -79,7 +78,7 @@ class Recipe:
 
     @property
     def _is_ours(self) -> bool:
-        return self._estimator.func in (*registry.ESTIMATORS.values(), rank_advantage)
+        return registry.is_ours(self._estimator)
 
     @property
     def ignores_shifts(self) -> bool:

@@ -35,6 +35,11 @@ def _import(path: str) -> Any:
         raise ValueError(f"estimator {path!r} could not be imported: {error}") from error
 
 
+def is_ours(function: Callable[..., Any]) -> bool:
+    """Then, with or without its options, it is known to compute each group by itself."""
+    return getattr(function, "func", function) in (*ESTIMATORS.values(), rank_advantage)
+
+
 def takes(function: Callable[..., Any], keyword: str) -> bool:
     parameters = inspect.signature(function).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -76,7 +76,7 @@ def advantage(
     shards = Shards(estimator, {"rewards": rewards, **options}, compute, process_group)
     if shards.are_apart:
         return shards.own_result
-    if shards.has_ids and shards.together(lambda: _is_by_group(registry.resolve(estimator))):
+    if shards.has_ids and shards.together(lambda: registry.is_ours(registry.resolve(estimator))):
         routes = Routes(shards)
         result = shards.together(lambda: compute(**routes.own | _UNCHECKED))
         if (guests := routes.guests) is not None:
@@ -84,10 +84,6 @@ def advantage(
         if not _needs_the_whole(shards, result):
             return result
     return shards.own_part(compute(**shards.join()))
-
-
-def _is_by_group(function: Callable[..., Tensor]) -> bool:
-    return getattr(function, "func", function) in (*registry.ESTIMATORS.values(), _rank_advantage)
 
 
 def _needs_the_whole(shards: Shards, result: Tensor) -> bool:
