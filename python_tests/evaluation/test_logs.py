@@ -116,6 +116,31 @@ def test_the_commands(tmp_path, capsys):
     assert "--against" in run("compare", good, twin, poor, code=2)
 
 
+def test_the_steps_to_reach_a_score(tmp_path, capsys):
+    def run(*arguments, code=0):
+        assert main([*map(str, arguments), *FLAGS]) == code
+        return "".join(capsys.readouterr())
+
+    def save(name, scores):
+        """Problem 0 has three samples and 1 has one, so the mean over samples would differ."""
+        rows = [(t, i, x + 0.125 - i / 4) for t, x in scores.items() for i in (0, 0, 0, 1)]
+        pd.DataFrame(rows, columns=["step", "task_id", "passed"]).to_csv(tmp_path / name)
+        return tmp_path / name
+
+    fast = save("a.csv", {100: 0.625, 0: 0.25, 20: 0.75, 9: 0.5})
+    slow = save("b.csv", {0: 0.25, 20: 0.25, 100: 0.5})
+    reach = "--bounds", 0, 1, "--reach", 0.25, 0.5, 0.55, 0.8
+    found = json.loads(run("compare", fast, slow, "--against", slow, slow, *reach, "--json"))
+    assert found["steps"] == [[0, 0], [9, 100], [20, None], [None, None]]
+    assert found["other_steps"] == [[0, 0], [100, 100], [None, None], [None, None]]
+    found = json.loads(run("curve", fast, "--step", 9, *reach, "--json"))
+    assert found["steps"] == [[0], [9], [None], [None]]
+    assert run("compare", fast, slow, *reach).splitlines()[-2].split() == ["0.55", "20", "never"]
+    assert "at several steps" in run("curve", save("c.csv", {5: 0.5}), *reach, code=2)
+    TABLE.assign(step=[1, 1, 2, 2, 2, 2]).to_csv(tmp_path / "d.csv")
+    assert "differ between steps 1 and 2" in run("curve", tmp_path / "d.csv", *reach, code=2)
+
+
 @pytest.mark.heavy
 def test_from_the_shell(tmp_path):
     path = saved(tmp_path, "a.csv", 2)

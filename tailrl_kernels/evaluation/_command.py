@@ -6,11 +6,24 @@ import json
 import math
 import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from . import Comparison, Curve, Log, best_of_k_curve, compare_runs, plot_curves, preview, read_log
+from . import (
+    Comparison,
+    Curve,
+    Log,
+    _reach,
+    best_of_k_curve,
+    compare_runs,
+    plot_curves,
+    preview,
+    read_log,
+)
+from ._logs import read_steps
+from ._plots import pyplot
 
 _HELP = {
     "preview": "what another estimator would change",
@@ -24,6 +37,12 @@ def _weight(text: str) -> tuple[str, float]:
     if not name:
         raise argparse.ArgumentTypeError(f"expected NAME=WEIGHT, got {text!r}")
     return name, float(value)
+
+
+def _level(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
+    return float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,6 +70,13 @@ def _parser() -> argparse.ArgumentParser:
                 nargs="+",
                 metavar="B",
                 help="the lowest and highest possible reward, or 'observed'",
+            )
+            add(
+                "--reach",
+                nargs="+",
+                type=_level,
+                metavar="LEVEL",
+                help="also give the first step at which Best-of-1 is this high",
             )
         if name == "compare":
             add(
@@ -102,11 +128,7 @@ def _plain(value: Any) -> Any:
 
 
 def _figure() -> Any:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("--plot needs matplotlib: pip install 'tailrl-kernels[plot]'") from error
-    return Figure(figsize=(9, 4), layout="constrained")
+    return pyplot("--plot").Figure(figsize=(9, 4), layout="constrained")
 
 
 def _sides(options: argparse.Namespace) -> list[list[str]]:
@@ -156,6 +178,18 @@ def _measure(
     return result, f"{verdict} The intervals are 95%, over {scope}."
 
 
+def _steps_to_reach(
+    levels: list[float], paths: list[str], logs: list[Log], named: dict[str, Any]
+) -> _reach.Steps:
+    """Each run is read again, for its steps before the one in `logs`."""
+    named = named | {"step": None, "prefers_training": False}
+    seeds = [
+        _reach.scores_by_step(path, read_steps(Path(path), **named), int(log.steps[0]))
+        for path, log in zip(paths, logs, strict=True)
+    ]
+    return _reach.first_steps(seeds, levels)
+
+
 def _run(options: argparse.Namespace) -> None:
     sides, figure = _sides(options), _figure() if options.plot else None
     step = "last" if options.step is None and options.command != "preview" else options.step
@@ -173,13 +207,19 @@ def _run(options: argparse.Namespace) -> None:
     ]
     names = [side[0] + f" and {len(side) - 1} more" * (len(side) > 1) for side in sides]
     result, verdict = _measure(options, names, logs, figure)
+    texts = [str(result), *[verdict] * bool(verdict)]
+    more: dict[str, Any] = {"read": read}
+    if levels := getattr(options, "reach", None):
+        steps = [_steps_to_reach(levels, *side, named) for side in zip(sides, logs, strict=True)]
+        texts.append(_reach.table(levels, names, steps))
+        more |= {"reach": levels, **dict(zip(("steps", "other_steps"), steps, strict=False))}
     if figure is not None:
         figure.savefig(options.plot)
     if options.json:
         fields = dataclasses.asdict(result) if options.command == "preview" else result._asdict()
-        print(json.dumps(_plain(fields) | {"read": read}))
+        print(json.dumps(_plain(fields) | more))
     else:
-        print(*read, "", result, *["", verdict] * bool(verdict), sep="\n")
+        print("\n".join(read), *texts, sep="\n\n")
 
 
 def main(arguments: list[str]) -> int:

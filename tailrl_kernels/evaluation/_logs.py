@@ -127,13 +127,15 @@ def _chosen(steps: set[int], step: int | str | None) -> set[int]:
     return {int(step)}
 
 
-def _own_log(path: Path, step: int | str | None, split: str | None) -> tuple[str, list[Rollout]]:
+def _own_log(path: Path, split: str | None, prefers_training: bool) -> tuple[str, list[Rollout]]:
     with path.open("rb") as file:
         batches = _reward_log.batches(file, path)
     splits = list(dict.fromkeys(batch["split"] for batch in batches))
     if split is None:
         held_out = [name for name in splits if name != "train"]
-        suitable = ["train"] if not held_out or (step is None and "train" in splits) else held_out
+        suitable = (
+            ["train"] if not held_out or (prefers_training and "train" in splits) else held_out
+        )
         split = suitable[0] if len(suitable) == 1 else None
     if splits and split not in splits:
         raise ValueError(f"choose a split, with --split: one of {splits}")
@@ -197,7 +199,21 @@ def read_log(
     Returns:
         A :class:`Log`.
     """
-    path, columns = Path(path), [group] if isinstance(group, str) else group
+    return read_steps(Path(path), reward, group, weights, step, split, progress, step is None)
+
+
+def read_steps(
+    path: Path,
+    reward: str | None,
+    group: str | Sequence[str] | None,
+    weights: Mapping[str, float] | None,
+    step: int | str | None,
+    split: str | None,
+    progress: bool,
+    prefers_training: bool,
+) -> Log:
+    """`read_log`, but the default split does not follow from the step."""
+    columns = [group] if isinstance(group, str) else group
     if not path.exists():
         raise FileNotFoundError(f"there is no {path}")
     if step not in (None, "last"):
@@ -207,7 +223,7 @@ def read_log(
     own = path / _reward_log.FILE if path.is_dir() else path
     try:
         if own.name == _reward_log.FILE and own.exists() and not (reward or columns or weights):
-            source, rollouts = _own_log(own, step, split)
+            source, rollouts = _own_log(own, split, prefers_training)
         elif split is not None:
             raise ValueError(f"only {_reward_log.FILE} has splits")
         else:
