@@ -1,7 +1,7 @@
 """Additions such as 37+8 after three examples, which make the sum a rare answer or a common one.
 
-The prompts were chosen among ten by the untrained model's rates alone: one whose sums come to about
-2% beside many copies, and the one with the most right sums.
+The prompts were chosen among twelve by the untrained model's rates alone: one whose sums come to
+about 2% beside many copies, and the one with the most right sums.
 """
 
 import random

@@ -34,7 +34,7 @@ class _FewRows(nn.Linear):
 
 
 class _Context:
-    """Takes the place of transformers' cache: gives each layer in turn the older keys and values."""
+    """In the place of transformers' cache, it gives each layer the older keys and values."""
 
     def __init__(self, older: list[Tensor]) -> None:
         self.older = torch.stack(older, -2) if older else None

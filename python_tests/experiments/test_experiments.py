@@ -3,7 +3,9 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import combinations
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,8 @@ from experiments.tasks import grounding, localization, maze, shortcut
 
 from ..batches import assert_close
 from ..processes import ROOT
+
+NEED_MODELS = "pretrained", "rlcpr"  # Their tests are among the integrations.
 
 
 def assert_disjoint(splits):
@@ -203,6 +207,46 @@ def test_extending_saved_data_runs_only_what_it_lacks_and_ends_as_a_whole_run_do
     assert [trial.setting.method for trial in trials] == ["RLOO + entropy"] * 7
 
 
+def test_an_interrupted_run_goes_on_and_ends_as_a_whole_one_does(tmp_path, monkeypatch):
+    trials, settings = [], {"breaks_at": None, "code": 0}
+
+    def run(trial):
+        if len(trials) == settings["breaks_at"]:
+            raise KeyboardInterrupt
+        trials.append(trial)
+        return {"score": settings["code"] + trial.seed % 7 - abs(trial.setting.rate - 0.016)}
+
+    @contextmanager
+    def open_lab(steps, seeds, _, quick):
+        with ThreadPoolExecutor(1) as pool:
+            yield Lab(steps, seeds, quick, pool)
+
+    def main(*flags, **changes):
+        trials.clear()
+        settings.update(changes)
+        command.main(["maze", "--out", str(tmp_path), *flags])
+        return command.read("maze", tmp_path)["rows"]
+
+    entrants = [Entrant("a b", "PKPO"), Entrant("a b", "RLOO + entropy")]
+    experiment = mock.MagicMock(STEPS=5)
+    experiment.study = lambda lab: {"rows": lab.compare(run, entrants, (0.01, 0.1), "score")}
+    monkeypatch.setattr(command, "load", lambda _: experiment)
+    monkeypatch.setattr(command, "open_lab", open_lab)
+    whole = main()
+    assert len(trials) == 14
+    assert main(code=10) != whole  # Saved data of other code, which must not be taken up below.
+    with pytest.raises(KeyboardInterrupt):
+        main(breaks_at=9, code=0)
+    with pytest.raises(ValueError, match="unfinished run: go on with --extend"):
+        main()
+    with pytest.raises(ValueError, match="were run with other --steps"):
+        main("--extend", "--steps", "6")
+    assert main("--extend", breaks_at=None) == whole
+    assert len(trials) == 5
+    assert (main("--extend"), trials) == (whole, [])
+    assert [path.name for path in tmp_path.iterdir()] == ["maze.json"]
+
+
 @pytest.mark.parametrize("method", WITH_BONUS)
 def test_the_bonus_has_the_gradient_of_the_entropy(method):
     logits = torch.tensor([0.3, -1.0, 0.8], dtype=torch.float64, requires_grad=True)
@@ -218,7 +262,7 @@ def test_the_bonus_has_the_gradient_of_the_entropy(method):
     torch.testing.assert_close(found, torch.autograd.grad(0.5 * entropy, logits)[0])
 
 
-@pytest.mark.parametrize("name", [name for name in command.EXPERIMENTS if name != "rlcpr"])
+@pytest.mark.parametrize("name", [name for name in command.EXPERIMENTS if name not in NEED_MODELS])
 def test_the_page_has_the_tables_of_the_saved_data(name):
     check_page(name)
 

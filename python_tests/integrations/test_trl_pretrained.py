@@ -8,8 +8,8 @@ import pytest
 import torch
 from datasets import Dataset
 
-from experiments import pretrained
 from experiments.harness.training import Setting
+from experiments.pretrained import protocol
 from experiments.tasks import language_model
 from experiments.tasks.addition import LONGEST_REPLY, TASKS, splits
 from experiments.tasks.language_model import Policy
@@ -21,7 +21,7 @@ RARE, OFTEN = TASKS.values()
 
 
 def tiny_policy():
-    return Policy(*pretrained.load_model(quick=True), pretrained.TRAINED_LAYERS)
+    return Policy(*protocol.load_model(quick=True), protocol.TRAINED_LAYERS)
 
 
 def seeded(seed=0):
@@ -59,7 +59,7 @@ def test_no_problem_is_in_two_splits_or_among_the_examples():
 @pytest.mark.parametrize("kept", [60_000, 30])
 def test_the_tree_gives_the_log_probs_of_a_plain_pass(kept, monkeypatch):
     monkeypatch.setattr(language_model, "_KEPT", kept)
-    policy, model = tiny_policy(), pretrained.load_model(quick=True)[0].double()
+    policy, model = tiny_policy(), protocol.load_model(quick=True)[0].double()
     for seed in range(3):  # The later batches find some of their prefixes known.
         prompts = [policy.encode(RARE.prompt(p)) for p in [(64, 9), (64, 1), (10 + seed, 1)]]
         replies = [list(x.elements()) for x in policy.sample(prompts, 6, 5, seeded(seed))]
@@ -69,7 +69,7 @@ def test_the_tree_gives_the_log_probs_of_a_plain_pass(kept, monkeypatch):
 
 
 def test_replies_are_drawn_with_the_models_probabilities():
-    policy, model = tiny_policy(), pretrained.load_model(quick=True)[0].double()
+    policy, model = tiny_policy(), protocol.load_model(quick=True)[0].double()
     prompt, count = policy.encode("1+1="), 10**6
     (drawn,) = policy.sample([prompt], count, 2, seeded())
     assert drawn.total() == count
@@ -81,10 +81,10 @@ def test_replies_are_drawn_with_the_models_probabilities():
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 def test_cutting_wrong_replies_short_keeps_the_chance_of_the_sum(task):
-    policy, model = tiny_policy(), pretrained.load_model(quick=True)[0].double()
+    policy, model = tiny_policy(), protocol.load_model(quick=True)[0].double()
     problems, count = [(64, 9), (10, 1), (99, 9)], 4 * 10**6
     for problem, number in zip(
-        problems, pretrained.successes(policy, task, problems, count, seeded()), strict=True
+        problems, protocol.successes(policy, task, problems, count, seeded()), strict=True
     ):
         texts = task.prompt(problem), task.best(problem)
         mean = count * math.exp(exact_log_prob(model, *map(policy.encode, texts)))
@@ -101,13 +101,13 @@ class Sevens:
         return reply.count("7") / LONGEST_REPLY
 
 
-@pytest.mark.parametrize("method", pretrained.ESTIMATORS)
+@pytest.mark.parametrize("method", protocol.ESTIMATORS)
 def test_the_loop_learns_and_a_reset_forgets(method):
     policy, setting = tiny_policy(), Setting(method, 0.02, bonus=0.01 if "+" in method else None)
-    first = torch.stack(list(pretrained.train(policy, Sevens, setting, 20, seeded())))
+    first = torch.stack(list(protocol.train(policy, Sevens, setting, 20, seeded())))
     assert first[0].mean() + 0.1 < first[-3:].mean()
     policy.reset()
-    assert torch.equal(next(pretrained.train(policy, Sevens, setting, 20, seeded())), first[0])
+    assert torch.equal(next(protocol.train(policy, Sevens, setting, 20, seeded())), first[0])
 
 
 @pytest.mark.parametrize(
@@ -122,11 +122,11 @@ def test_the_loop_learns_and_a_reset_forgets(method):
 def test_the_gradient_is_the_trainers(method, estimator, quick, tmp_path):
     """TRL samples a batch and takes a step with its defaults. Our loop gets the same replies."""
     task, batch, theirs = (Sevens if quick else RARE), [], []
-    model, tokenizer = pretrained.load_model(quick)
-    trained = model.requires_grad_(False).model.layers[-pretrained.TRAINED_LAYERS :]
+    model, tokenizer = protocol.load_model(quick)
+    trained = model.requires_grad_(False).model.layers[-protocol.TRAINED_LAYERS :]
     trained.requires_grad_()
     tokenizer.eos_token = tokenizer.tokenize("\n")[0]
-    policy = Policy(*pretrained.load_model(quick), pretrained.TRAINED_LAYERS)
+    policy = Policy(*protocol.load_model(quick), protocol.TRAINED_LAYERS)
 
     def reward(prompts, completion_ids, problem, **_):
         for prompt, ids, own in zip(prompts, completion_ids, problem, strict=True):
@@ -157,7 +157,7 @@ def test_the_gradient_is_the_trainers(method, estimator, quick, tmp_path):
     assert max(Counter(replies).values()) > 1 or quick
     groups = [policy.encode(prompt) for prompt in prompts[::16]], [replies[:16], replies[16:]]
     setting = Setting(method, 0.0)
-    pretrained.loss(policy, setting, *groups, torch.tensor(rewards).view(2, 16)).backward()
+    protocol.loss(policy, setting, *groups, torch.tensor(rewards).view(2, 16)).backward()
     want = torch.cat([dict(theirs)[p].flatten() for p in trained.parameters()])
     found = torch.cat([p.grad.flatten() for p in policy.trained.parameters()])
     assert (found - want).norm() < (1e-5 if quick else 1e-3) * want.norm()  # 30 layers of float32.

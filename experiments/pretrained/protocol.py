@@ -1,4 +1,4 @@
-"""A pretrained language model, on a task where the best answer is rare and one where it is common.
+"""How the model is trained, tuned and tested.
 
 The tasks, the constants below and the measures were committed before any training.
 """
@@ -20,10 +20,10 @@ from transformers import (
 
 import tailrl_kernels as tk
 
-from .harness.lab import Entrant, Lab, Scores, Trial
-from .harness.training import Setting
-from .tasks.addition import LONGEST_REPLY, TASKS, Problem, Task, splits
-from .tasks.language_model import Policy, Tokens
+from ..harness.lab import Entrant, Lab, Scores, Trial
+from ..harness.training import Setting
+from ..tasks.addition import LONGEST_REPLY, TASKS, Problem, Task, splits
+from ..tasks.language_model import Policy, Tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -36,8 +36,8 @@ ESTIMATORS = {
     "GRPO": tk.grpo_advantage,
     "RLOO + entropy": tk.rloo_advantage,
 }
-# best_of(k) joins them if there is time, with the same budget: k = 4, then 2 and 8 at the best rate.
-# Tuning is by the last Pass@1 on the validation split: these rates, then two trials beside the best.
+# best_of(k) joins them if there is time, with the same budget: k = 4, then 2 and 8.
+# Tuning is by the last Pass@1 on the validation split: these rates, then two beside the best.
 RATES = (3e-5, 1e-4, 3e-4, 1e-3)
 BONUSES = (0.03, 0.01, 0.1)
 # The measures: Pass@k on the test split at the last step, and the steps to reach a Pass@1.
@@ -162,6 +162,6 @@ def run(trial: Trial) -> Scores:
     }
 
 
-def study(lab: Lab) -> dict[str, Any]:
+def tune_and_test(lab: Lab) -> list[dict[str, Any]]:
     entrants = [Entrant(task, method, bonuses=BONUSES) for task in TASKS for method in ESTIMATORS]
-    return {"rows": lab.compare(run, entrants, RATES, "Pass@1")}
+    return lab.compare(run, entrants, RATES, "Pass@1")

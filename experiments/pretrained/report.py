@@ -1,0 +1,60 @@
+"""The tables and the figure."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from ..harness import report
+from .measures import UNTRAINED
+from .protocol import KS, LEVELS
+
+
+def _percent(result: dict[str, Any], middle: str, form: str) -> list[str]:
+    columns = [result["k"].index(k) for k in KS]
+    found = ([100 * result[field][i] for field in (middle, "low", "high")] for i in columns)
+    return [f"{x:{form}} ({low:{form}} to {high:{form}})" for x, low, high in found]
+
+
+def _table(results: dict[str, Any], task: str) -> str:
+    curves, levels = results["curves"][task], LEVELS[task]
+    blank = [""] * len(levels)
+    lines = [[UNTRAINED, *_percent(curves[UNTRAINED], "mean", ".1f"), *blank]]
+    for row in report.select(results["rows"], condition=task):
+        curve = curves[row["method"]]
+        steps = [", ".join("never" if x is None else str(x) for x in own) for own in curve["steps"]]
+        lines.append(
+            [f"{report.name(row)}, {row['rate']:g}", *_percent(curve, "mean", ".1f"), *steps]
+        )
+    for other, lead in results["leads"][task].items():
+        lines.append([f"TailRL minus {other}", *_percent(lead, "difference", "+.1f"), *blank])
+    head = [task, *(f"Pass@{k}, %" for k in KS), *(f"steps to {x:.0%}" for x in levels)]
+    return report.table(head, lines)
+
+
+def tables(results: dict[str, Any]) -> list[str]:
+    return [_table(results, task) for task in LEVELS]
+
+
+def draw(results: dict[str, Any]) -> Figure:
+    figure, panels = report.panels(len(LEVELS), 2, 4.2, 2.8, sharex="col", sharey=True)
+    for (course, final), task in zip(panels, LEVELS, strict=True):
+        for row in report.select(results["rows"], condition=task):
+            runs = [run["evaluations"] for run in row["runs"]]
+            seeds = [[100 * np.mean(x["successes"]) / x["samples"] for x in run] for run in runs]
+            report.line(course, [x["step"] for x in runs[0]], seeds, row["method"])
+        for method, curve in results["curves"][task].items():
+            colour = report.COLOURS.get(method, "grey")
+            mean, low, high = (100 * np.array(curve[field]) for field in ("mean", "low", "high"))
+            style = {UNTRAINED: ":", "RLOO + entropy": "--"}.get(method, "-")
+            final.plot(curve["k"], mean, style, color=colour)
+            final.fill_between(curve["k"], low, high, color=colour, alpha=0.12, lw=0)
+        course.plot([], [], ":", color="grey", label=UNTRAINED)
+        course.set(title=f"{task.capitalize()}: during training", ylabel="Pass@1, %", ylim=(0, 100))
+        final.set(title="After training", ylabel="Pass@k, %")
+        final.set_xscale("log", base=2)
+        final.xaxis.set_major_formatter("{x:g}")
+    panels[-1, 0].set_xlabel("steps (shaded: the range of the seeds)")
+    panels[-1, 1].set_xlabel("k (shaded: the 95% interval)")
+    report.legend_below(figure)
+    return figure
