@@ -49,7 +49,7 @@ class Entrant(NamedTuple):
     bonuses: tuple[float, float, float] = (0.03, 0.01, 0.06)
 
     def coarse(self, rates: Sequence[float]) -> list[Setting]:
-        k = self.ks[0] if self.method == "PKPO" else None
+        k = self.ks[0] if self.method in ("PKPO", "best_of") else None
         bonus = self.bonuses[0] if self.method in WITH_BONUS else None
         return [Setting(self.method, rate, k, bonus) for rate in rates]
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 COLOURS = {"TailRL": "C0", "GRPO": "C1", "RLOO": "C2", "PKPO": "C3"}
-COLOURS |= {"RLOO + entropy": "C8", "TailRL + entropy": "C9"}
+COLOURS |= {"RLOO + entropy": "C8", "TailRL + entropy": "C9", "best_of": "C3"}
 
 Row = dict[str, Any]
 

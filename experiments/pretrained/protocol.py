@@ -1,9 +1,10 @@
 """How the model is trained, tuned and tested.
 
-The tasks, the constants below and the measures were committed before any training.
+The tasks, the constants below and the measures were committed before any training, except
+for the longer runs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from transformers import (
 
 import tailrl_kernels as tk
 
-from ..harness.lab import Entrant, Lab, Scores, Trial
+from ..harness.lab import Entrant, Lab, Scores, Trial, row, searched
 from ..harness.training import Setting
 from ..tasks.addition import LONGEST_REPLY, TASKS, Problem, Task, splits
 from ..tasks.language_model import Policy, Tokens
@@ -31,12 +32,14 @@ TRAINED_LAYERS = 4
 STEPS = 240
 PROMPTS, ROLLOUTS = 4, 16
 # Each as TailRLTrainer scales it. The scale matters here, since the gradient is clipped.
-ESTIMATORS = {
+ESTIMATORS: dict[str, Callable[..., Tensor]] = {
     "TailRL": partial(tk.tailrl_advantage, scale_by_group_size=True),
     "GRPO": tk.grpo_advantage,
     "RLOO + entropy": tk.rloo_advantage,
+    "best_of": lambda x, k: tk.rank_advantage(
+        x, tk.objectives.best_of(k), scale_by_group_size=True
+    ),
 }
-# best_of(k) joins them if there is time, with the same budget: k = 4, then 2 and 8.
 # Tuning is by the last Pass@1 on the validation split: these rates, then two beside the best.
 RATES = (3e-5, 1e-4, 3e-4, 1e-3)
 BONUSES = (0.03, 0.01, 0.1)
@@ -45,6 +48,14 @@ KS = (1, 8, 64)
 LEVELS = {"rarely right": (0.1, 0.3, 0.5), "often right": (0.5, 0.6, 0.7)}
 CHECKPOINTS = 20
 SAMPLES, SAMPLES_MIDWAY = 256, 32  # For each problem: at the first and last step, and between.
+# Added during tuning, when the controls were still improving at the last step: the first task again,
+# with the same settings and more steps.
+LONGER, LONGER_FACTOR, LONGER_METHODS = (
+    "rarely right, longer",
+    3,
+    ("TailRL", "GRPO", "RLOO + entropy"),
+)
+LEVELS[LONGER] = LEVELS["rarely right"]
 
 _EVALUATION_BATCH = 32
 
@@ -82,7 +93,8 @@ def loss(
 ) -> Tensor:
     """Its gradient is that of TRL's default loss, a mean over the batch's tokens."""
     log_probs = policy.log_probs(prompts, replies)
-    advantages = ESTIMATORS[setting.method](rewards) + setting.entropy_advantages(log_probs)
+    advantages = ESTIMATORS[setting.method](rewards, **setting.options)
+    advantages = advantages + setting.entropy_advantages(log_probs)
     return -(advantages * log_probs).sum() / sum(len(x) for own in replies for x in own)
 
 
@@ -135,10 +147,12 @@ def successes(
 
 def run(trial: Trial) -> Scores:
     torch.set_flush_denormal(True)  # A sure policy's softmax is full of slow subnormals.
+    if trial.condition == LONGER:
+        trial = trial._replace(condition="rarely right", steps=LONGER_FACTOR * trial.steps)
     policy, task = _policy(trial.quick), TASKS[trial.condition]
     problems = splits()[trial.split][: 8 if trial.quick else None]
     training, scoring = (torch.Generator().manual_seed(2 * trial.seed + i) for i in range(2))
-    evaluations = []
+    evaluations: list[dict[str, Any]] = []
 
     def evaluate(step: int) -> None:
         samples = SAMPLES if step in (0, trial.steps) else SAMPLES_MIDWAY
@@ -164,4 +178,11 @@ def run(trial: Trial) -> Scores:
 
 def tune_and_test(lab: Lab) -> list[dict[str, Any]]:
     entrants = [Entrant(task, method, bonuses=BONUSES) for task in TASKS for method in ESTIMATORS]
-    return lab.compare(run, entrants, RATES, "Pass@1")
+    rows = lab.compare(run, entrants, RATES, "Pass@1")
+    tuned = {
+        Entrant(LONGER, x["method"]): Setting(*(x[name] for name in Setting._fields))
+        for x in rows
+        if x["condition"] == "rarely right" and x["method"] in LONGER_METHODS
+    }
+    longer = lab.test(run, tuned)
+    return rows + [row(e, searched(setting, {}), longer[e]) for e, setting in tuned.items()]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from datasets import Dataset
 
+from experiments.harness.lab import Entrant
 from experiments.harness.training import Setting
 from experiments.pretrained import protocol
 from experiments.tasks import language_model
@@ -103,7 +104,7 @@ class Sevens:
 
 @pytest.mark.parametrize("method", protocol.ESTIMATORS)
 def test_the_loop_learns_and_a_reset_forgets(method):
-    policy, setting = tiny_policy(), Setting(method, 0.02, bonus=0.01 if "+" in method else None)
+    policy, (setting,) = tiny_policy(), Entrant(None, method).coarse([0.02])
     first = torch.stack(list(protocol.train(policy, Sevens, setting, 20, seeded())))
     assert first[0].mean() + 0.1 < first[-3:].mean()
     policy.reset()
@@ -116,6 +117,7 @@ def test_the_loop_learns_and_a_reset_forgets(method):
         ("TailRL", "tailrl", True),
         ("GRPO", "grpo", True),
         ("RLOO + entropy", "rloo", True),
+        ("best_of", "best_of(4)", True),
         pytest.param("TailRL", "tailrl", False, marks=pytest.mark.extended),
     ],
 )
@@ -156,7 +158,7 @@ def test_the_gradient_is_the_trainers(method, estimator, quick, tmp_path):
     assert len(set(rewards)) > 2  # With two levels, the estimators differ only in scale.
     assert max(Counter(replies).values()) > 1 or quick
     groups = [policy.encode(prompt) for prompt in prompts[::16]], [replies[:16], replies[16:]]
-    setting = Setting(method, 0.0)
+    setting = Setting(method, 0.0, 4 if method == "best_of" else None)
     protocol.loss(policy, setting, *groups, torch.tensor(rewards).view(2, 16)).backward()
     want = torch.cat([dict(theirs)[p].flatten() for p in trained.parameters()])
     found = torch.cat([p.grad.flatten() for p in policy.trained.parameters()])

@@ -16,18 +16,19 @@ def pass_figures(rollouts: Rollouts, prefix: str = "tailrl/") -> dict[str, float
     rewards = rollouts.rewards.detach().cpu().double()
     groups = Arrangement(rollouts.groups, rewards.device)
     kept = None if rollouts.kept is None else groups.gather(rollouts.kept.cpu())
-    rewards, figures = groups.gather(rewards), {}
+    rewards = groups.gather(rewards)
     sizes = groups.counts(torch.ones_like(rewards, dtype=torch.bool) if kept is None else kept)
     largest = int(sizes.max()) if sizes.numel() else 0  # A trainer's padding does not count.
     if not largest:
-        return figures
+        return {}
     ks, by_group = doubling(largest), sizes.new_zeros(int(groups.ids[-1]) + 1)
     by_group[groups.ids] = sizes.flatten()
     scores = {
         name: sign * best_of_k(sign * rewards, ks, mask=kept, validate=False, **groups.layout)
         for name, sign in (("best", 1), ("worst", -1))
     }
-    for column, k in enumerate(ks):
-        for name, own in scores.items():
-            figures[f"{prefix}{name}_of_{k}"] = own[by_group >= k, column].mean().item() + 0.0
-    return figures
+    return {
+        f"{prefix}{name}_of_{k}": own[by_group >= k, column].mean().item() + 0.0
+        for column, k in enumerate(ks)
+        for name, own in scores.items()
+    }
