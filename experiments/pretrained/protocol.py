@@ -1,7 +1,7 @@
 """How the model is trained, tuned and tested.
 
 The tasks, the constants below and the measures were committed before any training, except
-for the longer runs.
+where a comment says otherwise.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -42,13 +42,15 @@ ESTIMATORS: dict[str, Callable[..., Tensor]] = {
 }
 # Tuning is by the last Pass@1 on the validation split: these rates, then two beside the best.
 RATES = (3e-5, 1e-4, 3e-4, 1e-3)
-BONUSES = (0.03, 0.01, 0.1)
+# Five random tokens have 54 nats, so from 0.02 up the bonus pays more for noise than the task does
+# for the sum. These replace weights ten times as large, under which two trials ended in noise.
+BONUSES = (0.003, 0.001, 0.01)
 # The measures: Pass@k on the test split at the last step, and the steps to reach a Pass@1.
 KS = (1, 8, 64)
 LEVELS = {"rarely right": (0.1, 0.3, 0.5), "often right": (0.5, 0.6, 0.7)}
 CHECKPOINTS = 20
 SAMPLES, SAMPLES_MIDWAY = 256, 32  # For each problem: at the first and last step, and between.
-# Added during tuning, when the controls were still improving at the last step: the first task again,
+# Added during tuning, when GRPO was still improving at the last step: the first task again,
 # with the same settings and more steps.
 LONGER, LONGER_FACTOR, LONGER_METHODS = (
     "rarely right, longer",
