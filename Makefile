@@ -104,7 +104,7 @@ wheel: .venv/installed
 	rm -rf build/torch
 
 rehearse: .venv/installed
-	$(BIN)/python -m experiments pretrained maze shortcut grounding localization rlcpr --quick & \
+	$(BIN)/python -m experiments pretrained maze grounding localization rlcpr --quick & \
 	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_check --device cpu --out build/gpu-rehearsal && wait $$!
 
 bench: .venv/installed $(OLD_TRITON)

@@ -26,7 +26,7 @@ ENTRANTS = [
     Entrant(64, "PKPO", ks=(8, 4, 16)),
     Entrant(16, "RLOO + entropy"),
     Entrant(16, "TailRL + entropy", bonuses=(0.06, 0.02, 0.12)),  # Its advantages are larger.
-    *(Entrant(16, order) for order in list(ORDERS)[1:]),  # The first is RLOO.
+    *(Entrant(16, order) for order in ORDERS),
     *(Entrant(None, method) for method in ("exact objective", *SUPERVISED)),
 ]
 

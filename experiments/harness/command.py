@@ -15,8 +15,8 @@ from .journal import read_json, read_trials, write_json
 from .lab import Lab, open_lab, trials_of
 
 # Each is a module with STEPS, study(lab), draw(results) and tables(results).
-EXPERIMENTS = ("pretrained", "maze", "shortcut", "grounding", "localization", "rlcpr")
-_EXTENSIBLE = ("pretrained", "maze", "shortcut", "localization")
+EXPERIMENTS = ("pretrained", "maze", "grounding", "localization", "rlcpr")
+_EXTENSIBLE = ("pretrained", "maze", "localization")
 RESULTS = Path(__file__).parent.parent / "results"
 _QUICK_STEPS = 2
 _ANEW = "anew"  # In a journal: its run replaces the saved data, so it takes no trial from there.

@@ -15,7 +15,7 @@ WITH_BONUS: dict[str, Callable[[Tensor], Tensor]] = {
     "RLOO + entropy": tk.rloo_advantage,
     "TailRL + entropy": partial(tk.tailrl_advantage, scale_by_group_size=True),
 }
-ORDERS = {f"tailrl({order})": tk.objectives.tailrl(order) for order in (1, 2, 4, 8)}
+ORDERS = {f"tailrl({order})": tk.objectives.tailrl(order) for order in (2, 4, 8)}
 
 
 class Setting(NamedTuple):
@@ -76,9 +76,3 @@ def ascend(
                 after_step(step)
     finally:
         torch.set_flush_denormal(False)
-
-
-def draw(log_probs: Tensor) -> Tensor:
-    """One choice along the last dimension. For a few choices it is far faster than multinomial."""
-    totals = log_probs.detach().exp().cumsum(-1)
-    return (totals[..., :-1] <= torch.rand_like(totals[..., :1]) * totals[..., -1:]).sum(-1)

@@ -52,11 +52,8 @@ CHECKPOINTS = 20
 SAMPLES, SAMPLES_MIDWAY = 256, 32  # For each problem: at the first and last step, and between.
 # Added during tuning, when GRPO was still improving at the last step: the first task again,
 # with the same settings and more steps.
-LONGER, LONGER_FACTOR, LONGER_METHODS = (
-    "rarely right, longer",
-    3,
-    ("TailRL", "GRPO", "RLOO + entropy"),
-)
+LONGER, LONGER_FACTOR = "rarely right, longer", 3
+LONGER_METHODS = "TailRL", "GRPO", "RLOO + entropy"
 LEVELS[LONGER] = LEVELS["rarely right"]
 
 _EVALUATION_BATCH = 32

@@ -12,8 +12,8 @@ import torch
 
 from experiments.harness import command
 from experiments.harness.lab import SEARCH_SEED, Entrant, Lab, trials_of
-from experiments.harness.training import METHODS, WITH_BONUS, Setting, draw
-from experiments.tasks import grounding, localization, maze, shortcut
+from experiments.harness.training import METHODS, WITH_BONUS, Setting
+from experiments.tasks import grounding, localization, maze
 
 from ..batches import assert_close
 from ..processes import ROOT
@@ -76,50 +76,6 @@ def test_walks_are_drawn_with_the_probabilities_that_training_uses(feels_walls):
         chances = policy.log_probs(mazes, distinct.expand(2, -1, -1))[one].detach().exp()
         torch.testing.assert_close(counts / 20_000, chances, rtol=0, atol=0.012)
         assert chances.sum() == pytest.approx(0.99, abs=0.0101)
-
-
-def program(*lines):
-    codes = [shortcut.INSTRUCTIONS.index(line) for line in lines]
-    return torch.tensor([codes + [shortcut.END] * (shortcut.LONGEST - len(codes))])
-
-
-SOURCE = "slow x += 1", "slow y += 3", "slow x += 2", "slow y += 3"
-
-
-@pytest.mark.parametrize(
-    ("rewrite", "reward"),
-    [
-        (SOURCE, 1),
-        (SOURCE[::-1], 1),
-        (("fast x += 3", "fast y += 6"), 6),
-        (("fast x += 3", "fast y += 6", "end", "fast y += 1"), 6),
-        (("slow x += 3", "fast y += 6"), 3),
-        (("slow x += 1", "slow x += 1", "slow x += 1", "slow y += 3", "slow y += 3"), 0.8),
-        (("fast x += 6", "fast y += 3"), 0),
-        (("fast x += 3", "end", "fast y += 6"), 0),
-        ((), 0),
-    ],
-)
-def test_the_program_verifier(rewrite, reward):
-    assert_close(shortcut.verify(program(*SOURCE), program(*rewrite)[None], 3), [[reward]])
-
-
-def test_programs_fold_and_none_is_a_reordering_of_one_in_another_split():
-    splits = shortcut.splits().values()
-    assert_disjoint([set(map(tuple, programs.sort().values.tolist())) for programs in splits])
-    assert all((shortcut.verify(x, shortcut.folded(x)[:, None], 1) >= 1.5).all() for x in splits)
-
-
-def test_a_rewrite_has_the_same_probability_when_it_is_given():
-    policy, sources = shortcut.Policy(), shortcut.splits()["test"][:5]
-    rewrites, log_probs = policy(sources, 40)
-    torch.testing.assert_close(policy(sources, 40, rewrites), (rewrites, log_probs))
-
-
-def test_choices_are_drawn_with_their_probabilities():
-    chances = torch.tensor([0.2, 0, 0.7, 0.1, 0])
-    shares = draw(chances.log().expand(50_000, -1)).bincount(minlength=5) / 50_000
-    torch.testing.assert_close(shares, chances, rtol=0.05, atol=0)
 
 
 def test_the_click_verifier():
