@@ -9,6 +9,8 @@ from ..harness import report
 from .measures import UNTRAINED
 from .protocol import KS, LEVELS
 
+_TASKS = sorted(LEVELS, key=LEVELS.__getitem__)  # The longer runs stand beside their task.
+
 
 def _percent(result: dict[str, Any], middle: str, form: str) -> list[str]:
     columns = [result["k"].index(k) for k in KS]
@@ -33,12 +35,12 @@ def _table(results: dict[str, Any], task: str) -> str:
 
 
 def tables(results: dict[str, Any]) -> list[str]:
-    return [_table(results, task) for task in LEVELS]
+    return [_table(results, task) for task in _TASKS]
 
 
 def draw(results: dict[str, Any]) -> Figure:
-    figure, panels = report.panels(len(LEVELS), 2, 4.2, 2.8, sharex="col", sharey=True)
-    for (course, final), task in zip(panels, LEVELS, strict=True):
+    figure, panels = report.panels(2, len(_TASKS), 3.3, 2.7, sharey="row")
+    for course, final, task in zip(*panels, _TASKS, strict=True):
         for row in report.select(results["rows"], condition=task):
             runs = [run["evaluations"] for run in row["runs"]]
             seeds = [[100 * np.mean(x["successes"]) / x["samples"] for x in run] for run in runs]
@@ -50,11 +52,11 @@ def draw(results: dict[str, Any]) -> Figure:
             final.plot(curve["k"], mean, style, color=colour)
             final.fill_between(curve["k"], low, high, color=colour, alpha=0.12, lw=0)
         course.plot([], [], ":", color="grey", label=UNTRAINED)
-        course.set(title=f"{task.capitalize()}: during training", ylabel="Pass@1, %", ylim=(0, 100))
-        final.set(title="After training", ylabel="Pass@k, %")
+        course.set(title=task.capitalize(), xlabel="steps (shaded: range of the seeds)")
+        final.set(xlabel="k (shaded: 95% interval)", ylim=(0, 100))
         final.set_xscale("log", base=2)
         final.xaxis.set_major_formatter("{x:g}")
-    panels[-1, 0].set_xlabel("steps (shaded: the range of the seeds)")
-    panels[-1, 1].set_xlabel("k (shaded: the 95% interval)")
+    panels[0, 0].set(ylabel="Pass@1 during training, %", ylim=(0, 100))
+    panels[1, 0].set(ylabel="Pass@k after training, %")
     report.legend_below(figure)
     return figure
