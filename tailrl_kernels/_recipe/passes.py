@@ -16,19 +16,16 @@ def pass_figures(rollouts: Rollouts, prefix: str = "tailrl/") -> dict[str, float
     rewards = rollouts.rewards.detach().cpu().double()
     groups = Arrangement(rollouts.groups, rewards.device)
     kept = None if rollouts.kept is None else groups.gather(rollouts.kept.cpu())
-    rewards = groups.gather(rewards)
+    rewards, figures = groups.gather(rewards), {}
     sizes = groups.counts(torch.ones_like(rewards, dtype=torch.bool) if kept is None else kept)
     largest = int(sizes.max()) if sizes.numel() else 0  # A trainer's padding does not count.
-    if not largest:
-        return {}
-    ks, by_group = doubling(largest), sizes.new_zeros(int(groups.ids[-1]) + 1)
-    by_group[groups.ids] = sizes.flatten()
-    scores = {
-        name: sign * best_of_k(sign * rewards, ks, mask=kept, validate=False, **groups.layout)
-        for name, sign in (("best", 1), ("worst", -1))
-    }
-    return {
-        f"{prefix}{name}_of_{k}": own[by_group >= k, column].mean().item() + 0.0
-        for column, k in enumerate(ks)
-        for name, own in scores.items()
-    }
+    # A call for each k: a group that is too small for one k of a list gets NaN for all of them.
+    for k in doubling(largest) if largest else ():
+        is_enough = sizes >= k
+        counted = is_enough.new_zeros(int(groups.ids[-1]) + 1).index_put_(
+            (groups.ids,), is_enough.flatten()
+        )
+        for name, sign in (("best", 1), ("worst", -1)):
+            scores = best_of_k(sign * rewards, k, mask=kept, validate=False, **groups.layout)
+            figures[f"{prefix}{name}_of_{k}"] = sign * scores[counted].mean().item() + 0.0
+    return figures
