@@ -50,10 +50,11 @@ KS = (1, 8, 64)
 LEVELS = {"rarely right": (0.1, 0.3, 0.5), "often right": (0.5, 0.6, 0.7)}
 CHECKPOINTS = 20
 SAMPLES, SAMPLES_MIDWAY = 256, 32  # For each problem: at the first and last step, and between.
-# Added during tuning, when GRPO was still improving at the last step: the first task again,
-# with the same settings and more steps.
+# Added during tuning, when GRPO was still improving at the last step: the first task again, with
+# more steps. Its search over multiples of each tuned rate was added after runs at that rate alone.
 LONGER, LONGER_FACTOR = "rarely right, longer", 3
 LONGER_METHODS = "TailRL", "GRPO", "RLOO + entropy"
+LONGER_MULTIPLES = 0.5, 1, 2
 LEVELS[LONGER] = LEVELS["rarely right"]
 
 _EVALUATION_BATCH = 32
@@ -178,10 +179,15 @@ def run(trial: Trial) -> Scores:
 def tune_and_test(lab: Lab) -> list[dict[str, Any]]:
     entrants = [Entrant(task, method, bonuses=BONUSES) for task in TASKS for method in ESTIMATORS]
     rows = lab.compare(run, entrants, RATES, "Pass@1")
-    tuned = {
-        Entrant(LONGER, x["method"]): Setting(*(x[name] for name in Setting._fields))
+    settings = {
+        Entrant(LONGER, x["method"]): [
+            Setting(x["method"], multiple * x["rate"], x["k"], x["bonus"])
+            for multiple in LONGER_MULTIPLES[: 1 if lab.quick else None]
+        ]
         for x in rows
         if x["condition"] == "rarely right" and x["method"] in LONGER_METHODS
     }
-    longer = lab.test(run, tuned)
-    return rows + [row(e, searched(setting, {}), longer[e]) for e, setting in tuned.items()]
+    tried = lab.validate("Tuning the longer runs", run, settings)
+    best = {e: max(own, key=lambda s: own[s]["Pass@1"]) for e, own in tried.items()}
+    longer = lab.test(run, best)
+    return rows + [row(e, searched(best[e], tried[e]), longer[e]) for e in best]
