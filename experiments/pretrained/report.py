@@ -18,18 +18,22 @@ def _percent(result: dict[str, Any], middle: str, form: str) -> list[str]:
     return [f"{x:{form}} ({low:{form}} to {high:{form}})" for x, low, high in found]
 
 
+def _steps(seeds: list[int | None]) -> str:
+    cells = ["never" if step is None else str(step) for step in seeds]
+    return cells[0] if len(set(cells)) == 1 else ", ".join(cells)
+
+
 def _table(results: dict[str, Any], task: str) -> str:
     curves, levels = results["curves"][task], LEVELS[task]
     blank = [""] * len(levels)
     lines = [[UNTRAINED, *_percent(curves[UNTRAINED], "mean", ".1f"), *blank]]
     for row in report.select(results["rows"], condition=task):
         curve = curves[row["method"]]
-        steps = [", ".join("never" if x is None else str(x) for x in own) for own in curve["steps"]]
-        lines.append(
-            [f"{report.name(row)}, {row['rate']:g}", *_percent(curve, "mean", ".1f"), *steps]
-        )
+        label = f"{report.name(row)}, rate {row['rate']:g}"
+        lines.append([label, *_percent(curve, "mean", ".1f"), *map(_steps, curve["steps"])])
     for other, lead in results["leads"][task].items():
-        lines.append([f"TailRL minus {other}", *_percent(lead, "difference", "+.1f"), *blank])
+        if other != UNTRAINED:
+            lines.append([f"TailRL minus {other}", *_percent(lead, "difference", "+.1f"), *blank])
     head = [task, *(f"Pass@{k}, %" for k in KS), *(f"steps to {x:.0%}" for x in levels)]
     return report.table(head, lines)
 
