@@ -102,14 +102,12 @@ def tables(results: dict[str, Any]) -> list[str]:
             ),
         ]
 
-    scores, lines = ["mean IoU", "IoU >= 0.5", "IoU >= 0.75", "best of 256"], []
-    for row in results["rows"]:
-        lines.append(line(_label(row), row, scores))
-        if row["method"] in SUPERVISED:
-            free = ["off the grid", *(f"{score}, off the grid" for score in scores[1:])]
-            lines.append(line(f"{row['method']}, off the grid", row, free))
-    head = ["method", "mean IoU", "CorLoc at 0.5", "CorLoc at 0.75", "best of 256"]
-    return [report.table(head, lines)]
+    scores = ["mean IoU", "best of 256"]  # The figure has the rows that are left out here.
+    rows = [row for row in results["rows"] if row["method"] not in (*SUPERVISED, *ORDERS)]
+    [baseline] = report.select(results["rows"], method="L1 + GIoU")
+    lines = [line(_label(row), row, scores) for row in (*rows, baseline)]
+    lines.append(line("L1 + GIoU, off the grid", baseline, ["off the grid", "best of 256"]))
+    return [report.table(["method", *scores], lines)]
 
 
 def draw(results: dict[str, Any]) -> Figure:

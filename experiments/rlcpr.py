@@ -174,18 +174,19 @@ def study(lab: Lab) -> dict[str, Any]:
 
 
 def tables(results: dict[str, Any]) -> list[str]:
+    rows = results["rows"]
     lines = [
         [
-            report.name(entry),
+            "" if i and rows[i - 1]["method"] == entry["method"] else report.name(entry),
             entry["condition"] + (f", {entry['weight']} a token" if "weight" in entry else ""),
             report.spread(report.by_seed(entry, "accuracy"), ".1f"),
             report.spread(report.by_seed(entry, "length"), ".1f"),
             f"{report.by_seed(entry, 'tokens').mean() / 1000:.0f}k",
-            *(f"{report.by_seed(entry, share).mean():.0f}%" for share in ("gated", "unanswered")),
+            f"{report.by_seed(entry, 'unanswered').mean():.0f}%",
         ]
-        for entry in results["rows"]
+        for i, entry in enumerate(rows)
     ]
-    head = ["accuracy, %", "tokens a reply", "tokens in training", "groups gated", "no answer"]
+    head = ["accuracy, %", "tokens a reply", "tokens in training", "no answer"]
     return [report.table(["estimator", "variant", *head], lines)]
 
 

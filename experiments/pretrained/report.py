@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ..harness import report
 from .measures import UNTRAINED
-from .protocol import KS, LEVELS
+from .protocol import KS, LEVELS, LONGER
 
 _TASKS = sorted(LEVELS, key=LEVELS.__getitem__)  # The longer runs stand beside their task.
 
@@ -26,7 +26,8 @@ def _steps(seeds: list[int | None]) -> str:
 def _table(results: dict[str, Any], task: str) -> str:
     curves, levels = results["curves"][task], LEVELS[task]
     blank = [""] * len(levels)
-    lines = [[UNTRAINED, *_percent(curves[UNTRAINED], "mean", ".1f"), *blank]]
+    untrained = [UNTRAINED, *_percent(curves[UNTRAINED], "mean", ".1f"), *blank]
+    lines = [] if task == LONGER else [untrained]
     for row in report.select(results["rows"], condition=task):
         curve = curves[row["method"]]
         label = f"{report.name(row)}, rate {row['rate']:g}"

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from itertools import product
+from statistics import fmean
 
 import pytest
 import torch
 from datasets import Dataset
 
+from experiments.harness import command
 from experiments.harness.lab import Entrant
 from experiments.harness.training import Setting
 from experiments.pretrained import protocol
@@ -16,7 +18,7 @@ from experiments.tasks.addition import LONGEST_REPLY, TASKS, splits
 from experiments.tasks.language_model import Policy
 from tailrl_kernels.integrations.trl import TailRLConfig, TailRLTrainer
 
-from ..experiments.test_experiments import assert_disjoint
+from ..experiments.test_experiments import assert_disjoint, check_page
 
 RARE, OFTEN = TASKS.values()
 
@@ -163,3 +165,38 @@ def test_the_gradient_is_the_trainers(method, estimator, quick, tmp_path):
     want = torch.cat([dict(theirs)[p].flatten() for p in trained.parameters()])
     found = torch.cat([p.grad.flatten() for p in policy.trained.parameters()])
     assert (found - want).norm() < (1e-5 if quick else 1e-3) * want.norm()  # 30 layers of float32.
+
+
+def test_the_page_has_the_tables_of_the_saved_data():
+    check_page("pretrained")
+
+
+def pass_at(k, evaluation):
+    n = evaluation["samples"]
+    return fmean(1 - math.comb(n - c, k) / math.comb(n, k) for c in evaluation["successes"])
+
+
+def test_the_saved_figures_follow_from_the_saved_counts():
+    results, found = command.read("pretrained"), {}
+    for row in results["rows"]:
+        task, runs = row["condition"], [run["evaluations"] for run in row["runs"]]
+        curve = results["curves"][task][row["method"]]
+        found[task, row["method"]] = [fmean(pass_at(k, x[-1]) for x in runs) for k in curve["k"]]
+        assert curve["mean"] == pytest.approx(found[task, row["method"]], abs=1e-4)
+        assert curve["steps"] == [
+            [next((x["step"] for x in run if pass_at(1, x) >= level), None) for run in runs]
+            for level in protocol.LEVELS[task]
+        ]
+    for (task, other), theirs in found.items():
+        if other != "TailRL":
+            lead = [a - b for a, b in zip(found[task, "TailRL"], theirs, strict=True)]
+            assert results["leads"][task][other]["difference"] == pytest.approx(lead, abs=1e-4)
+
+
+def test_every_method_was_tuned_alike_and_the_run_kept_to_six_core_hours():
+    results = command.read("pretrained")
+    assert results["seconds"] * results["workers"] < 6 * 3600
+    for row in results["rows"]:
+        assert len(row["search"]) == (6 if row["condition"] in TASKS else 3)
+        best = max(row["search"], key=lambda trial: trial[-1]["Pass@1"])
+        assert best[:3] == [row["rate"], row["k"], row["bonus"]]
