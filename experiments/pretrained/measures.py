@@ -44,8 +44,8 @@ def _commands(folder: Path, task: str, rows: list[Row]) -> dict[tuple[str, str],
     }
     reach = ["--reach", *map(str, LEVELS[task])]
     commands = {("curves", method): ["curve", *own, *reach] for method, own in files.items()}
-    files[UNTRAINED] = [_save(folder / f"{task}.csv", rows[0]["runs"][0]["evaluations"][:1])]
-    commands["curves", UNTRAINED] = ["curve", *files[UNTRAINED]]
+    start = _save(folder / f"{task}.csv", rows[0]["runs"][0]["evaluations"][:1])
+    commands["curves", UNTRAINED] = ["curve", start]
     ours = files.pop("TailRL")
     return commands | {
         ("leads", other): ["compare", *ours, "--against", *own] for other, own in files.items()

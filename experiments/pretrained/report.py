@@ -33,8 +33,7 @@ def _table(results: dict[str, Any], task: str) -> str:
         label = f"{report.name(row)}, rate {row['rate']:g}"
         lines.append([label, *_percent(curve, "mean", ".1f"), *map(_steps, curve["steps"])])
     for other, lead in results["leads"][task].items():
-        if other != UNTRAINED:
-            lines.append([f"TailRL minus {other}", *_percent(lead, "difference", "+.1f"), *blank])
+        lines.append([f"TailRL minus {other}", *_percent(lead, "difference", "+.1f"), *blank])
     head = [task, *(f"Pass@{k}, %" for k in KS), *(f"steps to {x:.0%}" for x in levels)]
     return report.table(head, lines)
 
