@@ -9,7 +9,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from experiments.harness import command
+from experiments.harness import command, report
 from experiments.harness.lab import Entrant
 from experiments.harness.training import Setting
 from experiments.pretrained import protocol
@@ -200,3 +200,28 @@ def test_every_method_was_tuned_alike_and_the_run_kept_to_six_core_hours():
         assert len(row["search"]) == (6 if row["condition"] in TASKS else 3)
         best = max(row["search"], key=lambda trial: trial[-1]["Pass@1"])
         assert best[:3] == [row["rate"], row["k"], row["bonus"]]
+
+
+@pytest.mark.parametrize(
+    ("method", "nothing", "mostly_copies"),
+    [("TailRL", 25, False), ("RLOO + entropy", 7, True), ("GRPO", 1, True)],
+)
+def test_the_pages_shares_of_the_last_training_rollouts(method, nothing, mostly_copies):
+    rows = command.read("pretrained")["rows"]
+    (row,) = report.select(rows, condition="rarely right", method=method)
+    sums, copies = (
+        report.by_seed(row, count)[:, -24:].mean() / (protocol.PROMPTS * protocol.ROLLOUTS)
+        for count in ("sums", "consolations")
+    )
+    assert round(100 * (1 - sums - copies)) == nothing
+    assert (copies > 0.5) == mostly_copies
+
+
+@pytest.mark.extended
+@torch.no_grad()
+def test_the_untrained_model_copies_as_often_as_the_page_says():
+    policy = Policy(*protocol.load_model(quick=False), protocol.TRAINED_LAYERS)
+    problems = splits()["test"]
+    prompts = [policy.encode(RARE.prompt(problem)) for problem in problems]
+    copies = [[policy.encode(f"{a}+{b}\n")] for a, b in problems]
+    assert policy.log_probs(prompts, copies).exp().mean().item() == pytest.approx(0.6, abs=0.02)
