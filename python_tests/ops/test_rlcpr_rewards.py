@@ -206,6 +206,22 @@ def test_bad_values(device, argument, value):
     assert_close(tk.rlcpr_rewards(**inputs, mask=mask).rewards, mask * 0.5)
 
 
+@pytest.mark.by_batch_size
+def test_a_bad_base_reward_leaves_the_condition_as_it_was(device):
+    posteriors, lengths = torch.full((2, 2), 0.5), torch.tensor([[10, 20], [10, 20]])
+    base = torch.tensor([[1, math.nan], [1, 1]])
+    result = tk.rlcpr_rewards(
+        posteriors.to(device),
+        lengths.to(device),
+        base_rewards=base.to(device),
+        length_threshold=5,
+        range_threshold=0.25,
+        validate=False,
+    )
+    assert result.gated.all()
+    assert_close(result.rewards, [[math.nan] * 2, [1, 0]])
+
+
 @pytest.mark.parametrize("name", ["length_threshold", "range_threshold"])
 def test_a_bad_threshold(device, name):
     ones, bad = torch.ones(2, 2, device=device), {name: torch.tensor(math.nan, device=device)}

@@ -8,7 +8,17 @@ import triton.language as tl
 from ...._core.limits import SMALL_BATCH
 from ..runtime.batch import TILES, Batch, Rows, find_groups, raise_flag
 from ..runtime.launch import Float64, fill, kernel
-from ..runtime.numbers import INT64_MAX, NO_KEY, beyond, from_key, is_good, minus, to_key, widen
+from ..runtime.numbers import (
+    INT64_MAX,
+    NO_KEY,
+    any_in_row,
+    beyond,
+    from_key,
+    is_good,
+    minus,
+    to_key,
+    widen,
+)
 from ..runtime.schedule import for_each_tile, has_bad_layout
 from ..runtime.walk import Slots, find_slots, read, write
 from .survey import BAD_BASE, BAD_GATE, BAD_RANGE, EMPTY_RANGE, length_key
@@ -164,10 +174,10 @@ def _visit_tile(
         lengths, far = lengths.to(tl.int32) - 1, tl.full((), LARGEST_NARROW, tl.int32)
     else:
         lengths, far = widen(lengths), beyond(widen(lengths).dtype)
-    marked = tl.where(is_good(widen(base)), lengths, -1) if gate.HAS_OWN_BASE else lengths
-    low = tl.min(tl.where(slots.kept, marked, far), 1, keep_dims=True)
-    high = tl.max(lengths, 1, keep_dims=True)
-    longest = tl.where(low < 0, BAD_BASE, length_key(high, gate.lengths))
+    low = tl.min(tl.where(slots.kept, lengths, far), 1, keep_dims=True)
+    longest = length_key(tl.max(lengths, 1, keep_dims=True), gate.lengths)
+    if gate.HAS_OWN_BASE:
+        longest = tl.where(any_in_row(~is_good(widen(base))), BAD_BASE, longest)
     keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
     extremes = length_key(low, gate.lengths), longest
     penalty = _decide(batch, gate, group, live, spoilt, extremes, keys)
