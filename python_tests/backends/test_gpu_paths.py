@@ -1,5 +1,7 @@
 """The GPU's paths that depend on what a batch is like: forecasts, ids, and wide dense groups."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -85,6 +87,41 @@ def test_a_wide_group(compiled_device, layout, size, dtype, options):
     rows = [torch.randn(size).abs() * 9, noise.round(), noise * 0 + 0.7, 200 + noise]
     rewards = torch.stack(rows).to(compiled_device, dtype)
     check_advantage("tailrl_advantage", rewards, batch, **options)
+
+
+WEIGHTS = {
+    "tailrl": tk.tailrl_advantage,
+    "pkpo": partial(tk.pkpo_advantage, k=4),
+    "worst of 4": partial(tk.rank_advantage, weights=tk.objectives.worst_of(4)),
+}
+
+
+@pytest.mark.parametrize(
+    ("weights", "layout", "size"),
+    [
+        *(("tailrl", "dense", size) for size in (64, 256, 4096, 8192, 16384)),
+        ("tailrl", "dense_masked", 12_001),
+        ("tailrl", "offsets", 1000),
+        ("pkpo", "dense", 1024),
+        ("worst of 4", "dense", 256),
+    ],
+)
+def test_a_higher_reward_never_gets_a_lower_advantage(compiled_device, weights, layout, size):
+    """Most gaps here are far below an ulp of the result, as among a model's probabilities."""
+    batch = make_batch(layout, [size] * (2**15 // size), compiled_device)
+    for sign in (1, -1):
+        rewards = sign * (-20 * batch.rand(compiled_device)).exp()
+        result = WEIGHTS[weights](rewards, **batch.keywords).flatten()
+        for group in batch.groups:
+            rising = result[group][rewards.flatten()[group].argsort()]
+            assert (rising.diff() >= 0).all()
+
+
+def test_tiny_gaps_above_a_large_one_are_not_lost(compiled_device):
+    rewards = torch.cat([1 + torch.rand(4096) / 999, -torch.ones(1)]).to(compiled_device)
+    want = tk.reference.tailrl_advantage(rewards.double(), center=False)
+    error = tk.tailrl_advantage(rewards, center=False) - want
+    assert error.abs().max() <= 1e-6 * want.abs().max()
 
 
 @pytest.mark.parametrize("is_masked", [False, True])

@@ -24,7 +24,15 @@ from ..runtime.internals import constexpr_function
 from ..runtime.launch import fill, kernel
 from ..runtime.numbers import beyond, is_good, log2, widen
 from ..runtime.schedule import TILE_BOUNDS, Classes, for_each_tile
-from .teams import best_of, harmonic_gradients, harmonic_terms, running_sums, table_terms, top_place
+from .teams import (
+    best_of,
+    harmonic_gradients,
+    harmonic_terms,
+    never_falling,
+    running_sums,
+    table_terms,
+    top_place,
+)
 from .weights import ADVANTAGES, BEST_OF_K, GRADIENTS, HARMONIC, TABLE, RankJob, is_bad_size, within
 
 # After a flat batch's tables stands a directory: each group's size above its start, as an int64.
@@ -209,13 +217,15 @@ def _visit(
             column += 1
     elif job.PASS == ADVANTAGES:
         if job.WEIGHTS == TABLE:
-            terms, first = table_terms(job, row, lane, n, DEPTH, LANES, SECOND)
+            terms, first, only_rises = table_terms(job, row, lane, n, DEPTH, LANES, SECOND)
         else:
             top = ptx.load_shared(ptx.cell(row, top_place(job, n)))
             lower = ptx.load_shared(ptx.cell(row, tl.maximum(lane * DEPTH - 1, 0)))
             terms, first = harmonic_terms(job, x, lane, n, lowest, lower, top)
+            only_rises = True
         # Places from n on may hold anything, since sums only run upwards.
-        ptx.store_registers(own + SECOND, running_sums(terms, first, factor, lane, LANES))
+        sums = running_sums(terms, first, factor, lane, LANES)
+        ptx.store_registers(own + SECOND, never_falling(sums, lane, LANES, only_rises))
         if batch.mask is not None:  # Masked rollouts will find place n.
             ptx.store_shared(ptx.cell(row, n) + SECOND, tl.zeros_like(n), lane == n // DEPTH)
         tl.debug_barrier()

@@ -12,6 +12,8 @@ from ..runtime.numbers import log2
 from ..runtime.tiles import partner
 from .weights import FLOORED, HARMONIC, RankJob, fewest_survivors, find_row
 
+_BLOCK = tl.constexpr(8)  # Terms that `running_sums` adds up before it starts from 0 again.
+
 
 @triton.jit
 def team_sums(
@@ -32,15 +34,47 @@ def team_sums(
 def running_sums(
     terms: tl.tuple, first: tl.tensor, factor: tl.tensor, lane: tl.tensor, LANES: tl.constexpr
 ) -> tl.tuple:
-    """Each place's result: `first` plus the team's terms up to it, times the factor."""
-    total, sums = tl.zeros_like(first), ()
+    """Each place's result: `first` plus the team's terms up to it, times the factor.
+
+    A lane adds its terms in blocks. In one long sum, a large term would swallow the tiny ones after
+    it, at half an ulp each. A block goes on from the result before it, so a lane's results never
+    fall unless a term is negative.
+    """
+    BLOCK: tl.constexpr = min(len(terms), _BLOCK)
+    sums = ()
     for i in tl.static_range(len(terms)):
-        total += terms[i]
-        sums += (total,)
+        sums += (terms[i] if i % BLOCK == 0 else sums[i - 1] + terms[i],)
     if LANES > 1:
+        total = sums[BLOCK - 1]
+        for end in tl.static_range(2 * BLOCK - 1, len(terms), BLOCK):
+            total += sums[end]
         first += team_sums(total, lane, LANES)[0]
-    first *= factor
-    return [tl.fma(value, factor, first) for value in sums]
+    before, results = first * factor, ()
+    for i in tl.static_range(len(terms)):
+        results += (tl.fma(sums[i], factor, before),)
+        if i % BLOCK == BLOCK - 1:
+            before = results[i]
+    return results
+
+
+@triton.jit
+def never_falling(
+    results: tl.tuple, lane: tl.tensor, LANES: tl.constexpr, is_wanted: tl.tensor = True
+) -> tl.tuple:
+    """Raises each of `running_sums`' results to those of the lanes below.
+
+    Lanes add the same terms in different orders. So one lane may start an ulp below the end of the
+    one before, which would give a higher reward a lower advantage.
+    """
+    if LANES > 1:
+        highest = results[len(results) - 1]
+        floor = tl.full(highest.shape, float("-inf"), tl.float32)
+        for bit in tl.static_range(log2(LANES)):
+            other = partner(highest, 2**bit)
+            floor = tl.where(((lane & 2**bit) != 0) & is_wanted, tl.maximum(floor, other), floor)
+            highest = tl.maximum(highest, other)
+        results = [tl.maximum(result, floor, tl.PropagateNan.ALL) for result in results]
+    return results
 
 
 @triton.jit
@@ -83,8 +117,8 @@ def table_terms(
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
     SECOND: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor]:
-    """The same for weights from a table.
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """The same for weights from a table, and whether no gap's term is negative.
 
     Here a team's lanes take places in turn, so that their weights are neighbours in memory. Weights
     stay float64 for the product, since a tiny one may meet a huge gap.
@@ -104,7 +138,11 @@ def table_terms(
     mean = team_sums(tl.sum(strided * shares, 0), lane, LANES)[2]
     tl.debug_barrier()
     terms = ptx.load_registers(ptx.cell(row, lane * DEPTH) + SECOND, DEPTH)
-    return terms, tl.where(job.center != 0, 0 - mean, 0)
+    least = tl.where(lane == 0, 0, terms[0])  # The team's first term is no gap's.
+    for i in tl.static_range(1, DEPTH):
+        least = tl.minimum(least, terms[i])
+    only_rises = team_sums((least < 0).to(tl.int32), lane, LANES)[2] == 0
+    return terms, tl.where(job.center != 0, 0 - mean, 0), only_rises
 
 
 @triton.jit

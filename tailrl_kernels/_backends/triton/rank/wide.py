@@ -18,7 +18,7 @@ from ..runtime.launch import kernel
 from ..runtime.numbers import beyond, is_good, log2, widen
 from ..runtime.schedule import Schedule
 from .search import read_rewards
-from .teams import harmonic_terms, running_sums, top_place
+from .teams import harmonic_terms, never_falling, running_sums, top_place
 from .weights import RankJob
 
 DEPTH, _CELLS = tl.constexpr(32), tl.constexpr(8192)
@@ -31,6 +31,14 @@ def _sampled(x: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
     for i in tl.static_range(0, len(x), STEP):
         chosen += (x[i],)
     return chosen
+
+
+@triton.jit
+def _infinite_beyond(x: tl.tuple, count: tl.tensor) -> tl.tuple:
+    kept = ()
+    for i in tl.static_range(len(x)):
+        kept += (tl.where(i < count, x[i], float("inf")),)
+    return kept
 
 
 @triton.jit
@@ -85,16 +93,20 @@ def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
     raise_flag(batch.status, bad)
     factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float32))
     lower = tl.where(thread == 0, lowest, before)
-    terms, first = harmonic_terms(job, x, thread, n + tl.zeros_like(thread), lowest, lower, top)
-    results = _sampled(running_sums(terms, first, factor, thread, THREADS), STEP)
-    results = [ptx.pin(result) for result in results]
     tl.debug_barrier()
-    ptx.store_registers(own, _sampled(x, STEP))
+    ptx.store_registers(own, _sampled(x, STEP))  # Now, so that the sums can have their registers.
+    terms, first = harmonic_terms(job, x, thread, n + tl.zeros_like(thread), lowest, lower, top)
+    results = never_falling(running_sums(terms, first, factor, thread, THREADS), thread, THREADS)
+    if STEP == 2:
+        results = _infinite_beyond(results, n - thread * DEPTH)
+    results = [ptx.pin(result) for result in _sampled(results, STEP)]
     tl.debug_barrier()
 
     # The rewards are read again, from the cache, since they would have crowded the registers.
-    at = ptx.thread_of(at, THREADS) + at // THREADS * THREADS
-    rewards = widen(tl.load(job.rewards + origin + at, at < size, 0))
+    # A position is the thread's own part plus a constant, so that none needs a register either.
+    part, turn = ptx.thread_of(at, THREADS), at // THREADS * THREADS
+    at = part + turn
+    rewards = widen(tl.load(job.rewards + origin + at, turn < size - part, 0))
     cells = ptx.search(table + tl.zeros_like(at), rewards, _CELLS, True)
     if STEP == 2:
         gaps = tl.minimum(rewards, top) - tl.minimum(ptx.load_shared(cells), top)
@@ -102,10 +114,14 @@ def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
         missing = gaps * ptx.reciprocal(survivors.to(tl.float32))
     tl.debug_barrier()
     ptx.store_registers(own, results)
+    if STEP == 2:  # So that the word after each cell holds the next result, even where it is a pad.
+        last = ptx.cell(table, (thread * (DEPTH // STEP) - 1) & (_CELLS - 1))
+        ptx.store_shared(last + 4, tl.where(thread == 0, float("inf"), results[0]))
     tl.debug_barrier()
     found = ptx.load_shared(cells)
-    if STEP == 2:
+    if STEP == 2:  # Rounding must not lift a rollout above the next cell's.
         found = tl.fma(missing, factor, found)
+        found = tl.minimum(found, ptx.load_shared(cells + 4), tl.PropagateNan.ALL)
     at = ptx.thread_of(at, THREADS) + tl.arange(0, WIDTH) // THREADS * THREADS
     tl.store(job.results + origin + at, found, at < size)
     if batch.mask is not None:  # Last, since until now there was no register for it.
