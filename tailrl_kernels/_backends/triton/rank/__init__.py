@@ -100,7 +100,7 @@ def _run(schedule: Schedule, job: RankJob) -> None:
         classes = search.DENSE if schedule.is_dense else search.FLAT
         if bound <= classes.widest or not schedule.is_dense:
             tile_job = _with_binomial_table(schedule, job, has_one_size) if tabulates else job
-            threads, registers = search.resources(schedule.batch, tile_job)
+            threads, registers = search.resources(schedule.device, schedule.batch, tile_job)
             schedule.launch(search.rank_by_search, tile_job, classes, threads, registers)
     if schedule.has_large(classes):
         _run_large(schedule, job, _PASSES_WITHOUT_A_BOUND - tabulates)

@@ -20,6 +20,7 @@ import triton.language as tl
 
 from ..runtime import ptx
 from ..runtime.batch import Batch, Rows, find_groups, raise_flag
+from ..runtime.devices import Device
 from ..runtime.internals import constexpr_function
 from ..runtime.launch import fill, kernel
 from ..runtime.numbers import beyond, is_good, log2, widen
@@ -58,7 +59,7 @@ DENSE = Classes(
 FLAT = Classes(TILE_BOUNDS, lambda width: 64 * 16 // width)
 
 
-def resources(batch: Batch, job: RankJob) -> tuple[int, int]:
+def resources(device: Device, batch: Batch, job: RankJob) -> tuple[int, int]:
     """Threads, and registers for each: the fewest with which no variant spills.
 
     An SM has 24 warps at 80 registers, 20 at 96, 16 at 128 and 12 at 168.
@@ -67,7 +68,8 @@ def resources(batch: Batch, job: RankJob) -> tuple[int, int]:
     if batch.offsets is not None:
         return 64, 80 if is_lean else 128
     if batch.width <= 256:
-        is_leanest = batch.mask is None and (batch.width > 64 or not _NEEDS_MORE_REGISTERS)
+        needs_more = batch.width <= 64 and (_NEEDS_MORE_REGISTERS or device.target.arch < 90)
+        is_leanest = batch.mask is None and not needs_more
         return 64, (80 if is_leanest else 96) if is_lean else 128
     return 64 if batch.width <= 2048 else 128, 128 if is_lean and batch.width > 512 else 168
 

@@ -49,7 +49,9 @@ def _select(
         thresholds.select_step.launch(
             device, programs, keys, *quantiles, step, device.uses_ptx, **resources
         )
-    thresholds.finish_selections.launch(device, min(steps, 1), keys, *quantiles, **resources)
+    thresholds.finish_selections.launch(
+        device, min(steps, 1), keys, *quantiles, threads=thresholds.THREADS.value
+    )
 
 
 @on_own_device
