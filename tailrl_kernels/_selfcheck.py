@@ -148,22 +148,25 @@ class _Inputs:
         return self.group[self.layout.get("mask", self.group >= 0)].bincount().unique()
 
 
+def arguments(case: Case, device: torch.device | str) -> dict[str, Any]:
+    named = _Inputs(case).arguments()
+    return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in named.items()}
+
+
 def results(module: Any, case: Case, device: torch.device | str) -> list[Tensor]:
     """The op's results and, going backward, the gradient in its first argument."""
-    inputs = _Inputs(case)
-    named = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.arguments().items()}
+    named = arguments(case, device)
     first = next(iter(named.values())).requires_grad_(case.is_backward)
     result = getattr(module, case.op)(**named)
     if not case.is_backward:
         return list(result) if isinstance(result, tuple) else [result]
-    incoming = torch.randn(result.shape, generator=inputs.random).to(result)
+    incoming = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).to(result)
     return [result, *torch.autograd.grad(result, first, incoming)]
 
 
 def is_differentiable(op: str) -> bool:
     """Asked of the op with tensors that have no data, so that no back end runs."""
-    named = _Inputs(Case(op)).arguments()
-    named = {k: v.to("meta") if isinstance(v, Tensor) else v for k, v in named.items()}
+    named = arguments(Case(op), "meta")
     next(iter(named.values())).requires_grad_()
     return getattr(getattr(tailrl_kernels, op)(**named), "requires_grad", False)
 

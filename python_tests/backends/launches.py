@@ -138,27 +138,6 @@ def devices_share_neither_code_nor_flags():
     assert launches[0].words[STATUS] != launches[1].words[STATUS]
 
 
-def a_tensor_takes_the_call_to_its_own_device():
-    current = [2]
-
-    @contextmanager
-    def switch(index):
-        current.append(index)
-        yield
-        current.pop()
-
-    where = devices.on_own_device(lambda device, values: (device.index, current[-1], len(current)))
-    with (
-        mock.patch.object(driver, "get_current_device", side_effect=lambda: current[-1]),
-        mock.patch.object(driver, "get_active_torch_device", return_value=torch.device("cuda")),
-        mock.patch.object(torch.cuda, "device", switch),
-    ):
-        found = [where(SimpleNamespace(is_cuda=True, get_device=lambda i=i: i)) for i in (2, 3)]
-        with pytest.raises(RuntimeError, match="needs TRITON_INTERPRET=1 for cpu tensors"):
-            where(X)
-    assert found == [(2, 2, 1), (3, 3, 2)]
-
-
 def an_error_leaves_nothing_for_the_next_call():
     with watching(11, flag_bad_rewards):
         for _ in range(2):
@@ -235,7 +214,6 @@ CHECKS = [
     small_calls_are_one_launch_and_no_other_work,
     the_stream_is_the_current_one,
     devices_share_neither_code_nor_flags,
-    a_tensor_takes_the_call_to_its_own_device,
     an_error_leaves_nothing_for_the_next_call,
     a_call_that_a_graph_may_hold_shares_no_memory_with_others,
     threads_get_their_own_errors,

@@ -77,6 +77,16 @@ def test_batches_without_a_signal_or_with_a_bad_value(device):
         tk.diagnostics(zeros / 0, validate=True)
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e30), (torch.float64, 1e300)])
+def test_only_a_value_above_the_limit_is_bad(device, dtype, limit):
+    advantages = torch.tensor([[limit, -limit, 2 * limit]], dtype=dtype, device=device)
+    fine = tk.diagnostics(advantages, mask=advantages <= limit, validate=True)
+    assert fine.advantage_rms.item() == pytest.approx(limit)
+    assert torch.stack(tk.diagnostics(advantages)).isnan().all()
+    with pytest.raises(ValueError, match=r"advantages has a bad value at position \(0, 2\)"):
+        tk.diagnostics(advantages, validate=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_reward_means_have_the_same_bits_on_any_threads(threads, dtype):
     advantages, shaped = torch.randn(20_000, 8), torch.randn(20_000, 8).mul(3).exp().to(dtype) / 3

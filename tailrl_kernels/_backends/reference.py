@@ -111,8 +111,9 @@ def rlcpr(
     return _run(function, posteriors, layout)
 
 
-def summarize(advantages: Tensor, layout: Layout, validate: bool) -> Summary:
-    return _measures.totals(advantages, tuple(layout), False)
+def summarize(advantages: Tensor, layout: Layout, validate: bool) -> tuple[Summary, Flag]:
+    total = _measures.totals(advantages, tuple(layout), False)
+    return total, math.isnan(total.norm)
 
 
 def entropy_bins(

@@ -8,8 +8,7 @@ from torch.nn.functional import pad
 
 from .._backends import cpu, on_backend
 from .._core import arguments as check
-from .._core import bad_values
-from .._core.bad_values import Domain
+from .._core.bad_values import Domain, explain
 from .._core.sums import row_sums
 from .._core.types import Diagnostics, GroupIds, Layout, Summary, result_dtype
 from .._dispatch import batching
@@ -86,7 +85,9 @@ def summarize(
     advantages: Tensor, layout: Layout, shaped: Tensor | None, base: Tensor | None, validate: bool
 ) -> Tensor:
     """The fields of Diagnostics. `shaped` and `base` are rewards after and before the gate."""
-    total = on_backend(cpu.summarize, advantages)(advantages, layout, validate)
+    total, bad = on_backend(cpu.summarize, advantages)(advantages, layout, validate)
+    if validate and bad:
+        explain(layout, Domain("advantages", advantages))
     dtype = result_dtype(advantages)
     if isinstance(total.norm, Tensor):
         figures = pad(_figures_on_the_device(total), (0, 2), value=math.nan).to(dtype)
@@ -96,6 +97,4 @@ def summarize(
         figures[3] = _mean(shaped, layout.mask)
         if base is not None:
             figures[4] = _mean(base - shaped, layout.mask)
-    if validate:
-        bad_values.check(layout, Domain("advantages", advantages))
     return figures

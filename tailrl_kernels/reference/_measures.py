@@ -129,7 +129,7 @@ def totals(advantages: Tensor, layout: tuple[Any, ...], validate: bool) -> Summa
     units = [row / row.abs().max() for row in moving]
     effective = sum(float(row.abs().sum() ** 2 / row.square().sum()) for row in units)
     norm = math.hypot(*(math.hypot(*row.tolist()) for row in moving))
-    norm = math.nan if groups.is_broken else norm
+    norm = math.nan if groups.is_broken or groups.bad(groups.domain).any() else norm
     return Summary(sum(map(len, rows)), len(rows), len(moving), effective, norm)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from ..._core.bad_values import Domain
+from ..._core.limits import largest_value
 from ..._core.types import (
     PLAIN_ROWS,
     Binomial,
@@ -122,12 +123,16 @@ def tail_probability(
     return shares, bad
 
 
-def summarize(advantages: Tensor, layout: Layout, validate: bool) -> Summary:
+def summarize(advantages: Tensor, layout: Layout, validate: bool) -> tuple[Summary, bool]:
     call = Call()
     groups = call.groups(advantages, layout)
     if groups is None:
-        return Summary(0, 0, 0, 0.0, math.nan)
-    return Summary(*extension.kernels.summarize(call.array(advantages), groups, get_num_threads()))
+        return Summary(0, 0, 0, 0.0, math.nan), True
+    total = Summary(*extension.kernels.summarize(call.array(advantages), groups, get_num_threads()))
+    may_be_bad = not total.norm < largest_value(advantages.dtype)  # No value exceeds the norm.
+    if may_be_bad and Domain("advantages", advantages).violations(layout.mask).any():
+        return total._replace(norm=math.nan), True
+    return total, False
 
 
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tuple[Tensor, bool]:

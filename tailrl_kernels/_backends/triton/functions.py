@@ -13,8 +13,10 @@ from torch import Tensor
 
 from ..._core.limits import LARGEST_FLOAT32
 from ..._core.types import Combination, Layout, result_dtype
+from .checks import scales as checks
 from .runtime.batch import PIECES, TILES, Batch, Rows, find_groups, groups_per_tile
-from .runtime.devices import Device, on_own_device
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.internals import constexpr_function
 from .runtime.launch import Int64, fill, flat, kernel
 from .runtime.listing import BAD_LAYOUT
@@ -273,7 +275,7 @@ def add_functions(
         for_each_tile(_write_sums, batch, job, None, CLASSES, GROUPS, IS_CROWDED=True)
 
 
-@on_own_device
+@on_own_device(checks.DEVIATION_TOTALS)
 def deviation_totals(
     device: Device, rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
@@ -294,7 +296,7 @@ def deviation_totals(
     return totals, False
 
 
-@on_own_device
+@on_own_device(checks.COMBINE)
 def combine(
     device: Device,
     rewards: Tensor,

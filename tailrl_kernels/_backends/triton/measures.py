@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ..._core.bad_values import Domain
 from ..._core.types import Layout, result_dtype
+from .checks import advantages as checks
 from .runtime.batch import TILES, Batch, Rows, count_kept, find_groups, raise_flag
-from .runtime.devices import Device, on_own_device
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.launch import Int64, flat, kernel
 from .runtime.listing import BAD_LAYOUT
 from .runtime.numbers import any_in_row, is_good, row_sum, widen
@@ -86,7 +88,7 @@ def count_tails(batch: Batch, job: TailJob, CLASSES: tl.constexpr, GROUPS: tl.co
     for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
 
 
-@on_own_device
+@on_own_device(checks.TAIL_PROBABILITY)
 def tail_probability(
     device: Device, rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:

@@ -13,9 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Divisor, Layout, MomentOptions, result_dtype
+from .checks import advantages as checks
 from .runtime import pieces
 from .runtime.batch import PIECES, TILES, Batch, Rows, Span, count_kept, find_groups, raise_flag
-from .runtime.devices import Device, on_own_device
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.launch import Float64, Int64, fill, flat, kernel
 from .runtime.numbers import beyond, is_good, minus, row_sum, widen
 from .runtime.schedule import Schedule, for_each_tile
@@ -257,7 +259,7 @@ def normalize(batch: Batch, job: MomentJob, CLASSES: tl.constexpr, GROUPS: tl.co
         fill(job.results, batch.rollouts, float("nan"))
 
 
-@on_own_device
+@on_own_device(checks.MOMENTS)
 def moments(
     device: Device,
     rewards: Tensor,

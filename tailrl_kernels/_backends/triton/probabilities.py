@@ -9,8 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Bins, Layout, result_dtype
+from .checks import probabilities as checks
 from .runtime.batch import Batch, Rows, count_kept, find_groups, raise_flag
-from .runtime.devices import Device, on_own_device
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.internals import constexpr_function
 from .runtime.launch import BLOCK, Int64, cdiv, flat, kernel
 from .runtime.numbers import is_good, power_of_two, row_sum, widen
@@ -91,7 +93,7 @@ def average_chances(
     for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
 
 
-@on_own_device
+@on_own_device(checks.MEAN_PROBABILITY)
 def mean_probability(
     device: Device, log_probs: Tensor, layout: Layout, validate: bool
 ) -> tuple[Tensor, bool]:
@@ -161,7 +163,7 @@ def _outcomes(log_probs: Tensor, rewards: Tensor, bins: Bins) -> tuple[int, Outc
     return log_probs.numel() // width * cdiv(width, BLOCK), given
 
 
-@on_own_device
+@on_own_device(checks.BIN_MASSES)
 def bin_masses(
     device: Device, log_probs: Tensor, rewards: Tensor, bins: Bins, validate: bool
 ) -> tuple[Tensor, bool]:
@@ -182,7 +184,7 @@ def share_bins(given: Outcomes, masses: tl.tensor, grad: tl.tensor, results: tl.
     tl.store(results + at, shares * tl.load(grad + own).to(FLOAT), inside)
 
 
-@on_own_device
+@on_own_device(checks.SPREAD_BINS)
 def spread_bins(
     device: Device,
     log_probs: Tensor,

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..._core import squares
 from ..._core.types import result_dtype
-from .runtime.devices import Device, on_own_device
+from .checks import scales as checks
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.launch import BLOCK, cdiv, flat, kernel
 from .runtime.numbers import is_good, power_of_two, widen
 
@@ -26,7 +28,8 @@ def _read(
     """A program's block: its size, what it keeps, and its values with 0 for the rest."""
     first, lane = tl.program_id(0).to(tl.int64) * COUNT, tl.arange(0, COUNT)
     left = tl.minimum(size - first, COUNT).to(tl.int32)
-    if left == COUNT:  # Without predicates, all loads are in flight together.
+    # Without predicates, all loads are in flight together. The few of a short block are anyway.
+    if COUNT >= _BLOCK and left == COUNT:
         x, kept = tl.load(values + first + lane), lane >= 0
         if mask is not None:
             kept = tl.load(mask + first + lane) != 0
@@ -86,7 +89,7 @@ def add_rows(device: Device, rows: Tensor, mask: Tensor | None, are_norms: bool)
     return totals
 
 
-@on_own_device
+@on_own_device(checks.SQUARE_TOTALS)
 def square_totals(
     device: Device, values: Tensor, mask: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
@@ -108,7 +111,7 @@ def find_scales(totals: tl.tensor, limbs: tl.int64, scales: tl.tensor) -> None:
     tl.store(scales + 2 * tl.program_id(0) + tl.arange(0, 2), factors)
 
 
-@on_own_device
+@on_own_device(checks.INVERSE_SCALES)
 def inverse_scales(
     device: Device, totals: Tensor, limbs: int, validate: bool
 ) -> tuple[Tensor, bool]:
@@ -128,7 +131,7 @@ def multiply(
     tl.store(results + first + lane, x.to(FLOAT) * unit.to(FLOAT) * gain.to(FLOAT), lane < left)
 
 
-@on_own_device
+@on_own_device(checks.RESCALE)
 def rescale(
     device: Device, values: Tensor, mask: Tensor | None, scales: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:

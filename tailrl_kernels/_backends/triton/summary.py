@@ -9,10 +9,12 @@ from torch import Tensor
 
 from ..._core.sums import row_norms
 from ..._core.types import Layout, Summary
-from .runtime.batch import Batch, Rows, count_kept, find_groups
-from .runtime.devices import Device, on_own_device
+from .checks import advantages as checks
+from .runtime.batch import Batch, Rows, count_kept, find_groups, raise_flag
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.launch import flat, kernel
-from .runtime.numbers import row_sum, widen
+from .runtime.numbers import any_in_row, is_good, row_sum, widen
 from .runtime.pieces import combine
 from .runtime.schedule import Schedule, for_each_tile
 from .runtime.walk import find_slots, finishes, read, survey_length
@@ -40,7 +42,9 @@ def _visit(
     first, end = 0, survey_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
-        values = tl.abs(widen(read(batch, job.advantages, slots)).to(tl.float64))
+        values = widen(read(batch, job.advantages, slots))
+        raise_flag(batch.status, any_in_row(~is_good(values)))
+        values = tl.abs(values.to(tl.float64))
         scaled = (values, values * (1 / _SHIFT), values * _SHIFT)
         more = ()  # type: tuple[tl.tensor, ...]
         for i in tl.static_range(SCALES):
@@ -63,8 +67,10 @@ def measure_groups(
     for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
 
 
-@on_own_device
-def summarize(device: Device, advantages: Tensor, layout: Layout, validate: bool) -> Summary:
+@on_own_device(checks.SUMMARY)
+def summarize(
+    device: Device, advantages: Tensor, layout: Layout, validate: bool
+) -> tuple[Summary, bool]:
     schedule = Schedule(device, advantages, layout, validate, more_counters=0)
     is_wide = advantages.dtype is torch.float64
     sums = advantages.new_zeros(7 if is_wide else 3, schedule.batch.groups, dtype=torch.float64)
@@ -79,5 +85,5 @@ def summarize(device: Device, advantages: Tensor, layout: Layout, validate: bool
         norm = squares.sum().sqrt()
     effective = (magnitudes.square() / squares).nansum()
     norm = norm.masked_fill(schedule.status != 0, torch.nan)
-    schedule.confirm()
-    return Summary(sizes.sum(), sizes.count_nonzero(), squares.count_nonzero(), effective, norm)
+    total = Summary(sizes.sum(), sizes.count_nonzero(), squares.count_nonzero(), effective, norm)
+    return total, schedule.verdict()

@@ -4,8 +4,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._core.types import Layout, result_dtype
+from .checks import advantages as checks
 from .runtime.batch import Batch, Rows, find_groups, raise_flag
-from .runtime.devices import Device, on_own_device
+from .runtime.calls import on_own_device
+from .runtime.devices import Device
 from .runtime.launch import cdiv, flat, kernel
 from .runtime.numbers import is_good, widen
 from .runtime.schedule import PLAIN_CLASSES, Schedule
@@ -46,7 +48,7 @@ def spread_rows(
         walks = tl.where(tl.max(in_row) == 2, walks - 1, 0)
 
 
-@on_own_device
+@on_own_device(checks.BROADCAST)
 def broadcast(
     device: Device, advantages: Tensor, response_mask: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ...._core.types import Binomial, Harmonic, Layout, RankOptions, result_dtype
+from ..checks import advantages as checks
 from ..runtime.batch import LARGEST_GROUP, WIDEST
-from ..runtime.devices import Device, on_own_device
+from ..runtime.calls import on_own_device
+from ..runtime.devices import Device
 from ..runtime.launch import MOST_STRIDING_PROGRAMS, cdiv, filled, flat
 from ..runtime.schedule import PLAIN_CLASSES, Schedule
 from . import search, small, wide
@@ -106,7 +108,7 @@ def _run(schedule: Schedule, job: RankJob) -> None:
         _run_large(schedule, job, _PASSES_WITHOUT_A_BOUND - tabulates)
 
 
-@on_own_device
+@on_own_device(checks.RANK)
 def rank(
     device: Device,
     rewards: Tensor,
@@ -140,7 +142,7 @@ def rank(
     return results, schedule.verdict()
 
 
-@on_own_device
+@on_own_device(checks.BEST_OF_K)
 def best_of_k(
     device: Device, rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
 ) -> tuple[Tensor, bool]:

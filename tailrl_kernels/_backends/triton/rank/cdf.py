@@ -5,8 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._core.types import Layout, result_dtype
+from ..checks import rlcpr as checks
 from ..runtime.batch import WIDEST
-from ..runtime.devices import Device, on_own_device
+from ..runtime.calls import on_own_device
+from ..runtime.devices import Device
 from ..runtime.launch import BLOCK, cdiv, flat, kernel, striding_programs
 from ..runtime.numbers import is_good
 from ..runtime.schedule import Schedule
@@ -37,7 +39,7 @@ def share_below(
     tl.store(shares + to_slots(tl.load(tags + place, place < size, 0)), share, place < size)
 
 
-@on_own_device
+@on_own_device(checks.ENTROPY_CDF)
 def entropy_cdf(device: Device, entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
     size, schedule = len(entropies), Schedule(device, entropies, Layout(), validate)
     shares = entropies.new_empty(size, dtype=result_dtype(entropies))

@@ -7,8 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._core.types import GateOptions, Layout, RLCPRResult, result_dtype
+from ..checks import rlcpr as checks
 from ..runtime import small
-from ..runtime.devices import Device, on_own_device
+from ..runtime.calls import on_own_device
+from ..runtime.devices import Device
 from ..runtime.launch import cdiv, flat, striding_programs
 from ..runtime.listing import COUNTERS
 from ..runtime.schedule import Schedule
@@ -54,7 +56,7 @@ def _select(
     )
 
 
-@on_own_device
+@on_own_device(checks.REWARDS)
 def rlcpr(
     device: Device,
     posteriors: Tensor,

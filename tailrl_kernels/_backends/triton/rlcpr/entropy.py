@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ...._core.quantiles import counts_below
 from ...._core.types import result_dtype
-from ..runtime.devices import Device, on_own_device
+from ..checks import rlcpr as checks
+from ..runtime.calls import on_own_device
+from ..runtime.devices import Device
 from ..runtime.launch import BLOCK, cdiv, fill, filled, flat, kernel, striding_programs
 from ..runtime.numbers import to_key
 
@@ -101,14 +103,14 @@ def _bin(
     return result, status
 
 
-@on_own_device
+@on_own_device(checks.ENTROPY_BINS)
 def entropy_bins(
     device: Device, entropies: Tensor, quantiles: Sequence[float], validate: bool
 ) -> tuple[Tensor, Tensor]:
     return _bin(device, entropies, quantiles, None, torch.int64)
 
 
-@on_own_device
+@on_own_device(checks.RETENTION)
 def retention(
     device: Device,
     entropies: Tensor,

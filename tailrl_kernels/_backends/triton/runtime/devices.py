@@ -1,25 +1,17 @@
-"""What is kept for each GPU, and the wrappers that take a call to the GPU of its tensors."""
+"""What is kept for each GPU."""
 
+import copy
 import os
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial, wraps
-from threading import get_ident
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from . import first_use
 from .internals import IS_INTERPRETED, describe, driver
 
 path = os.environ.get("TAILRL_KERNELS_GPU") or None
 if path not in (None, "portable"):
     raise ValueError(f"TAILRL_KERNELS_GPU must be portable or unset, got {path!r}")
-
-_Options = ParamSpec("_Options")
-_Result = TypeVar("_Result")
 
 
 class Device:
@@ -40,9 +32,11 @@ class Device:
         self.clear_flags: list[Tensor] = []  # Lent by a Schedule.
         self.recent_traits: deque[int] = deque(maxlen=16)  # See forecast.py.
 
-
-class WrongForecast(Exception):
-    """A call launched too few kernels for its batch. It is made again."""
+    def with_forecast(self, traits: int) -> "Device":
+        """The same GPU and kernels, but it expects these traits and lends flags of its own."""
+        other = copy.copy(self)
+        other.clear_flags, other.recent_traits = [], deque([traits])
+        return other
 
 
 _devices: dict[Any, Device] = {}
@@ -51,59 +45,3 @@ _devices: dict[Any, Device] = {}
 def current() -> Device:
     index = None if IS_INTERPRETED else driver.active.get_current_device()
     return _devices.get(index) or _devices.setdefault(index, Device(index))
-
-
-def _device_of(values: Tensor) -> Device | None:
-    """None for a GPU that is not the current one, which is where Triton would launch."""
-    if IS_INTERPRETED:
-        return current()
-    if values.is_cuda:
-        device = current()
-        return device if device.tensor_index == values.get_device() else None
-    try:
-        if (device := current()).tensor_index == -1:
-            return device
-    except RuntimeError:  # There is no driver at all.
-        pass
-    raise RuntimeError(
-        f"TAILRL_KERNELS_BACKEND=triton needs TRITON_INTERPRET=1 for {values.device.type} tensors"
-    )
-
-
-def _repeat(launcher: Callable[..., _Result], device: Device, *arguments: Any) -> _Result:
-    """Until the forecast is right. Only the kernels of that attempt count as launched."""
-    while True:
-        first_use.launched.pop(get_ident(), None)
-        with suppress(WrongForecast):
-            return launcher(device, *arguments)
-
-
-def on_own_device(
-    launcher: Callable[Concatenate[Device, Tensor, _Options], _Result],
-) -> Callable[Concatenate[Tensor, _Options], _Result]:
-    """Calls ``launcher(device, values, ...)`` while the device of the values is current.
-
-    The result is checked if a kernel is new. All arguments go by position.
-    """
-
-    call: Callable[..., _Result] = launcher
-
-    @wraps(launcher)
-    def run(*arguments: Any) -> _Result:
-        if (device := _device_of(arguments[0])) is None:
-            with torch.cuda.device(arguments[0].get_device()):
-                return run(*arguments)
-        try:
-            try:
-                result = call(device, *arguments)
-            except WrongForecast:
-                result = _repeat(launcher, device, *arguments)
-            if first_use.launched:
-                again = partial(_repeat, launcher, device)
-                first_use.check(launcher.__name__, again, arguments, result)
-            return result
-        finally:
-            if first_use.launched:
-                first_use.launched.pop(get_ident(), None)
-
-    return cast(Any, run)

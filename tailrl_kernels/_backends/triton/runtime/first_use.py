@@ -1,58 +1,46 @@
 """Holds each compiled variant against the CPU kernels when it is first used on a device.
 
 Nothing else sees what ptxas and the driver made of a kernel, and a wrong advantage raises nothing.
-A variant is due until a call that launched it has agreed with the CPU on a telling result.
+Two things are compared. One is the whole result that the caller gets. That certifies nothing, since
+its batch may leave a branch, or a whole kernel, without work. The other is a few probes: made-up
+calls that reach the same variants, and all their branches. A variant passes only by those.
 """
 
-from collections.abc import Callable
-from threading import get_ident
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 
 from ...._core.notices import warn_once
-from ...._core.types import Binomial, Harmonic, WeightTable
 from ... import cpu
-from .evidence import Arguments, Verdict, compare, gradient_of, made_up, on_host, sample
-
-_PUBLIC_NAMES: dict[Any, str] = {
-    "rlcpr": "rlcpr_rewards",
-    "retention": "retention_probabilities",
-    "broadcast": "broadcast_to_tokens",
-    "summarize": "diagnostics",
-    **dict.fromkeys(("square_totals", "rescale"), "normalize_advantages"),
-    **dict.fromkeys(("deviation_totals", "combine"), "combine_rewards"),
-    "inverse_scales": "the scale of a batch",
-    "mean_probability": "probability_reward",
-    "bin_masses": "tail_likelihood",
-    "spread_bins": "the gradient of tail_likelihood",
-    Harmonic: "tailrl_advantage",
-    Binomial: "pkpo_advantage",
-    WeightTable: "rank_advantage",
-}
-_WITH_ROWS = "deviation_totals", "combine", "bin_masses", "spread_bins"
+from . import forecast
+from .comparison import agree, moved
+from .devices import Device
+from .probes import Probe
+from .variants import Variant, take_launched
 
 
-class Variant:
-    def __init__(self, is_due: bool) -> None:
-        self.is_due, self.fault = is_due, ""
-
-    def enlist(self, is_new: bool = False) -> None:
-        """Before each launch of a variant that is due."""
-        if self.fault:
-            raise RuntimeError(self.fault)
-        launched.setdefault(get_ident(), []).append((self, is_new))
+def _each_field(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple) else [result]
 
 
-launched: dict[int, list[tuple[Variant, bool]]] = {}  # In each thread's current call.
+class Check(NamedTuple):
+    """How a launcher is checked. "Its arguments" are those between the device and `validate`.
 
+    Attributes:
+        name: What users call it, or a function of its arguments that returns that.
+        probes: From its arguments, yields calls that have their types and their kind of layout.
+        fields: From a result on the CPU, the parts to compare. Each has a tolerance of its own.
+        term_size: From its arguments on the CPU, the magnitude of the terms that are summed into
+            the result. If those cancel, it sets the tolerance for the caller's result.
+    """
 
-def _public_name(name: str, arguments: Arguments) -> str:
-    if name == "moments":
-        name = f"{arguments[2].divisor.name.lower()}_advantage"
-    name = _PUBLIC_NAMES.get(type(arguments[2].weights) if name == "rank" else name, name)
-    return name if gradient_of(arguments) is None else f"the gradient of {name}"
+    name: str | Callable[..., str]
+    probes: Callable[..., Iterator[Probe]]
+    fields: Callable[[Any], Sequence[Any]] = _each_field
+    term_size: Callable[..., float] | None = None
 
 
 def _is_capturing() -> bool:
@@ -62,31 +50,83 @@ def _is_capturing() -> bool:
         return False
 
 
-def check(name: str, run: Callable[..., Any], arguments: Arguments, result: Any) -> None:
-    """After ``result = run(*arguments)``. A back end's last argument is `validate`."""
-    due, validate = launched.pop(get_ident(), []), arguments[-1]
-    if not due or not (validate or any(is_new for _, is_new in due)):
-        return
-    function, values = _public_name(name, arguments), arguments[0]
-    if _is_capturing():
-        warn_once(f"{function} was captured in a CUDA graph unchecked: call it once before")
-        return
-    if (part := sample(arguments, name in _WITH_ROWS)) is not arguments:
-        result = run(*part)
-    verdict = compare(getattr(cpu, name), on_host(part), on_host(result))
-    if verdict is Verdict.UNTELLING and not validate:  # No later call may be allowed to wait.
-        part = made_up(part)
-        if compare(getattr(cpu, name), on_host(part), on_host(run(*part))) is Verdict.WRONG:
-            verdict = Verdict.WRONG
+def _tolerance(values: Tensor) -> float:
+    """More than both back ends' errors together, since a false alarm stops a run."""
+    return 1e-10 if values.dtype is torch.float64 else 1e-4
+
+
+def _caller_got_the_right_result(
+    check: Check, on_cpu: Callable[..., Any], arguments: Sequence[Any], outcome: Any
+) -> bool:
+    *given, validate = moved(tuple(arguments), "cpu")
+    (got, is_flagged), (want, is_bad) = moved(outcome, "cpu"), on_cpu(*given, validate)
+    if validate and (is_flagged or is_bad):  # The caller gets an error, and no result.
+        return bool(is_flagged) == is_bad
+    fields, tolerance = (check.fields(got), check.fields(want)), _tolerance(given[0])
+    if agree(*fields, tolerance, is_strict=False):
+        return True
+    return check.term_size is not None and agree(
+        *fields, tolerance, is_strict=False, term_size=check.term_size(*given)
+    )
+
+
+def _passes(
+    check: Check, launcher: Callable[..., Any], device: Device, where: torch.device, probe: Probe
+) -> bool:
+    # A forecast and flags of its own leave no trace on the device, nor in a CUDA graph's memory.
+    device = device.with_forecast(probe.forecast)
+    try:
+        got, is_flagged = moved(launcher(device, *moved(probe.arguments, where), True), "cpu")
+    except forecast.WrongForecast:
+        return probe.defies_forecast
+    want, is_bad = getattr(cpu, launcher.__name__)(*probe.arguments, True)
+    if bool(is_flagged) != is_bad:
+        return False
+    fields, tolerance = (check.fields(got), check.fields(want)), _tolerance(probe.arguments[0])
+    return not probe.has_result or agree(*fields, tolerance, is_strict=True)
+
+
+def _condemn(variants: set[Variant], name: str, values: Tensor) -> RuntimeError:
+    """Bars the variants from running again, and returns the error to raise."""
     gpu = torch.cuda.get_device_name(values.device) if values.is_cuda else "a simulated GPU"
     fault = (
-        f"{function} gave a wrong result on {gpu} under Triton {triton.__version__}: its compiled "
+        f"{name} gave a wrong result on {gpu} under Triton {triton.__version__}: its compiled "
         "kernel disagrees with the CPU kernels, and will not run again. Restart with another "
         "release of Triton, with TAILRL_KERNELS_GPU=portable (other kernels) or with "
         "TAILRL_KERNELS_BACKEND=reference (plain PyTorch), or pass CPU tensors"
     )
-    for variant, _ in due:
-        variant.fault = fault if verdict is Verdict.WRONG else variant.fault
-        variant.is_due = verdict is not Verdict.RIGHT or bool(variant.fault)
-    if verdict is Verdict.WRONG:
-        raise RuntimeError(fault)
+    for variant in variants:
+        variant.fault, variant.is_unchecked = fault, True
+    return RuntimeError(fault)
+
+
+def check_first_use(
+    check: Check,
+    launcher: Callable[..., Any],
+    device: Device,
+    arguments: Sequence[Any],
+    outcome: Any,
+) -> None:
+    """Checks the new variants of ``outcome = launcher(device, *arguments)``, or raises."""
+    unchecked, values = take_launched(), arguments[0]
+    if not unchecked or not values.numel():
+        return
+    name = check.name if isinstance(check.name, str) else check.name(*arguments[:-1])
+    if _is_capturing():
+        warn_once(f"{name} was captured in a CUDA graph unchecked: call it once before")
+        return
+    if not _caller_got_the_right_result(check, getattr(cpu, launcher.__name__), arguments, outcome):
+        raise _condemn(unchecked, name, values)
+
+    with torch.device("cpu"):
+        probes = list(check.probes(*arguments[:-1]))
+    probed: set[Variant] = set()
+    for probe in probes:
+        has_passed = _passes(check, launcher, device, values.device, probe)
+        probed |= take_launched()
+        if not has_passed:
+            raise _condemn(unchecked | probed, name, values)
+    for variant in probed:
+        variant.is_unchecked = bool(variant.fault)  # Another thread may have found one.
+    if any(variant.is_unchecked for variant in unchecked):
+        warn_once(f"no probe reached a kernel of {name}, so every call is checked, which is slow")

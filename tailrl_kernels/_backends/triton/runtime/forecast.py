@@ -8,6 +8,7 @@ result depends on the forecast: a group is always computed by the code of its ow
 Traits are bits: one for each class of size in listing.py, and then those of the ids.
 """
 
+import threading
 from functools import reduce
 from operator import or_
 
@@ -15,12 +16,32 @@ import torch
 from torch import Tensor
 
 from ...._core.types import Layout
-from .devices import Device, WrongForecast
+from .devices import Device
 from .listing import BOUNDS, LISTED, STATUS
 
 CLASSES = 2 ** len(BOUNDS.value) - 1
 UNSORTED, OVER_16_BITS, OVER_32_BITS = (CLASSES + 1 << i for i in range(3))
 EVERYTHING = 2 * OVER_32_BITS - 1
+
+
+class WrongForecast(Exception):
+    """A call launched too few kernels for its batch. It is made again."""
+
+
+class _Planned(threading.local):
+    traits = EVERYTHING
+
+
+_planned = _Planned()
+
+
+def note_planned(traits: int) -> None:
+    _planned.traits = traits
+
+
+def last_planned() -> int:
+    """The traits that this thread last launched kernels for. The probes of those need them."""
+    return _planned.traits
 
 
 def _bits(flags: list[int]) -> int:

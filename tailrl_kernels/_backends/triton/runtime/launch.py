@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import internals
 from .devices import Device
-from .first_use import Variant
+from .variants import Variant
 
 BLOCK = 2048  # Elements per program, or per step, in kernels that ignore groups.
 MOST_STRIDING_PROGRAMS = 1024
@@ -29,19 +29,20 @@ _ANNOTATIONS = {
 
 # Triton's own way to a compiled kernel takes as long as all the rest of a small call. So this one
 # asks it once for each variant, and from then on calls that variant's launcher as Triton does. A
-# profiler's hooks need Triton's way. Nothing of a stream or a tensor is kept.
+# profiler's hooks need Triton's way, as does a release that internals.py does not know. Nothing of
+# a stream or a tensor is kept.
 _LAUNCH = """
 def launch(device, programs, {parameters}, *, columns=1, threads=128, registers=255):
     if not programs:
         return
     {unpacking}
-    key = device, threads, registers, {variant}
+    key = device.index, threads, registers, {variant}
     plan = plans.get(key)
     hooks = plan and (knobs.launch_enter_hook, knobs.launch_exit_hook)
     if plan is None or getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]):
-        return through_triton(key, (programs, columns), {fields})
-    if plan[3].is_due:
-        plan[3].enlist()
+        return through_triton(device, key, (programs, columns), {fields})
+    if plan[3].is_unchecked:
+        plan[3].note_launch()
     stream = driver.active.get_current_stream(device.index)
     plan[0](programs, columns, 1, stream, plan[1], plan[2], None, None, None, {fields})
 """
@@ -116,8 +117,9 @@ class kernel:
         self._jit = triton.jit(entry, do_not_specialize=variables)
         self.launch: Callable[..., None] = scope["launch"]
 
-    def _through_triton(self, key: tuple[Any, ...], grid: tuple[int, int], *fields: Any) -> None:
-        device: Device = key[0]
+    def _through_triton(
+        self, device: Device, key: tuple[Any, ...], grid: tuple[int, int], *fields: Any
+    ) -> None:
         if device.target is None:
             self._jit[grid](*fields)
             return
@@ -125,14 +127,12 @@ class kernel:
         # Integers wrap round on purpose, which TRITON_DEBUG=1 would otherwise assert on.
         options = {"enable_fp_fusion": False, "sanitize_overflow": False}
         warps, limit = max(key[1] // device.target.warp_size, 1), {"maxnreg": key[2]}
-        is_new = key not in self._variants
-        variant = Variant(device.is_checked) if is_new else self._variants[key]
-        if variant.is_due:
-            variant.enlist(is_new)
+        variant = self._variants.setdefault(key, Variant(device.is_checked))
+        if variant.is_unchecked:
+            variant.note_launch()
         code = self._jit[grid](
             *fields, num_warps=warps, **options, **limit if device.is_nvidia else {}
         )
-        self._variants[key] = variant
         if launcher := internals.launcher(code):
             self._plans[key] = *launcher, variant, code
 

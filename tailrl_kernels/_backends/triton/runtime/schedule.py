@@ -250,6 +250,7 @@ class Schedule:
                 classes = self._traits & forecast.CLASSES or 1
                 self.bound = listing.BOUNDS.value[classes.bit_length() - 1]
         self._traits = self._traits & ~forecast.CLASSES | classes
+        forecast.note_planned(self._traits)
 
     def _borrow(self, values: Tensor) -> Tensor:
         self._is_borrowed = True
