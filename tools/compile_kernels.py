@@ -1,7 +1,8 @@
-"""Compiles the Triton kernels for real GPUs, without one. Fails on an error or a register spill.
+"""Compiles the Triton kernels for real GPUs, without one.
 
-Run it with TAILRL_KERNELS_BACKEND=triton. The cases launch every kernel, and every class of tile.
-The generated tests check many more variants for spills, on sm_90.
+It fails on an error, a register spill or too much shared memory. Run it with
+TAILRL_KERNELS_BACKEND=triton. The cases launch every kernel, and every class of tile. The generated
+tests hold many more variants to the same limits, on sm_90.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+from typing import Any
 
 import torch
 import triton
@@ -55,21 +57,31 @@ CASES = [
 CASES += [Case(op) for op in OPS if all(case.op != op for case in CASES)]
 
 
+MOST_SHARED_BYTES = 48 * 1024  # What every GPU gives a program without an opt-in.
+
+
+def resource_fault(kernel: Any) -> str | None:
+    """What a compiled kernel takes too much of, if anything."""
+    spilled, shared = 0, kernel.metadata.shared
+    if "cubin" in kernel.asm:
+        used = sass.resources(kernel.asm["cubin"])
+        spilled, shared = used.stack, shared + used.shared
+    if spilled:
+        return f"{kernel.name} spills {spilled} bytes"
+    if shared > MOST_SHARED_BYTES:
+        return f"{kernel.name} takes {shared} bytes of shared memory"
+    return None
+
+
 def compile_call(job: tuple[Case, str]) -> dict[str, str | None]:
     """Each kernel of one call, by hash, with its fault if it has one."""
     case, target = job
     with ptxsim.compiling(target) as launches:
         results(tk, case, "cpu")
-    kernels = {kernel.hash: kernel for kernel, _ in launches}
-    if not kernels:
+    if not launches:
         raise RuntimeError("nothing was compiled: set TAILRL_KERNELS_BACKEND=triton")
-    faults = {}
-    for key, kernel in kernels.items():
-        spilled = sass.resources(kernel.asm["cubin"])[1] if "cubin" in kernel.asm else 0
-        faults[key] = (
-            f"{case}: {kernel.name} spills {spilled} bytes on {target}" if spilled else None
-        )
-    return faults
+    faults = {kernel.hash: resource_fault(kernel) for kernel, _ in launches}
+    return {key: fault and f"{case} on {target}: {fault}" for key, fault in faults.items()}
 
 
 def main() -> int:
