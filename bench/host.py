@@ -25,6 +25,7 @@ import tailrl_kernels as tk
 from tailrl_kernels._backends.triton.runtime import devices
 from tailrl_kernels._backends.triton.runtime.launch import kernel
 from tools import stand_in
+from tools.stand_in.driver import activate_for_cpu_tensors
 
 from .report import markdown
 
@@ -144,12 +145,12 @@ def main() -> int:
             f"--device={options.device}",
             "--in-child",
         ]
-        with stand_in.variables() as variables, tempfile.TemporaryDirectory() as cache:
+        with stand_in.driver_variables() as variables, tempfile.TemporaryDirectory() as cache:
             own = variables if options.device == "cpu" else {"TRITON_CACHE_DIR": cache}
             return subprocess.call(command, env=os.environ | own)
 
     if options.device == "cpu":
-        stand_in.activate()
+        activate_for_cpu_tensors()
     torch.set_num_threads(1)
     where = torch.cuda.get_device_name() if options.device == "cuda" else "a stand-in driver"
     rows = _measure(options.device)

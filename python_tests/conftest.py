@@ -7,8 +7,8 @@ Tests marked `flat` run on it twice: as they are, and "listed", by the kernels o
 
 import importlib.util
 import os
-import re
 import sys
+from collections import defaultdict
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -22,7 +22,7 @@ from tailrl_kernels import _backends
 from tailrl_kernels._backends.cpu import extension
 from tailrl_kernels._core import notices
 
-from .processes import ROOT
+from .kernels import KERNEL_NAMES
 
 settings.register_profile(
     "seeded",
@@ -78,6 +78,8 @@ def pytest_itemcollected(item):
     is_interpreted = TRITON == "triton_interpreter" and has("triton")
     if is_interpreted and (has("listed") or not has("smoke")):
         item.add_marker("extended")
+    if has("triton") and "fast_device" in item.fixturenames:
+        item.add_marker("gpu_only")
 
 
 def _repeats_another(item):
@@ -88,15 +90,21 @@ def _repeats_another(item):
     return is_dense or not item.get_closest_marker("flat")
 
 
+def _compile_one_case_of_each_test(items):
+    """So no test of a Triton device is left out where only the `compiled` cases run, as in CI."""
+    by_test = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("triton") and not item.get_closest_marker("slow"):
+            by_test[item.path, item.originalname].append(item)
+    for cases in by_test.values():
+        if not any(case.get_closest_marker("compiled") for case in cases):
+            cases[0].add_marker("compiled")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses.
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not _repeats_another(item)]
-
-
-def _kernel_names():
-    sources = (ROOT / "tailrl_kernels/_backends/triton").rglob("*.py")
-    return {
-        name for file in sources for name in re.findall(r"@kernel\ndef (\w+)", file.read_text())
-    }
+    _compile_one_case_of_each_test(items)
 
 
 class Watcher:
@@ -112,7 +120,7 @@ class Watcher:
         is_asked = self.config.getoption("--every-kernel") and not hasattr(
             self.config, "workerinput"
         )
-        if is_asked and (missed := _kernel_names() - self.reached):
+        if is_asked and (missed := KERNEL_NAMES - self.reached):
             print(f"\nNo test executed {', '.join(sorted(missed))}.")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -124,7 +132,7 @@ def pytest_configure(config):
 @contextmanager
 def _simulated(request):
     from tools import ptxsim
-    from tools.ptxsim import sass
+    from tools.compile_kernels import resource_fault
 
     torch.use_deterministic_algorithms(True)  # Fills new tensors, so unwritten results show.
     try:
@@ -134,8 +142,7 @@ def _simulated(request):
         torch.use_deterministic_algorithms(False)
     request.node.user_properties += [("kernel", name) for name in {x.kernel.name for x in launches}]
     assert [hazard for launch in launches for hazard in launch.hazards] == []
-    cubins = {launch.kernel.asm["cubin"]: launch.kernel.name for launch in launches}
-    assert [name for cubin, name in cubins.items() if sass.resources(cubin).stack] == [], "spills"
+    assert {resource_fault(launch.kernel) for launch in launches} <= {None}
 
 
 def _select(request, monkeypatch):
@@ -185,6 +192,20 @@ def op_device(request, monkeypatch):
 def compiled_device(request, monkeypatch):
     """The back ends that go through a compiler."""
     yield from _select(request, monkeypatch)
+
+
+_ON_A_GPU = pytest.param("cuda", marks=pytest.mark.cuda)
+
+
+@pytest.fixture(params=["cpu", *[_ON_A_GPU] * torch.cuda.is_available()])
+def model_device(request, monkeypatch):
+    """Where the tiny models of lm/tiny.py are, and where trainers put theirs."""
+    monkeypatch.setattr("python_tests.lm.tiny.DEVICE", request.param)
+    if request.param == "cuda" and "trl" in sys.modules:  # Its own Triton kernels need a real GPU.
+        for module in ("trl.trainer.utils", "trl.kernels.chunked_logprob"):
+            monkeypatch.setattr(f"{module}._use_triton", lambda device: False)
+        monkeypatch.setattr("trl.trainer.utils.is_triton_available", lambda: False)
+    return request.param
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ import triton
 import tailrl_kernels as tk
 from bench.torch_ops import TorchOps
 from tailrl_kernels._backends.triton.moments import normalize
-from tailrl_kernels._backends.triton.runtime import devices
-from tools import stand_in
+from tailrl_kernels._backends.triton.runtime import devices, internals
+from tools.stand_in.driver import activate_for_cpu_tensors
 
-driver, library = stand_in.activate()
+driver, library = activate_for_cpu_tensors()
 X, BAD = torch.rand(4, 16), torch.full((4, 16), math.nan)
 IDS, OFFSETS = torch.arange(64) // 16, torch.arange(0, 65, 16)
 # The parameters of GRPO's dense kernel.

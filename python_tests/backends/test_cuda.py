@@ -1,11 +1,17 @@
-"""What only a real GPU can show. The shared cases run on it through the `device` fixture."""
+"""What only `cuda` tensors can show, on a GPU or on tools/stand_in.
 
+The shared cases run there through the `device` fixture.
+"""
+
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import tailrl_kernels as tk
+from tailrl_kernels import _selfcheck
+from tailrl_kernels._selfcheck import Case
 
 from ..batches import LAYOUTS, assert_same_bits, make_batch
 
@@ -14,6 +20,7 @@ pytestmark = [
     pytest.mark.common,
     pytest.mark.compiled,
     pytest.mark.triton,
+    pytest.mark.gpu_only,
 ]
 
 
@@ -31,6 +38,7 @@ def inputs(layout, device="cuda", largest=1500):
     return batch.rand(device), (batch.rand(device) * 999).long(), batch.keywords
 
 
+@pytest.mark.captures
 @pytest.mark.parametrize("largest", [1500, 9000])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_cuda_graph_capture(layout, largest):
@@ -45,17 +53,59 @@ def test_cuda_graph_capture(layout, largest):
         assert_same_bits(captured, chain(posteriors, lengths, keywords))
 
 
+def count_waits(call):
+    """Of a second call. The first may check its kernels, or look at a batch of a new kind."""
+    call()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            call()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
 @pytest.mark.parametrize("layout", ["dense", "offsets", "ids"])
-def test_cuda_waits_only_to_validate(layout, recwarn):
+def test_cuda_waits_only_to_validate(layout):
     posteriors, lengths, keywords = inputs(layout)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        recwarn.clear()
-        chain(posteriors, lengths, keywords)
-        tk.tailrl_advantage(posteriors, **keywords)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 1
+    assert count_waits(lambda: chain(posteriors, lengths, keywords)) == 0
+    assert count_waits(lambda: tk.tailrl_advantage(posteriors, **keywords)) == 1
+
+
+def cases_in_each_layout():
+    for op in _selfcheck.OPS:
+        if "offsets" not in _selfcheck.parameters(op):
+            yield Case(op)
+            continue
+        for layout in _selfcheck.LAYOUTS:
+            yield Case(op, ("max_group_size",) * layout.startswith("many"), layout)
+    yield Case("tail_likelihood", ("thresholds",))
+    yield Case("rlcpr_rewards", ("length_threshold", "range_threshold", "base_rewards"))
+    yield Case("diagnostics", ("base_rewards",), is_masked=True)
+
+
+@pytest.mark.parametrize("case", cases_in_each_layout(), ids=str)
+def test_cuda_every_function_waits_as_often_as_the_docs_say(case):
+    function, named = getattr(tk, case.op), _selfcheck.arguments(case, "cuda")
+    counts_ids = case.op in ("best_of_k", "tail_probability") and "group_ids" in case.layout
+    is_two_passes = case.op == "combine_rewards" and case.layout.startswith("many")
+    assert count_waits(lambda: function(**named, validate=False)) == counts_ids
+    assert count_waits(lambda: function(**named, validate=True)) == 1 + counts_ids + is_two_passes
+
+
+@pytest.mark.parametrize(
+    ("shape", "of_rewards"), [((1024, 1024), (1024,)), ((16, 8, 8192), (16, 1, 8192))], ids=str
+)
+def test_cuda_large_likelihood_with_shared_rewards(shape, of_rewards):
+    log_probs, rewards = torch.randn(shape).log_softmax(-1), torch.rand(of_rewards)
+
+    def value_and_gradient(device):
+        given = log_probs.to(device).requires_grad_()
+        value = tk.tail_likelihood(given, rewards.to(device), thresholds=[0.25, 0.5, 0.75])
+        return value.cpu(), torch.autograd.grad(value.sum(), given)[0].cpu()
+
+    torch.testing.assert_close(*map(value_and_gradient, ("cuda", "cpu")), rtol=1e-5, atol=1e-7)
 
 
 def test_cuda_errors_stay_with_their_thread_and_stream():
@@ -94,6 +144,7 @@ def test_cuda_device_that_is_not_current():
     torch.testing.assert_close(result, tk.reference.tailrl_advantage(posteriors, **keywords))
 
 
+@pytest.mark.huge
 def test_cuda_grid_of_more_than_65535_programs():
     rewards = torch.rand(70_000, 1024, device="cuda")
     result = tk.tailrl_advantage(rewards)

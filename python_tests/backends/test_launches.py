@@ -8,7 +8,5 @@ pytestmark = pytest.mark.heavy
 
 
 def test_what_reaches_the_driver_from_compiled_triton():
-    from tools import stand_in
-
-    with stand_in.variables() as variables:
+    with stand_in.driver_variables() as variables:
         assert python("-m", "python_tests.backends.launches", **variables).stdout.count("ok ") == 11

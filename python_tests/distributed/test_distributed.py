@@ -1,15 +1,18 @@
 """Three real gloo ranks. Each runs `main`, and the first wrong result or hang fails the test."""
 
+import inspect
 import math
+import sys
 from contextlib import nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tailrl_kernels as tk
 from tailrl_kernels import distributed
@@ -24,6 +27,34 @@ pytestmark = pytest.mark.heavy
 
 def test_three_gloo_ranks():
     assert on_ranks(3, __name__).stdout.count("rank finished") == 3
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backend", ["cuda:gloo", "gloo"])  # The first, like NCCL, has no CPU.
+def test_three_ranks_with_cuda_tensors(backend):
+    assert on_ranks(3, __name__, backend).stdout.count("rank finished") == 3
+
+
+class OnTheGpu:
+    """A module whose functions get a caller's CPU tensors on the GPU, and must answer there."""
+
+    def __init__(self, module):
+        self.module = module
+
+    def __getattr__(self, name):
+        function = getattr(self.module, name)
+
+        @wraps(function)
+        def call(values, *given, **named):
+            if not isinstance(values, torch.Tensor) or values.is_cuda:
+                return function(values, *given, **named)
+            given, named = tree_map_only(torch.Tensor, torch.Tensor.cuda, (given, named))
+            result = function(values.cuda(), *given, **named)
+            assert all(tensor.is_cuda for tensor in tree_leaves(result))
+            return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+        return call if inspect.isfunction(function) else function
 
 
 def root(survivors, n):
@@ -204,8 +235,8 @@ def check_devices(rank):
         assert device_for(None, torch.device("cpu")).type == "cuda"
 
 
-def main():
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+def main(backend="gloo"):
+    dist.init_process_group(backend, timeout=timedelta(seconds=120))
     dist.all_gather_object = None  # Under NCCL it would use the current device.
     rank = dist.get_rank()
     torch.manual_seed(0)
@@ -215,7 +246,8 @@ def main():
         check_scales_and_objectives(own)
         with mock.patch.object(Shards, "join", side_effect=AssertionError("rollouts were sent")):
             check_groups_that_stay_on_their_ranks(own)
-    check_devices(rank)
+    if backend == "gloo":
+        check_devices(rank)
     check_errors(rank == 1)
     check_faults_of_one_rank(rank == 1)
     assert distributed.normalize_advantages(torch.empty(0)).shape == (0,)
@@ -233,4 +265,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        tk, distributed = OnTheGpu(tk), OnTheGpu(distributed)
+    main(*sys.argv[1:])

@@ -15,7 +15,10 @@ from tailrl_kernels import objectives
 from tailrl_kernels.integrations.trl import TailRLTrainer
 
 from .. import exact
+from ..lm import tiny
 from ..processes import on_ranks
+
+pytestmark = pytest.mark.usefixtures("model_device")
 
 WORDS = ["<pad>", "<eos>", *"abcdefghij"]
 WEIGHTS = [0.75, 0.25]
@@ -74,7 +77,7 @@ class Watched(TailRLTrainer):
             "max_steps": 2,
             "logging_steps": 1,
             "reward_weights": WEIGHTS,
-            "use_cpu": True,
+            "use_cpu": tiny.DEVICE == "cpu",
             "bf16": False,
             "report_to": "none",
             "save_strategy": "no",

@@ -23,6 +23,8 @@ from tailrl_kernels.integrations.trl import RLCPRTrainer, TailRLTrainer
 from ..lm import families, tiny
 from ..processes import on_ranks
 
+pytestmark = pytest.mark.usefixtures("model_device")
+
 SUMS = Dataset.from_list(
     [{"prompt": f"{a}+{b}?", "answer": str(a + b)} for a in (1, 7, 30) for b in range(4)]
 )
@@ -44,7 +46,8 @@ SETTINGS = {
 
 
 def trainer_for(folder, config=None, reward_funcs=None, **options):
-    args = trl.GRPOConfig(str(folder), **SETTINGS | (config or {}))
+    settings = SETTINGS | {"use_cpu": tiny.DEVICE == "cpu"} | (config or {})
+    args = trl.GRPOConfig(str(folder), **settings)
     options = {"train_dataset": SUMS, "marker": tiny.MARKER, **options}
     return RLCPRTrainer(
         tiny.model(), reward_funcs, args, processing_class=tiny.tokenizer(), **options

@@ -93,12 +93,12 @@ def built(name):
     with torch.no_grad():  # So that what a token sees matters.
         for weights in model.parameters():
             weights += 0.2 * torch.randn_like(weights)
-    return model.eval()
+    return model.eval().to(tiny.DEVICE)
 
 
 @torch.no_grad()
 def chances_after(model, tokens):
-    ids = torch.tensor([tokens])
+    ids = torch.tensor([tokens], device=tiny.DEVICE)
     output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     return output.logits[0, -len(tokens) :].double().softmax(-1)
 
@@ -136,6 +136,7 @@ def check(model, plain=None):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.usefixtures("model_device")
 def test_architectures(name):
     check(built(name))
 
@@ -160,6 +161,7 @@ def test_attention_alone_is_decoded_with_a_cache():
     ],
     ids=["lora", "a trained head", "prompt tuning", "prefix tuning"],
 )
+@pytest.mark.usefixtures("model_device")
 def test_adapters(adapter):
     check(peft.get_peft_model(built("llama"), adapter).eval())
 

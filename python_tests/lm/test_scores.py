@@ -29,6 +29,7 @@ def posteriors(model, prompts=PROMPTS, completions=COMPLETIONS, answers=ANSWERS,
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 8])
+@pytest.mark.usefixtures("model_device")
 def test_the_reference_replaces_a_marked_answer_or_is_appended(batch_size):
     model = tiny.model()
     before = ["1+2?a b=[", "10+20?[7] c [", "a?=[", "1+2?cc [", "abc abc?b=["]
@@ -36,6 +37,7 @@ def test_the_reference_replaces_a_marked_answer_or_is_appended(batch_size):
     assert posteriors(model, batch_size=batch_size).tolist() == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.usefixtures("model_device")
 def test_chats_and_padded_token_ids_give_what_text_gives():
     model = tiny.model()
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
@@ -44,6 +46,7 @@ def test_chats_and_padded_token_ids_give_what_text_gives():
     assert posteriors(model, chats, padded, [3, 30, "abc", "3 ", 12]).equal(expected)
 
 
+@pytest.mark.usefixtures("model_device")
 def test_the_baseline_is_the_score_without_reasoning():
     model = tiny.model()
     expected = (posteriors(model) - posteriors(model, completions=[""] * 5)).clamp(min=0)
@@ -51,6 +54,7 @@ def test_the_baseline_is_the_score_without_reasoning():
     torch.testing.assert_close(posteriors(model, baseline=True), expected)
 
 
+@pytest.mark.usefixtures("model_device")
 def test_only_scored_positions_get_logits_and_modes_are_restored():
     model, made = tiny.model().train(), []
     model.model.norm.eval()
@@ -70,7 +74,9 @@ def test_only_scored_positions_get_logits_and_modes_are_restored():
 def plain_entropy(model, prompt, limit):
     tokens, entropies, depth = tiny.ids(f"{prompt}=["), [], 1
     while len(entropies) < limit:
-        chances = model(torch.tensor([tokens])).logits[0, -1].double().softmax(-1)
+        chances = (
+            model(torch.tensor([tokens], device=tiny.DEVICE)).logits[0, -1].double().softmax(-1)
+        )
         tokens.append(int(chances.argmax()))
         piece = tiny.PIECES[tokens[-1]]
         depth += (piece == "[") - (piece == "]")
@@ -91,6 +97,7 @@ def check_entropies(**options):
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.usefixtures("model_device")
 def test_entropies_however_they_are_batched(batch_size, capsys):
     check_entropies(batch_size=batch_size)
     assert "9/9" in capsys.readouterr().err

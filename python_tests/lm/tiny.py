@@ -10,6 +10,7 @@ from tailrl_kernels.lm import Marker
 
 PIECES = ["<pad>", "<eos>", *string.digits, *"abc+=?[] :"]
 MARKER = Marker("[", "]", "=")
+DEVICE = "cpu"  # The `model_device` fixture changes it.
 
 
 def tokenizer():
@@ -28,7 +29,7 @@ def model(seed=0):
     tokens = {"vocab_size": len(PIECES), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     return LlamaForCausalLM(
         LlamaConfig(num_hidden_layers=1, initializer_range=0.5, **sizes, **tokens)
-    )
+    ).to(DEVICE)
 
 
 def ids(text):
@@ -42,7 +43,8 @@ def text(tokens):
 @torch.no_grad()
 def probability(network, before, answer):
     """The closed score, from one plain forward pass."""
-    chances = network(torch.tensor([ids(before + answer)])).logits[0].double().softmax(-1)
+    tokens = torch.tensor([ids(before + answer)], device=DEVICE)
+    chances = network(tokens).logits[0].double().softmax(-1)
     own = [chances[len(before) + i - 1, token].item() for i, token in enumerate(ids(answer + "]"))]
     return (sum(own[:-2]) + own[-2] * own[-1]) / len(answer)
 
