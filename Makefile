@@ -12,6 +12,8 @@ EXTENDED ?= extended
 
 BIN := $(CURDIR)/.venv/bin
 SOURCES := setup.py CMakeLists.txt pyproject.toml $(shell find csrc -type f)
+# One of each release whose launcher the library calls directly.
+TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 OLD_TRITON := $(CURDIR)/.venv/triton-3.6.0
 # Test processes share the cores, so their idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q
@@ -35,10 +37,13 @@ test-quick: .venv/installed
 test: .venv/installed
 	$(PYTEST) $(ALL_CORES) -m 'not (simulated or extended or slow)'
 
-# Then with the oldest Triton that torch 2.11 brings, and the newest and oldest transformers.
-test-extended: .venv/installed $(OLD_TRITON)
+# Then with other releases of Triton, and with the newest and the oldest transformers.
+test-extended: .venv/installed $(TRITONS:%=$(CURDIR)/.venv/triton-%)
 	$(PYTEST) $(ALL_CORES) -m '$(EXTENDED) and not (simulated or slow)'
 	PYTHONPATH=$(OLD_TRITON) $(PYTEST) $(ALL_CORES) $(NO_MODELS) -m 'triton and smoke and not opcheck'
+	for triton in $(TRITONS); do \
+		PYTHONPATH=$(CURDIR)/.venv/triton-$$triton $(PYTEST) python_tests/backends/test_launches.py || exit 1; \
+	done
 	rm -rf build/transformers build/old-transformers
 	$(BIN)/uv pip install -q --python $(BIN)/python --target build/transformers transformers
 	PYTHONPATH=$(CURDIR)/build/transformers $(PYTEST) $(ALL_CORES) -m 'not extended' \
@@ -138,5 +143,5 @@ gpu-check:
 	PATH=$(BIN):$$PATH $(BIN)/pip install -q --no-build-isolation -e '.[dev,examples]'
 	touch $@
 
-$(OLD_TRITON): | .venv/dependencies
-	$(BIN)/pip install -q --no-deps --target $@ triton==3.6.0
+$(CURDIR)/.venv/triton-%: | .venv/dependencies
+	$(BIN)/pip install -q --no-deps --target $@ triton==$*

@@ -77,11 +77,26 @@ def a_cached_launch_is_tritons_own():
         assert launch.words[GROUPS : WIDTH + 1] == [4, 64, 16]
         launch.words[RESULTS] = None
     assert launches[0] == launches[1]
-    with watching(11) as launches, mock.patch.object(normalize._jit, "run") as triton_way:
+    spy = mock.patch.object(normalize._jit, "run", wraps=normalize._jit.run)
+    with watching(11) as launches, spy as triton_way:
         tk.grpo_advantage(torch.rand(100, 9), eps=0.5)
-    assert not triton_way.called
+    assert triton_way.called != internals.has_known_launcher()
     assert launches[0].grid == [4, 1, 1]
     assert launches[0].words[EPS] == torch.tensor(0.5).double().view(torch.int64)
+
+
+def an_unknown_release_launches_in_tritons_own_way():
+    rewards = X.bfloat16()  # A variant that no other check uses.
+    spy = mock.patch.object(normalize._jit, "run", wraps=normalize._jit.run)
+    with (
+        mock.patch.object(triton, "__version__", "3.60.0"),
+        pytest.warns(UserWarning, match="Triton 3.60.0, calls are slower"),
+        watching(11) as launches,
+        spy as triton_way,
+    ):
+        kept = [tk.grpo_advantage(rewards) for _ in range(3)]
+    assert triton_way.call_count == 3
+    assert [launch.words[RESULTS] for launch in launches] == [x.data_ptr() for x in kept]
 
 
 def each_variant_has_its_own_code():
@@ -210,6 +225,7 @@ def a_profiler_sees_every_launch():
 
 CHECKS = [
     a_cached_launch_is_tritons_own,
+    an_unknown_release_launches_in_tritons_own_way,
     each_variant_has_its_own_code,
     small_calls_are_one_launch_and_no_other_work,
     the_stream_is_the_current_one,

@@ -40,6 +40,7 @@ def test_a_name_that_is_needed_is_named_if_it_is_missing():
 def test_without_the_launchers_names_calls_go_tritons_way(monkeypatch):
     driver = SimpleNamespace(active=SimpleNamespace(get_current_stream=None))
     monkeypatch.setattr(internals, "driver", driver)
+    monkeypatch.setattr(triton, "__version__", "3.6.0+git1a2b3c")
     assert internals.launcher(SimpleNamespace(run=1, function=2, packed_metadata=3)) == (1, 2, 3)
     with pytest.warns(UserWarning, match="calls are slower.*packed_metadata"):
         assert internals.launcher(SimpleNamespace(run=1, function=2)) is None

@@ -33,6 +33,9 @@ constexpr_function, driver = (
 IS_INTERPRETED = _required("triton:knobs.runtime.interpret")  # As when the kernels were defined.
 knobs = triton.knobs.runtime
 _HOOKS = "launch_enter_hook", "launch_exit_hook"
+# The releases under which the tests watch a direct launch reach the driver. Another might take the
+# same arguments in another order, and would then launch a kernel with the wrong ones.
+KNOWN_LAUNCHERS = "3.6", "3.7", "3.8", "3.9"
 _OF_THE_DRIVER = "get_current_target", "utils.get_device_properties", "get_active_torch_device"
 
 
@@ -45,11 +48,18 @@ def describe(index: Any) -> tuple[Any, int, bool]:
         raise _lacking(f"a part of its driver ({error})") from error
 
 
+def has_known_launcher() -> bool:
+    return ".".join(triton.__version__.split(".")[:2]) in KNOWN_LAUNCHERS
+
+
 def launcher(code: Any) -> tuple[Any, ...] | None:
-    """What launches a compiled kernel directly."""
-    try:
-        attrgetter(*_HOOKS)(knobs), driver.active.get_current_stream
-        return code.run, code.function, code.packed_metadata
-    except AttributeError as error:
-        warn_once(f"tailrl_kernels: with Triton {triton.__version__}, calls are slower: {error}")
-        return None
+    """What launches a compiled kernel directly, or None if it must go through Triton."""
+    cause: Any = "this release's launcher has not been tested"
+    if has_known_launcher():
+        try:
+            attrgetter(*_HOOKS)(knobs), driver.active.get_current_stream
+            return code.run, code.function, code.packed_metadata
+        except AttributeError as error:
+            cause = error
+    warn_once(f"tailrl_kernels: with Triton {triton.__version__}, calls are slower: {cause}")
+    return None
