@@ -20,12 +20,11 @@ from .traffic import committed
 HEADLINE = ["N = 16", "N = 64", "N = 1024", "N = 256"]
 
 
-def _row(name: str, size: int, device: str, estimate: dict[str, Any]) -> dict[str, str]:
-    if device == "cuda":
-        devices.current().recent_traits.clear()  # Those of the cases before.
+def _row(name: str, size: int, estimate: dict[str, Any]) -> dict[str, str]:
+    devices.current().recent_traits.clear()  # Those of the cases before.
     case = CASES[name]
-    call: Any = case.make(size, device)
-    source = torch.rand(size, device=device)
+    call: Any = case.make(size, "cuda")
+    source = torch.rand(size, device="cuda")
     calls: dict[str, Any] = {
         "ours": partial(call, validate=False),
         "validating": call,
@@ -39,7 +38,7 @@ def _row(name: str, size: int, device: str, estimate: dict[str, Any]) -> dict[st
             torch.testing.assert_close(calls[peer](), call(), rtol=0, atol=1e-3)
     for warm_up in calls.values():
         warm_up()
-    seconds = time_in_turn(calls, device, 9)
+    seconds = time_in_turn(calls, "cuda", 9)
     share = seconds["copy"] * case.bytes_per_reward / 8 / seconds["ours"]
     return {
         "case": name,
@@ -52,19 +51,18 @@ def _row(name: str, size: int, device: str, estimate: dict[str, Any]) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("part", choices=["headline", "rest"])
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--log2-size", type=int, default=26)
     parser.add_argument("--most", type=int, help="stop after this many cases")
     parser.add_argument("--out", type=Path, help="a JSON file, rewritten after each case")
     options = parser.parse_args()
     names = HEADLINE if options.part == "headline" else [n for n in CASES if n not in HEADLINE]
     size, estimates = 2**options.log2_size, committed(triton.__version__)
-    hardware = torch.cuda.get_device_name() if options.device == "cuda" else "the CPU"
+    hardware = torch.cuda.get_device_name()
     versions = {"torch": torch.__version__, "triton": triton.__version__}
     results: dict[str, Any] = {"device": hardware, **versions, "rewards": size, "rows": []}
     print(f"{size:,} rewards on {hardware}, with {versions}")
     for name in names[: options.most]:
-        row = _row(name, size, options.device, estimates[name])
+        row = _row(name, size, estimates[name])
         table = markdown(list(row), [list(row.values())])
         print(table.splitlines()[-1] if results["rows"] else table, flush=True)
         results["rows"].append(row)

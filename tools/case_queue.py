@@ -2,6 +2,10 @@
 
 A process claims a case by creating its file in the queue's folder, and later writes the outcome
 there. So no process idles while cases are left, and a later run goes on with those that are.
+
+A case that is claimed and never gets an outcome has hung, or killed its process. One that is only
+slow is told apart by its progress: if it is still compiling kernels well after the time to stop, it
+is put back for the next run.
 """
 
 import hashlib
@@ -15,6 +19,8 @@ import pytest
 
 FAILURE = "FAILURE:"  # Starts each line of a failed test's report.
 TIERS = ("common", "compiled", "other")  # In the order in which they run. Two are markers.
+# Seconds after the time to stop. Between the two, a case that compiles nothing has time to finish.
+_PUT_BACK_AFTER, KILLED_AFTER = 20, 60
 _LISTING, _DONE = "cases.json", ("passed", "skipped")
 
 
@@ -36,17 +42,17 @@ def _write(file: Path, value: Any) -> None:
 
 
 def read(folder: Path) -> list[Case]:
-    """Every case. One is "cut off" if its process died, or was killed at a deadline."""
+    """Every case. One "never ended" if its process died in it, or was killed."""
     cases, listing = [], folder / _LISTING
     for name, tier in json.loads(listing.read_text()) if listing.exists() else []:
         file = _file(folder, name)
-        found = json.loads(file.read_text() or '["cut off"]') if file.exists() else ["not run"]
+        found = json.loads(file.read_text() or '["never ended"]') if file.exists() else ["not run"]
         cases.append(Case(name, tier, *found))
     return cases
 
 
 def reopen(folder: Path) -> None:
-    """Before a run: cases that failed or were cut off are due again."""
+    """Before a run: cases that failed or never ended are due again."""
     folder.mkdir(parents=True, exist_ok=True)
     for case in read(folder):
         if case.outcome not in _DONE:
@@ -74,13 +80,19 @@ def _is_gpu_lost() -> bool:
 
 
 class _Worker:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.outcome, self.compile_seconds = folder, "passed", 0.0
+    def __init__(self, folder: Path, until: float) -> None:
+        self.folder, self.until = folder, until
+        self.outcome, self.compile_seconds = "passed", 0.0
 
     def _on_compilation(self, *, times: Any, **_: Any) -> None:
         self.compile_seconds += times.total / 1e6
+        if time.time() > self.until + _PUT_BACK_AFTER:
+            self.outcome = "not run"
+            pytest.skip("out of time")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self.outcome == "not run":
+            return
         if not report.passed and self.outcome != "failed":
             self.outcome = report.outcome
         if report.failed:  # At once, in case the process is killed.
@@ -94,12 +106,12 @@ class _Worker:
         import triton  # Not before conftest.py has chosen its mode.
 
         triton.knobs.compilation.listener = self._on_compilation
-        until, sample = map(session.config.getoption, ("until", "sample"))
+        only, sample = map(session.config.getoption, ("tier", "sample"))
         tiers = {tier: [item for item in session.items if _tier(item) == tier] for tier in TIERS}
         _write(self.folder / _LISTING, [(i.nodeid, t) for t, own in tiers.items() for i in own])
-        for items in tiers.values():
+        for items in [tiers[only]] if only else tiers.values():
             for item in items[:: len(items) // sample + 1] if sample else items:
-                if time.time() > until or (self._run(item) == "failed" and _is_gpu_lost()):
+                if time.time() > self.until or (self._run(item) == "failed" and _is_gpu_lost()):
                     return True
         return True
 
@@ -118,8 +130,9 @@ class _Worker:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--queue", type=Path, required=True, help="the folder that processes share")
     parser.addoption("--until", type=float, default="inf", help="Unix time to start no case after")
+    parser.addoption("--tier", choices=TIERS, help="only the cases of this one")
     parser.addoption("--sample", type=int, help="only this many of each tier, evenly spread")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Worker(config.getoption("queue")))
+    config.pluginmanager.register(_Worker(*map(config.getoption, ("queue", "until"))))

@@ -50,7 +50,7 @@ def table(plan: list[Any], out: Path) -> str:
     """`plan` has the stages of a real run, and `out` the results of the rehearsal."""
     from bench.report import markdown
 
-    on_triton = os.environ | {"TAILRL_KERNELS_BACKEND": "triton"}
+    on_triton = os.environ | {"TAILRL_KERNELS_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
     timings = json.loads(subprocess.check_output([sys.executable, "-m", __name__], env=on_triton))
     host = json.loads((out / "host.json").read_text())
     first_calls = [row["first call"] for row in host["rows"].values()]

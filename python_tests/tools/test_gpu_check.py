@@ -1,8 +1,11 @@
-"""The script that a GPU machine runs. `make rehearse` runs the whole of it."""
+"""The script that a GPU machine runs. `make test-stand-in` runs the whole of it."""
 
 import io
+import re
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -27,8 +30,8 @@ def test_common():
 """
 
 
-def plan(folder, workers=1):
-    (folder / "test_cases.py").write_text(CASES)
+def plan(folder, workers=1, cases=CASES):
+    (folder / "test_cases.py").write_text(cases)
     own = ["-c", str(ROOT / "pyproject.toml"), f"--queue={folder / 'tests'}"]
     command = [*gpu_check.PYTEST, *own, str(folder / "test_cases.py")]
     timing = [
@@ -48,7 +51,7 @@ def test_a_second_run_goes_on_where_the_first_stopped(tmp_path, monkeypatch, cap
     monkeypatch.setenv("CRASH", "1")
     first = gpu_check.check(plan(tmp_path), tmp_path, "one GPU")
     assert notes.read_text().split() == ["common", "0", "1", "2", "timed"]
-    assert first["cases"]["tests"] == {"failed": 1, "passed": 2, "cut off": 1, "not run": 1}
+    assert first["cases"]["tests"] == {"failed": 1, "passed": 2, "never ended": 1, "not run": 1}
     assert "test_many[3]" in (tmp_path / "not-run.txt").read_text()
     assert gpu_check.report(first) == 1
     assert "[tests 0] FAILURE: E " in capsys.readouterr().out
@@ -66,13 +69,73 @@ def test_a_second_run_goes_on_where_the_first_stopped(tmp_path, monkeypatch, cap
     third = gpu_check.check(late, tmp_path, "another GPU")
     assert notes.read_text().split() == ["timed"]
     assert "passed" not in third["cases"]["tests"]
-    assert gpu_check.report(third) == 0
+    assert gpu_check.report(third) == 1
+    assert "FAILED: no case ran." in capsys.readouterr().out
 
 
-def test_a_step_is_killed_at_its_deadline():
+def test_a_run_that_skips_every_case_fails(tmp_path):
+    cases = "import pytest\ndef test_one(): pytest.skip()"
+    summary = gpu_check.check(plan(tmp_path, cases=cases)[:1], tmp_path, "a GPU")
+    assert summary["cases"]["tests"] == {"skipped": 1}
+    assert gpu_check.report(summary) == 1
+
+
+HANGING_CASES = """
+import os, time
+def test_quick(): pass
+def test_hangs():
+    print("hanging", file=open(os.environ["NOTES"], "a"), flush=True)
+    time.sleep(600)
+"""
+
+
+def test_a_case_that_hangs_fails_the_run(tmp_path, monkeypatch, capsys):
+    notes, timer = tmp_path / "notes", threading.Timer
+    monkeypatch.setenv("NOTES", str(notes))
+
+    def once_it_hangs(seconds, kill, arguments):
+        """The deadline comes then, however slow this machine is."""
+
+        def wait_and_kill():
+            while not notes.exists():
+                time.sleep(0.1)
+            monkeypatch.setattr(gpu_check, "time", SimpleNamespace(time=lambda: 1e18))
+            kill(*arguments)
+
+        return timer(0, wait_and_kill)
+
+    monkeypatch.setattr(threading, "Timer", once_it_hangs)
+    summary = gpu_check.check(plan(tmp_path, cases=HANGING_CASES)[:1], tmp_path, "a GPU")
+    assert summary["steps"]["tests 0"]["outcome"] == "cut off"
+    assert summary["cases"]["tests"] == {"passed": 1, "never ended": 1}
+    assert gpu_check.report(summary) == 1
+    assert re.search("tests, never ended: .*test_hangs", capsys.readouterr().out)
+
+
+def test_a_case_that_is_still_compiling_is_left_for_the_next_run(tmp_path, capsys):
+    cases = """
+import time, types, triton
+from tools import case_queue
+def test_quick(): pass
+def test_compiles():
+    case_queue.time = types.SimpleNamespace(time=lambda: 1e18, monotonic_ns=time.monotonic_ns)
+    triton.knobs.compilation.listener(times=types.SimpleNamespace(total=1))
+    assert False
+"""
+    summary = gpu_check.check(plan(tmp_path, cases=cases)[:1], tmp_path, "a GPU")
+    assert summary["cases"]["tests"] == {"passed": 1, "not run": 1}
+    assert gpu_check.report(summary) == 0
+    assert "Nothing failed so far." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("silence", "outcome"), [(600, "cut off"), (0.5, "hung")])
+def test_a_step_is_killed_at_its_deadline(monkeypatch, silence, outcome):
+    monkeypatch.setattr(gpu_check, "_LONGEST_SILENCE", silence)
     command = [sys.executable, "-c", "import time; time.sleep(600)"]
     step = gpu_check.run_step("slow", command, io.StringIO(), time.time(), False)
-    assert step["outcome"] == "cut off"
+    assert step["outcome"] == outcome
+    cases = {"cases": {"tests": {"passed": 1}}, "bad cases": [], "passed in this run": 1}
+    assert gpu_check.report({"steps": {"slow": step}} | cases) == (outcome == "hung")
 
 
 def test_its_tests_are_collected_without_the_packages_that_a_gpu_machine_may_lack(tmp_path):
