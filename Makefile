@@ -5,10 +5,11 @@ TORCH ?= torch
 OUT ?= gpu-results
 # These narrow test-compiled: to the tests with a marker, and to some of the other GPUs.
 MARKER ?= simulated
-OLD_TRITON_TARGETS ?= 80 90 100 gfx942
-CURRENT_TRITON_TARGETS ?= 80 90 100 gfx942
-# And this narrows test-extended.
+OLD_TRITON_TARGETS ?= 80 89 90 100 120 gfx942
+CURRENT_TRITON_TARGETS ?= 80 89 90 100 120 gfx942
+# And these narrow test-extended, and what test-stand-in gives to ptxsim.
 EXTENDED ?= extended
+GPU_ONLY ?= gpu_only
 
 BIN := $(CURDIR)/.venv/bin
 SOURCES := setup.py CMakeLists.txt pyproject.toml $(shell find csrc -type f)
@@ -23,10 +24,11 @@ NO_MODELS := $(patsubst %,--ignore python_tests/%,integrations lm test_stored.py
 SIMULATE := TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(PYTEST) $(ALL_CORES) $(NO_MODELS) \
 	--every-kernel -m 'simulated and $(MARKER) and not slow'
 ON_TRITON := TAILRL_KERNELS_BACKEND=triton $(BIN)/python
+STAND_IN := $(BIN)/python -m tools.stand_in
 BUILD_TOOLS := 'setuptools>=64' pybind11 cmake ninja
 
-.PHONY: demo test-quick test test-extended test-compiled test-manual lint sanitize wheel rehearse \
-	bench gpu-check
+.PHONY: demo test-quick test test-extended test-compiled test-stand-in test-manual lint sanitize \
+	wheel rehearse bench gpu-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
@@ -60,9 +62,16 @@ test-compiled: .venv/installed $(OLD_TRITON)
 	$(ON_TRITON) -m bench.traffic --check
 	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m bench.traffic --check
 
+# The code that only a `cuda` tensor reaches. This needs a CPU build of torch. First all of gpu-check,
+# and the models, trainers and ranks, with the CPU kernels' results. Then compiled kernels, in ptxsim.
+test-stand-in: .venv/installed
+	OMP_WAIT_POLICY=passive PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_rehearsal cpu
+	CUDA_VISIBLE_DEVICES=0 $(STAND_IN) --kernels cpu env $(PYTEST) $(ALL_CORES) -m 'cuda and not extended'
+	$(STAND_IN) env $(PYTEST) $(ALL_CORES) $(NO_MODELS) -m 'gpu_only and $(GPU_ONLY) and not (huge or slow)'
+	$(STAND_IN) $(BIN)/python -m tools.main_job
+
 # The recipes' trainers have requirements that clash, so each gets its own, beside our torch.
 test-manual: .venv/installed
-	$(ON_TRITON) -m tools.main_job
 	$(PYTEST) -m slow
 	for trainer in tinker-cookbook openpipe-art ms-swift; do \
 		rm -rf build/recipe && printf '%s\ntransformers' $$trainer | $(BIN)/uv pip compile -q --python $(BIN)/python - \
@@ -109,8 +118,8 @@ wheel: .venv/installed
 	rm -rf build/torch
 
 rehearse: .venv/installed
-	$(BIN)/python -m experiments pretrained maze grounding localization rlcpr --quick & \
-	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_check --device cpu --out build/gpu-rehearsal && wait $$!
+	$(BIN)/python -m experiments pretrained maze grounding localization rlcpr --quick
+	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_rehearsal ptxsim
 
 bench: .venv/installed $(OLD_TRITON)
 	$(BIN)/python -m bench
