@@ -155,6 +155,10 @@ HIDDEN_FAULTS = {
         lambda ptx: re.sub(r"@%p\d+ st\.global\.b64[^;]*;", "", ptx),  # The flag is int64.
         lambda: tk.tailrl_advantage(torch.rand(5, 13)),
     ),
+    "the sizes are as forecast": (
+        in_kernel("list_groups", lambda ptx: re.sub(r"(setp\.gt\S*\s.*), 256;", r"\1, 2560;", ptx)),
+        lambda: groups_of_16(tk.grpo_advantage),
+    ),
     "the ids are as forecast": (
         in_kernel("survey_ids", blind_to_falling_ids),
         lambda: tk.grpo_advantage(torch.rand(LISTED), group_ids=torch.arange(LISTED) // 16),

@@ -117,9 +117,9 @@ def _moment_terms(
         cpu.moments(rewards.double(), layout, own, None, False)[0]
         for own in (options, options._replace(divisor=Divisor.REINFORCE))
     )
-    largest_gain = largest((advantages / deviations).nan_to_num(0))  # It may overflow.
+    gains = (advantages / deviations).nan_to_num(0, posinf=math.inf)  # It is 0 / 0 at the mean.
     scrambled = _gradient_terms(cpu.moments, rewards, layout, options, grad)
-    return max(largest(grad) * largest_gain, scrambled)
+    return max(scrambled, largest(grad) * gains.max().item())
 
 
 MOMENTS = Check(

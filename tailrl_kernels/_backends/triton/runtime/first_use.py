@@ -78,7 +78,7 @@ def _passes(
     try:
         got, is_flagged = moved(launcher(device, *moved(probe.arguments, where), True), "cpu")
     except forecast.WrongForecast:
-        return probe.defies_forecast
+        return probe.surprises != 0 and not probe.surprises & ~device.recent_traits[-1]
     want, is_bad = getattr(cpu, launcher.__name__)(*probe.arguments, True)
     if bool(is_flagged) != is_bad:
         return False
@@ -126,7 +126,7 @@ def check_first_use(
         probed |= take_launched()
         if not has_passed:
             raise _condemn(unchecked | probed, name, values)
-    for variant in probed:
+    for variant in unchecked & probed:
         variant.is_unchecked = bool(variant.fault)  # Another thread may have found one.
     if any(variant.is_unchecked for variant in unchecked):
         warn_once(f"no probe reached a kernel of {name}, so every call is checked, which is slow")

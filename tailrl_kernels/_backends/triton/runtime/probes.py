@@ -31,7 +31,7 @@ class Probe(NamedTuple):
 
     arguments: tuple[Any, ...]  # On the CPU, without the device and `validate`.
     forecast: int  # The traits that the device is to expect.
-    defies_forecast: bool  # It has another trait, which the kernels must report.
+    surprises: int  # Those that it has besides, which the kernels must report.
     has_result: bool  # Otherwise only its flag is defined.
 
 
@@ -40,7 +40,8 @@ class _Plan(NamedTuple):
 
     sizes: Sequence[int]
     id_traits: int = 0
-    defies_forecast: bool = False
+    forecast: int = forecast.EVERYTHING
+    surprises: int = 0
 
 
 def scale_of(dtype: torch.dtype) -> int:
@@ -70,8 +71,7 @@ class MadeUpBatch:
         self.turn = turn
         self.has_bad_values = False
         self.has_result = True
-        self._forecast = forecast.last_planned()
-        self._defies_forecast = plan.defies_forecast
+        self._plan = plan
         self._random = torch.Generator().manual_seed(turn)
 
         sizes = torch.tensor([max(size, fewest) for size in plan.sizes])
@@ -127,7 +127,7 @@ class MadeUpBatch:
         return values.masked_fill(is_bad, bad_integer) if values.dtype.is_signed else values
 
     def probe(self, *arguments: Any) -> Probe:
-        return Probe(arguments, self._forecast, self._defies_forecast, self.has_result)
+        return Probe(arguments, self._plan.forecast, self._plan.surprises, self.has_result)
 
 
 def _dense_plans(shape: torch.Size, widest_class: int, keeps_small: bool) -> list[_Plan]:
@@ -164,22 +164,23 @@ def _beyond_a_small_batch(sizes: list[int]) -> list[int]:
 
 def _listed_plans(rollouts: int, has_ids: bool) -> list[_Plan]:
     """For a large flat batch, whose kernels are those of the traits that it was planned for."""
-    traits = forecast.last_planned()
-    id_traits = traits & ~CLASSES
-    classes = traits & (CLASSES if rollouts > _WIDEST else CLASSES - _LARGE_CLASS) or 1
-    sizes = _sizes_in(classes)
-    plans = [_Plan(_beyond_a_small_batch(sizes), id_traits)]
+    planned = forecast.last_planned()
+    classes = planned & (CLASSES if rollouts > _WIDEST else CLASSES - _LARGE_CLASS) or 1
+    id_traits, sizes = planned & ~CLASSES, _sizes_in(classes)
+    main = _Plan(_beyond_a_small_batch(sizes), id_traits, classes | id_traits)
+    plans = [main]
     if classes != _LARGE_CLASS:  # Groups of one size are listed by a shorter way.
-        plans.append(_Plan(_beyond_a_small_batch(sizes[:1] * 3), id_traits))
+        plans.append(main._replace(sizes=_beyond_a_small_batch(sizes[:1] * 3)))
 
     # The kernels must also report what was not forecast, or it would be left out in silence.
-    missing = CLASSES & ~traits
-    if missing:
-        stray = _sizes_in(missing)[0]
-        plans.append(_Plan([*plans[-1].sizes, stray], id_traits, defies_forecast=True))
-    missing = [trait for trait in (UNSORTED, OVER_16_BITS, OVER_32_BITS) if not traits & trait]
-    if has_ids and missing:
-        plans.append(_Plan(plans[0].sizes, id_traits | missing[0], defies_forecast=True))
+    other_classes = CLASSES - classes
+    if other_classes:
+        bits = (1 << index for index in range(CLASSES.bit_length()))
+        strays = [_sizes_in(bit)[0] for bit in bits if other_classes & bit]
+        plans.append(main._replace(sizes=[*plans[-1].sizes, *strays], surprises=other_classes))
+    wider = [trait for trait in (UNSORTED, OVER_16_BITS, OVER_32_BITS) if not id_traits & trait]
+    if has_ids and wider:
+        plans.append(main._replace(id_traits=id_traits | wider[0], surprises=wider[0]))
     return plans
 
 
@@ -207,17 +208,17 @@ def batches(
     """
     rollouts, has_ids = math.prod(shape), layout.group_ids is not None
     groups = rollouts if layout.offsets is None else len(layout.offsets) - 1
-    is_small, classes = small.fits(rollouts, groups), forecast.last_planned() & CLASSES
-    has_empty_groups = not (per_group and fewest)
+    is_small = small.fits(rollouts, groups)
     if layout.is_dense:
         plans = _dense_plans(shape, widest_class, keeps_small)
     elif is_small:
         plans = [_Plan(_SMALL_BATCH_SIZES, UNSORTED | OVER_32_BITS)]
     else:
         plans = _listed_plans(rollouts, has_ids)
-        has_empty_groups &= not per_group or bool(classes & 1)
-
     main, *others = plans
+    classes = main.forecast & CLASSES
+    has_empty_groups = not per_group or (fewest == 0 and classes & 1 == 1)
+
     for turn in range(turns):
         yield MadeUpBatch(layout, main, turn, fewest, has_empty_groups)
     for turn, plan in zip(cycle(range(turns)), others):
@@ -232,7 +233,7 @@ def batches(
     if batch.layout.offsets is not None:
         batch.layout.offsets[-1] += 1
         yield batch
-    elif has_ids and (is_small or classes & (classes + 1) == 0):
+    elif has_ids and classes & (classes + 1) == 0:
         batch.layout = batch.layout._replace(max_group_size=max(main.sizes) - 1)
         batch.has_result = per_group or not is_small  # See `Schedule.spoil`.
         yield batch
