@@ -26,7 +26,8 @@ _ALL_CLASSES = ("validate",)  # Without it there is no forecast of the groups' s
 CASES = [
     *(Case("tailrl_advantage", width=2**i) for i in range(2, 15)),
     *(Case("tailrl_advantage", width=n, is_backward=True) for n in (16, 256, 1024, 4096)),
-    Case("tailrl_advantage", _FLOOR, is_masked=True, width=2**14),
+    *(Case("tailrl_advantage", is_masked=True, width=n) for n in (16, 256, 1024)),
+    *(Case("tailrl_advantage", _FLOOR, is_masked=True, width=n) for n in (2**13, 2**14)),
     Case("tailrl_advantage", _ALL_CLASSES, "many offsets"),
     Case("tailrl_advantage", _FLOOR + _ALL_CLASSES, "many group_ids", is_masked=True),
     Case("tailrl_advantage", _FLOOR, "group_ids", is_masked=True, is_backward=True),

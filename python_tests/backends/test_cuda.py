@@ -85,7 +85,7 @@ def cases_in_each_layout():
     yield Case("diagnostics", ("base_rewards",), is_masked=True)
 
 
-@pytest.mark.parametrize("case", cases_in_each_layout(), ids=str)
+@pytest.mark.parametrize("case", [*cases_in_each_layout()], ids=str)
 def test_cuda_every_function_waits_as_often_as_the_docs_say(case):
     function, named = getattr(tk, case.op), _selfcheck.arguments(case, "cuda")
     counts_ids = case.op in ("best_of_k", "tail_probability") and "group_ids" in case.layout

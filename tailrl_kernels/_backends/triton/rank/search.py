@@ -67,6 +67,8 @@ def resources(device: Device, batch: Batch, job: RankJob) -> tuple[int, int]:
     is_lean = job.WEIGHTS is HARMONIC and job.PASS is ADVANTAGES and batch.order is None
     if batch.offsets is not None:
         return 64, 80 if is_lean else 128
+    if batch.mask is not None and (batch.width <= 128 or device.target.arch >= 100):
+        is_lean = False
     if batch.width <= 256:
         needs_more = batch.width <= 64 and (_NEEDS_MORE_REGISTERS or device.target.arch < 90)
         is_leanest = batch.mask is None and not needs_more
