@@ -7,7 +7,9 @@ Python runs, and the result of each launcher is then replaced by that of the CPU
 """
 
 import inspect
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
@@ -32,8 +34,20 @@ def _check_pointers(arguments: Iterable[Any]) -> None:
             raise ValueError(f"argument {position} of a kernel on {device} is on {value.device}")
 
 
+@contextmanager
+def _on_the_gpu() -> Iterator[None]:
+    """Hides a kernel's work from PyTorch's modes, and keeps the host's flush-to-zero out of it."""
+    was_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(False)
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
 def _simulate(kernel: CompiledKernel, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with _on_the_gpu():
         values = (on_host(value) if isinstance(value, Tensor) else value for value in arguments)
         named = dict(zip(kernel.src.signature, values, strict=True))
         hazards = hook.execute(kernel, kernel.asm["ptx"], grid, named).hazards
@@ -90,7 +104,7 @@ def _with_cpu_results(launcher: Callable[..., Any], on_cpu: Callable[..., Any]) 
                     tensors.append(like.new_empty(values.shape))
                 on_host(tensors[i]).copy_(values)
 
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with _on_the_gpu():
             native.enqueue(compute)
         result = tensors[0] if isinstance(own, Tensor) else type(own)(*tensors)
         if isinstance(own_flag, Tensor):  # Then the op waits for it, and not the launcher.
