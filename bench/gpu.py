@@ -23,6 +23,9 @@ HEADLINE = ["N = 16", "N = 64", "N = 1024", "N = 256"]
 def _row(name: str, size: int, estimate: dict[str, Any]) -> dict[str, str]:
     devices.current().recent_traits.clear()  # Those of the cases before.
     case = CASES[name]
+    first_use = case.make(min(size, 2**16), "cuda")  # Small, since the CPU repeats it to check it.
+    for validate in (True, False):
+        first_use(validate=validate)
     call: Any = case.make(size, "cuda")
     source = torch.rand(size, device="cuda")
     calls: dict[str, Any] = {

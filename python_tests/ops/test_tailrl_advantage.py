@@ -150,6 +150,7 @@ _SEVERAL_WINDOWS = {}  # The reference takes long, and every instruction set get
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.extended
+@pytest.mark.huge
 def test_groups_that_are_scanned_in_several_windows(fast_device, dtype):
     rewards = torch.rand(2, 40_001, dtype=dtype).round(decimals=4).to(fast_device).requires_grad_()
     mask, incoming = torch.rand_like(rewards) < 0.9, torch.randn_like(rewards)
