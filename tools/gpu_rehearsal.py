@@ -21,11 +21,8 @@ def _smaller(command: list[str], is_simulated: bool) -> list[str]:
     if "setup.py" in command:  # The stand-in would load the extension that is being replaced.
         return ["env", "CUDA_VISIBLE_DEVICES=", *command]
     if "bench.gpu" in command:
-        return (
-            [*command, "--log2-size=12", "--most=1"]
-            if is_simulated
-            else [*command, "--log2-size=14"]
-        )
+        size = ["--log2-size=12", "--most=1"] if is_simulated else ["--log2-size=14"]
+        return [*command, *size]
     if "bench.host" in command and is_simulated:
         return [*command, "--device=cpu"]
     if gpu_check.is_worker(command) and is_simulated:

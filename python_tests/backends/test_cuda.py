@@ -11,6 +11,7 @@ import torch
 
 import tailrl_kernels as tk
 from tailrl_kernels import _selfcheck
+from tailrl_kernels._backends.triton.runtime import devices
 from tailrl_kernels._selfcheck import Case
 
 from ..batches import LAYOUTS, assert_same_bits, make_batch
@@ -55,6 +56,7 @@ def test_cuda_graph_capture(layout, largest):
 
 def count_waits(call):
     """Of a second call. The first may check its kernels, or look at a batch of a new kind."""
+    devices.current().recent_traits.clear()  # Or an earlier test's could expire between the two.
     call()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

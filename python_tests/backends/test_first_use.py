@@ -242,6 +242,47 @@ def test_one_check_is_enough_and_leaves_no_trace():
         assert not gpu.agree.called
 
 
+def within(context):
+    def call(function, rewards):
+        with context():
+            return function(rewards)
+
+    return call
+
+
+@contextmanager
+def in_half_precision():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+SETTINGS = {
+    "vmap": lambda function, rewards: torch.vmap(function)(rewards),
+    "jacrev": lambda function, rewards: torch.func.jacrev(function)(rewards[0]),
+    "compiled": lambda function, rewards: torch.compile(function, backend="aot_eager")(rewards),
+    "inference": within(torch.inference_mode),
+    "another default device": within(lambda: torch.device("meta")),
+    "half precision": within(in_half_precision),
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_the_check_runs_in_any_setting(setting):
+    def function(rewards):
+        shaped = tk.rlcpr_rewards(rewards, rewards).rewards + rewards
+        return tk.normalize_advantages(tk.tailrl_advantage(shaped))
+
+    rewards = torch.rand(2, 3, 4)
+    with new_gpu() as gpu:
+        got = SETTINGS[setting](function, rewards)
+    assert gpu.probe_launches
+    torch.testing.assert_close(got, SETTINGS[setting](function, rewards), rtol=0, atol=1e-4)
+
+
 def test_an_empty_batch_certifies_nothing():
     with new_gpu(wrong_constant):
         tk.tailrl_advantage(torch.rand(0, 13))
