@@ -43,7 +43,7 @@ def running_sums(
     BLOCK: tl.constexpr = min(len(terms), _BLOCK)
     sums = ()
     for i in tl.static_range(len(terms)):
-        sums += (terms[i] if i % BLOCK == 0 else sums[i - 1] + terms[i],)
+        sums += ((0 if i % BLOCK == 0 else sums[i - 1]) + terms[i],)
     if LANES > 1:
         total = sums[BLOCK - 1]
         for end in tl.static_range(2 * BLOCK - 1, len(terms), BLOCK):
