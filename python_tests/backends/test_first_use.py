@@ -283,6 +283,23 @@ def test_the_check_runs_in_any_setting(setting):
     torch.testing.assert_close(got, SETTINGS[setting](function, rewards), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("tailrl_advantage", "grpo_advantage", "best_of_k", "tail_probability"),
+        *("rlcpr_rewards", "combine_rewards", "diagnostics"),
+    ],
+)
+def test_a_flat_batch_of_large_groups_alone_raises_no_alarm(name):
+    named = _selfcheck.arguments(Case(name, width=3000), "cpu")
+    named = {k: v.flatten(0, 1) if isinstance(v, torch.Tensor) else v for k, v in named.items()}
+    named |= {"offsets": torch.arange(0, 9001, 3000), "validate": True}
+    with new_gpu() as gpu:
+        got = getattr(tk, name)(**named)
+    assert gpu.probe_launches
+    torch.testing.assert_close(got, getattr(tk.reference, name)(**named), equal_nan=True)
+
+
 def test_an_empty_batch_certifies_nothing():
     with new_gpu(wrong_constant):
         tk.tailrl_advantage(torch.rand(0, 13))

@@ -232,6 +232,8 @@ def batches(
     batch = MadeUpBatch(layout, main, 0, fewest, has_empty_groups)
     if batch.layout.offsets is not None:
         batch.layout.offsets[-1] += 1
+        # The tiles' kernels write the NaN. Only a call that validates, and so raises, has none.
+        batch.has_result = classes != _LARGE_CLASS
         yield batch
     elif has_ids and classes & (classes + 1) == 0:
         batch.layout = batch.layout._replace(max_group_size=max(main.sizes) - 1)
