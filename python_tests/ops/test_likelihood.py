@@ -112,6 +112,16 @@ def test_thresholds_round_rewards_down(op_device, levels, dtype, floor):
         torch.testing.assert_close(ours.cpu().double(), exact, rtol=share, atol=share)
 
 
+@pytest.mark.parametrize("unused", [[-1e30], [-1e20, -1e12], [1e30], [-1e30, 0.7, 1e30]], ids=str)
+def test_an_unused_threshold_changes_nothing(op_device, unused):
+    probabilities = torch.tensor([[0.5, 0.3, 0.2], [0.1, 0.3, 0.6]], device=op_device)
+    logs, rewards = probabilities.log().requires_grad_(), probabilities.new_tensor([0, 0.5, 1])
+    got = tk.tail_likelihood(logs, rewards, thresholds=[*unused, 0, 0.5, 1])
+    assert got.tolist() == pytest.approx([math.log(0.1) / 2, math.log(0.54) / 2], rel=1e-6)
+    want = tk.reference.tail_likelihood(logs, rewards)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), logs) for x in (got, want)))
+
+
 def test_thresholds_over_several_blocks_with_any_number_of_threads(threads):
     logs, rewards = torch.randn(2, 200_001).log_softmax(-1).requires_grad_(), torch.rand(200_001)
     results = []

@@ -19,10 +19,16 @@ from .._dispatch.private import private_op
 def binned(
     log_probs: Tensor, rewards: Tensor, thresholds: Tensor, validate: bool
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability and the reward of each bin. An empty one ties with the lowest."""
+    """Returns the log-probability and the reward of each bin.
+
+    An empty bin ties with its row's lowest bin that is not. At its own threshold it would add two
+    terms that cancel, and a large pair would round all the others away.
+    """
     masses, edges = bin_masses(log_probs.detach(), rewards, thresholds, validate)
-    lowest = edges[:1].clamp(max=0)
-    levels = torch.where(masses == -math.inf, lowest, torch.cat([lowest, edges]))
+    levels = torch.cat([edges[:1].clamp(max=0), edges])
+    is_empty = masses == -math.inf
+    lowest_used = torch.where(is_empty, edges[-1:], levels).amin(-1, keepdim=True)
+    levels = torch.where(is_empty, lowest_used, levels)
     return tracked_masses(masses, log_probs, rewards, edges).clamp(min=-LARGEST_FLOAT64), levels
 
 
