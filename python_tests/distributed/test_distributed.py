@@ -9,6 +9,7 @@ from functools import partial, wraps
 from itertools import pairwise
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -147,6 +148,34 @@ def check_scales_and_objectives(own):
         assert_same_bits(part, whole[own])
 
 
+def check_ids_of_other_types(rank):
+    rewards = torch.tensor([0.0, 1, 3])
+    own, want = rewards[rank, None], tk.tailrl_advantage(rewards)[rank, None]
+    for ids in (
+        (["a"], np.array(["a"]), [np.str_("a")]),
+        ([7], np.array([7], dtype=np.uint8), (np.int32(7),)),
+    ):
+        assert_same_bits(distributed.tailrl_advantage(own, group_ids=ids[rank]), want)
+    with pytest.raises(TypeError, match=r"all strings or all integers.*str on rank 1"):
+        distributed.tailrl_advantage(own, group_ids=["7" if rank == 1 else 7])
+
+
+def check_a_shard_without_a_shape(rank):
+    rewards, ids = torch.rand(6, 3), torch.arange(6) % 2
+    own = [slice(0, 3), slice(0, 0), slice(3, 6)][rank]
+    for weights in (None, [1, 2, -1], torch.rand(3)):
+        for values, groups in (
+            (rewards, {}),
+            (rewards, {"group_ids": ids}),
+            (rewards[:, None] ** torch.tensor([[1], [2]]), {}),
+        ):
+            shard = torch.empty(0) if rank == 1 else values[own]
+            named = {} if rank == 1 else {name: value[own] for name, value in groups.items()}
+            part = distributed.combine_rewards(shard, weights, **named)
+            whole = tk.combine_rewards(values, weights, **groups)
+            assert_same_bits(part, torch.empty(0) if rank == 1 else whole[own])
+
+
 def check_faults_of_one_rank(is_culprit):
     rewards, bounds = torch.ones(2, 3), torch.tensor([0, 3, 6])
     rewards[0, 2] = math.nan if is_culprit else 1
@@ -248,6 +277,8 @@ def main(backend="gloo"):
             check_groups_that_stay_on_their_ranks(own)
     if backend == "gloo":
         check_devices(rank)
+    check_ids_of_other_types(rank)
+    check_a_shard_without_a_shape(rank)
     check_errors(rank == 1)
     check_faults_of_one_rank(rank == 1)
     assert distributed.normalize_advantages(torch.empty(0)).shape == (0,)

@@ -163,6 +163,9 @@ def combine_rewards(
     **options: Any,
 ) -> Tensor:
     """:func:`tailrl_kernels.combine_rewards`, with the scales of the global batch."""
+    if isinstance(rewards, Tensor) and rewards.shape == (0,):  # An empty shard needs no shape.
+        has_length = check.is_sequence(weights) or (isinstance(weights, Tensor) and weights.dim())
+        rewards = rewards.view(0, len(weights) if has_length else 1)
     arguments = {"rewards": rewards, "weights": weights, **options}
     return _with_joined_totals(
         _combine.combine_rewards, _combine.Combining, arguments, process_group

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._backends import cpu, on_backend
-from ._shards import PER_ROLLOUT, Shards
+from ._shards import PER_ROLLOUT, Shards, plain_labels
 
 
 def _digests(labels: Any) -> Tensor:
     """``[M, 2]``: 128 bits for each label, which are the same in every process."""
-    texts = [repr(x if isinstance(x, str) else int(x)) for x in labels]
+    texts = [repr(label) for label in plain_labels(labels)]
     known = {x: hashlib.blake2b(x.encode(), digest_size=16).digest() for x in set(texts)}
     data = bytearray(16) + b"".join(map(known.__getitem__, texts))
     return torch.frombuffer(data, dtype=torch.int64).view(-1, 2)[1:]

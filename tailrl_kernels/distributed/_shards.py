@@ -51,6 +51,11 @@ def _decode(data: Tensor) -> Any:
     return json.loads(data.cpu().numpy().tobytes().rstrip(b"\0"))
 
 
+def plain_labels(labels: Any) -> list[str | int]:
+    """Group ids as Python's own strings and integers, which print alike on every rank."""
+    return [str.__str__(label) if isinstance(label, str) else int(label) for label in labels]
+
+
 def _in_brief(value: Any) -> str:
     text = describe(value)
     if len(text) <= _SHOWN:
@@ -126,6 +131,11 @@ class Shards:
                         f"ranks disagree on their {key}: rank {first} has {headers[first][key]}, "
                         f"rank {rank} {header[key]}"
                     )
+        if len({header["label_type"] for header in filled.values()}) > 1:
+            types = (f"{header['label_type']} on rank {rank}" for rank, header in filled.items())
+            raise TypeError(
+                f"group_ids must be all strings or all integers, got {', '.join(types)}"
+            )
         self.columns: dict[str, Any] = next(iter((filled or everyone).values()))["columns"]
         self.are_apart = all(header["is_apart"] for header in filled.values())
         ranges = {rank: header["ids"] for rank, header in filled.items()}
@@ -203,11 +213,14 @@ class Shards:
                 raise fault
             is_broken = fault is not None
         columns: dict[str, Any] = {}
+        label_type = None
         for key in (key for key in PER_ROLLOUT if key in given):
             column = given[key]
             if key == "group_ids" and not isinstance(column, Tensor):
-                labels = [x if isinstance(x, str) else int(x) for x in column]
-                self._pieces[key], columns[key] = _encode(labels, self.device), "labels"
+                labels = plain_labels(column)
+                label_type = type(labels[0]).__name__ if labels else None
+                self._pieces[key] = _encode(labels, self.device)
+                columns[key] = "labels"
                 continue
             if key not in ("group_ids", "mask"):
                 check.values_like(key, column, values)
@@ -226,6 +239,7 @@ class Shards:
                 {"function": describe(function)} | {k: describe(v) for k, v in options.items()}
             ),
             "columns": columns,
+            "label_type": label_type,
             "device": values.device.type,
             "offsets": layout.offsets is not None,
             "ids": [*map(int, layout.group_ids.aminmax())] if has_range else None,  # type: ignore[union-attr]
