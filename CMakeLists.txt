@@ -16,11 +16,13 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
-set(limits ${CMAKE_CURRENT_SOURCE_DIR}/tailrl_kernels/_core/limits.py)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${limits})
-file(STRINGS ${limits} largest_values REGEX "^LARGEST_FLOAT[0-9]+ = ")
-list(TRANSFORM largest_values REPLACE "(.*) = (.*)" "TAILRL_\\1=\\2")
-add_compile_definitions(${largest_values})
+foreach(constants limits rounding)
+  set(path ${CMAKE_CURRENT_SOURCE_DIR}/tailrl_kernels/_core/${constants}.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  file(STRINGS ${path} definitions REGEX "^(LARGEST_FLOAT[0-9]+|ROUNDING_[A-Z0-9_]+) = ")
+  list(TRANSFORM definitions REPLACE "^([A-Z0-9_]+) = ([^ ]+).*" "TAILRL_\\1=\\2")
+  add_compile_definitions(${definitions})
+endforeach()
 
 # Fused multiply-add is off so that a sum has the same bits wherever it is inlined: ties rely on it.
 add_compile_options(-Wall -Wextra -Wshadow -Wno-psabi

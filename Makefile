@@ -12,7 +12,8 @@ EXTENDED ?= extended
 GPU_ONLY ?= gpu_only
 
 BIN := $(CURDIR)/.venv/bin
-SOURCES := setup.py CMakeLists.txt pyproject.toml $(shell find csrc -type f)
+SOURCES := setup.py CMakeLists.txt pyproject.toml $(shell find csrc -type f) \
+	tailrl_kernels/_core/limits.py tailrl_kernels/_core/rounding.py
 # One of each release whose launcher the library calls directly.
 TRITONS := 3.6.0 3.7.1 3.8.0 3.9.0
 OLD_TRITON := $(CURDIR)/.venv/triton-3.6.0

@@ -33,6 +33,7 @@ constexpr double kInfinity = __builtin_inf();
 
 TAILRL_INLINE Quad magnitude(Quad x) { return max(x, -x); }
 TAILRL_INLINE double total_of(Quad x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+TAILRL_INLINE double least_of(Quad x) { return min(min(x[0], x[2]), min(x[1], x[3])); }
 
 // Four functions' rewards in one group. With `Masked`, NaN stands for a missing one.
 template <class T, bool Masked>
@@ -68,13 +69,16 @@ struct Columns {
       for_each([&](int64_t, Quad x) { sum += kept(x, x - low); });
       shift = is_live ? sum / count : 0;
     }
-    // As tailrl_kernels/reference/_scales.py explains.
+    // The rule is in tailrl_kernels/_core/rounding.py.
     auto is_single = [](Quad x) {
       return __builtin_convertvector(__builtin_convertvector(x, Vector<float, 4>), Quad) == x;
     };
     const Quad largest = max(magnitude(low), magnitude(high));
-    noise = largest * (is_single(low) & is_single(high) ? Quad{} + 0x1p-21 : Quad{} + 0x1p-50);
-    noise = largest <= 0x1p24 ? min(noise, Quad{} + 0.25) : noise;
+    const auto came_from_float32 = is_single(low) & is_single(high);
+    noise = largest * (came_from_float32 ? Quad{} + TAILRL_ROUNDING_FLOAT32
+                                         : Quad{} + TAILRL_ROUNDING_FLOAT64);
+    const auto is_capped = largest <= TAILRL_ROUNDING_CAPPED_UP_TO;
+    noise = is_capped ? min(noise, Quad{} + TAILRL_ROUNDING_CAP) : noise;
     varies = high - low > noise;
   }
 };
@@ -165,17 +169,22 @@ void combine_as(const SeveralRewards& given, const Groups& groups, const Combina
       double* __restrict results = all + chunk.bounds[g];
       const int64_t size = chunk.bounds[g + 1] - chunk.bounds[g];
       double noise = 0, mean = 0;
+      Quad narrowest = Quad{} + kInfinity;  // The least range of a function that varies.
       for (int64_t f = 0; f < functions; f += 4) {
         const auto c = each(g, f);
         const Quad unit = load<Quad>(how.units + f), gain = load<Quad>(how.gains + f);
         noise += total_of((c.varies ? c.noise : 0) * unit * magnitude(gain));
+        const Quad range = (c.varies ? c.high - c.low : 0) * unit * magnitude(gain);
+        narrowest = range > 0 ? min(narrowest, range) : narrowest;
         mean += total_of((c.low + c.shift) * unit * gain);
         c.for_each([&](int64_t i, Quad x) {
           const double part = total_of((c.varies ? c.deviation(x) : 0) * unit * gain);
           results[i] = f ? results[i] + part : part;
         });
       }
-      int64_t quiet = 0;  // Functions may cancel, and leave only their rounding.
+      // Functions may cancel, and leave only their rounding.
+      noise = min(noise, TAILRL_ROUNDING_LEFT_BY_CANCELLING * least_of(narrowest));
+      int64_t quiet = 0;
       while (quiet < size && max(results[quiet], -results[quiet]) <= noise) ++quiet;
       if (quiet == size) __builtin_memset(results, 0, size * sizeof(double));
       for (int64_t i = 0; !how.center && i < size; ++i) {

@@ -75,6 +75,35 @@ def test_rounding_is_no_signal(module, dtype):
         assert_close(combined(faint).float(), [-(3**-0.5), -(3**-0.5), 3**0.5, -(3**-0.5)])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_functions_noise_erases_no_others_signal(op_device, dtype):
+    right = torch.tensor([1.0, 0, 1, 0]).repeat(8, 1)
+    for module in (tk, tk.reference):
+        for dip in (6e-7, 1.2e-6, 2e-6, 1e-5):  # From rounding to just above it.
+            for places in ([0, 1], [0, 2], [1, 3]):
+                nearly_one = torch.ones(8, 4)
+                nearly_one[0, places] -= dip
+                rewards = torch.stack([right, nearly_one], -1)
+                got = module.combine_rewards(rewards.to(op_device, dtype)).cpu()
+                rewards = rewards if dip > 1e-6 else rewards[..., :1]
+                table, groups = rewards.flatten(0, 1).tolist(), torch.arange(32).view(8, 4).tolist()
+                want = exact.combine_rewards(table, groups, [1] * len(table[0]))
+                assert got.flatten().tolist() == pytest.approx([*map(float, want)], abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_whole_numbers_are_never_rounding(op_device, dtype):
+    rewards = torch.tensor([[20_000_000], [20_000_002]], dtype=dtype, device=op_device)
+    for module in (tk, tk.reference):
+        assert module.combine_rewards(rewards).tolist() == pytest.approx([-1, 1])
+
+
+def test_functions_that_cancel_leave_no_rounding(op_device):
+    first = torch.rand(5, 7, dtype=torch.float64)
+    rewards = torch.stack([first, 3 - 0.7 * first], -1).float()
+    assert not tk.combine_rewards(rewards.to(op_device)).any()
+
+
 @both
 def test_float64_keeps_what_float32_would_round_away(module):
     rewards = torch.tensor([[1.0], [1 + 1e-12]], dtype=torch.float64)

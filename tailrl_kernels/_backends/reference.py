@@ -187,8 +187,8 @@ def combine(
 ) -> tuple[Tensor, Flag]:
     (parts, groups), weights = _parts(rewards, layout, present), how.weights.detach().cpu()
     for i, (unit, gain) in enumerate(how.scales.tolist()):
-        mean, deviation, noise = (x * unit * gain for x in parts[i][:3])
-        parts[i] = parts[i]._replace(mean=mean, deviation=deviation, noise=noise)
+        parts[i] = parts[i].scaled(partial(torch.mul, other=unit))
+        parts[i] = parts[i].scaled(partial(torch.mul, other=gain))
     total = _scales.weighted_sum(parts, weights, groups, how.center).view(rewards.shape[:-1])
     is_bad = bool(how.scales.isnan().any()) or not (weights.abs() <= LARGEST_FLOAT32).all()
     return (total * (math.nan if is_bad else 1)).to(result_dtype(rewards)).to(

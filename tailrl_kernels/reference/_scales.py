@@ -1,14 +1,15 @@
 """Several rewards, and the scale of a batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import arguments as check
-from .._core import bad_values
+from .._core import bad_values, rounding
 from .._core.bad_values import Domain
 from .._core.limits import LARGEST_FLOAT32
 from .._core.types import GroupIds, Layout, result_dtype
@@ -25,21 +26,26 @@ def _rms(values: Tensor) -> Tensor:
     return unit * (values / unit).square().mean().sqrt()
 
 
-def _noise(rows: Tensor, own: Tensor) -> Tensor:
-    """How far rounding may have set each row's rewards apart, or NaN if they are no further apart.
+def _range_and_noise(rows: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's range, and how much of it may be rounding. _core/rounding.py has the rule.
 
-    That is a few last places: of float32 if it holds the extremes, since they then came from it.
-    Whole numbers that differ are counts.
+    Both are 0 for a row that does not vary.
     """
-    if not rows.is_floating_point():
-        return torch.ones_like(rows[:, :1], dtype=torch.float64) * 2.0**-50
-    ends = torch.cat(
-        [(sign * rows.detach()).where(own, -math.inf).amax(1, keepdim=True) for sign in (1, -1)], 1
+    rows = rows.detach()
+    filled = rows.where(present, rows.gather(1, present.int().argmax(1, keepdim=True)))
+    low, high = filled.aminmax(dim=1, keepdim=True)
+    width = minus(high, low)
+    if not rows.is_floating_point():  # Their deviations are rounded, as they become floats.
+        return width, width * rounding.ROUNDING_FLOAT64
+    largest = torch.maximum(low.abs(), high.abs())
+    is_single = (low.float() == low) & (high.float() == high)
+    noise = torch.where(
+        is_single, largest * rounding.ROUNDING_FLOAT32, largest * rounding.ROUNDING_FLOAT64
     )
-    largest, is_single = ends.amax(1, keepdim=True), (ends.float() == ends).all(1, keepdim=True)
-    noise = largest * torch.where(is_single, 2.0**-21, 2.0**-50)
-    noise = noise.where(largest > 2**24, noise.clamp(max=0.25))
-    return noise.where(ends.sum(1, keepdim=True) > noise, math.nan)
+    is_capped = largest <= rounding.ROUNDING_CAPPED_UP_TO
+    noise = torch.where(is_capped, noise.clamp(max=rounding.ROUNDING_CAP), noise)
+    varies = width > noise
+    return width.where(varies, 0), noise.where(varies, 0)
 
 
 def _zero_unless(is_kept: Tensor, values: Tensor) -> Tensor:
@@ -52,8 +58,14 @@ class Parts(NamedTuple):
 
     mean: Tensor
     deviation: Tensor
+    width: Tensor  # The range in the rollout's group, or 0 if that is only rounding.
     noise: Tensor
     is_present: Tensor
+
+    def scaled(self, scale: Callable[[Tensor], Tensor]) -> "Parts":
+        """The same parts in other units."""
+        mean, deviation, width, noise = map(scale, self[:-1])
+        return Parts(mean, deviation, width, noise, self.is_present)
 
 
 def parts_of(rewards: Tensor, present: Tensor | None, groups: Groups) -> list[Parts]:
@@ -62,25 +74,30 @@ def parts_of(rewards: Tensor, present: Tensor | None, groups: Groups) -> list[Pa
     parts = []
     for column, kept in zip(values.T, has.T, strict=True):
         mean = deviation = torch.where(torch.tensor(False), column.double(), 0.0)
-        noise = torch.zeros_like(mean)
+        width = noise = torch.zeros_like(mean)
         for _, positions in groups.by_size():
             rows, own = column[positions].where(kept[positions], 0), kept[positions]
             first = rows.gather(1, own.int().argmax(1, keepdim=True))
             shifted = minus(rows, first).where(own, 0)
             middle = shifted.sum(1, keepdim=True) / own.sum(1, keepdim=True).clamp(min=1)
-            bound = _noise(rows, own)
-            found = _zero_unless(~bound.isnan(), (shifted - middle).where(own, 0))
+            widths, noises = _range_and_noise(rows, own)
+            found = _zero_unless(widths > 0, (shifted - middle).where(own, 0))
             mean = mean.index_put((positions,), first + middle)
             deviation = deviation.index_put((positions,), found)
-            noise = noise.index_put((positions,), bound.nan_to_num(0))
-        parts.append(Parts(mean, deviation, noise, kept))
+            width = width.index_put((positions,), widths)
+            noise = noise.index_put((positions,), noises)
+        parts.append(Parts(mean, deviation, width, noise, kept))
     return parts
 
 
 def weighted_sum(parts: list[Parts], weights: Tensor, groups: Groups, center: bool) -> Tensor:
     """Of parts that are already scaled. Functions may cancel, and leave only their rounding."""
-    means, deviations, noises, _ = (torch.stack(x, -1) for x in zip(*parts, strict=True))
-    total, noise = (deviations * weights).sum(-1), (noises * weights.abs()).sum(-1).detach()
+    means, deviations, widths, noises, _ = (torch.stack(x, -1) for x in zip(*parts, strict=True))
+    total = (deviations * weights).sum(-1)
+    widths = (widths * weights.abs()).detach()
+    narrowest = widths.where(widths > 0, math.inf).amin(-1)
+    noise = (noises * weights.abs()).sum(-1).detach()
+    noise = noise.minimum(rounding.ROUNDING_LEFT_BY_CANCELLING * narrowest)
     for _, positions in groups.by_size():
         is_quiet = (total[positions].abs() <= noise[positions]).all(1, keepdim=True)
         total = total.index_put((positions,), _zero_unless(~is_quiet, total[positions]))
@@ -119,9 +136,9 @@ def combine_rewards(
     domain = Domain("weights", factors, -LARGEST_FLOAT32, LARGEST_FLOAT32)
     is_bad = _is_bad(validate, (Domain("rewards", rewards), present), (domain, None))
     scaled = []
-    for *numbers, kept in parts_of(rewards, present, groups):
-        mean, deviation, noise = (x / _rms(numbers[1][kept]) for x in numbers)
-        scaled.append(Parts(mean, deviation, noise, kept))
+    for parts in parts_of(rewards, present, groups):
+        rms = _rms(parts.deviation[parts.is_present])
+        scaled.append(parts.scaled(partial(torch.div, other=rms)))
     total = weighted_sum(scaled, factors.cpu(), groups, check.flag("center", center))
     total = total * (math.nan if is_bad or groups.is_broken else 1)
     return total.view(rewards.shape[:-1]).to(result_dtype(rewards)).to(rewards.device)

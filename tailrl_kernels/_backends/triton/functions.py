@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._core import rounding
 from ..._core.limits import LARGEST_FLOAT32
 from ..._core.types import Combination, Layout, result_dtype
 from .checks import scales as checks
@@ -29,6 +30,11 @@ from .scales import add_rows
 __all__ = ["combine", "deviation_totals"]
 
 _LARGEST_WEIGHT = tl.constexpr(LARGEST_FLOAT32)
+_FLOAT32_NOISE = tl.constexpr(rounding.ROUNDING_FLOAT32)
+_FLOAT64_NOISE = tl.constexpr(rounding.ROUNDING_FLOAT64)
+_NOISE_CAP = tl.constexpr(rounding.ROUNDING_CAP)
+_CAPPED_UP_TO = tl.constexpr(rounding.ROUNDING_CAPPED_UP_TO)
+_LEFT_BY_CANCELLING = tl.constexpr(rounding.ROUNDING_LEFT_BY_CANCELLING)
 
 
 @constexpr_function
@@ -91,6 +97,13 @@ def _across(x: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _least_across(x: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    """In each row, the minimum over the rows of its group."""
+    by_group = tl.reshape(x, (GROUPS, x.shape[0] // GROUPS, x.shape[1]))
+    return tl.reshape(tl.broadcast_to(tl.min(by_group, 1, keep_dims=True), by_group.shape), x.shape)
+
+
+@triton.jit
 def _read(
     batch: Batch,
     job: FunctionJob,
@@ -143,13 +156,13 @@ def _measure(
             total += row_sum(tl.where(has, x - low, 0))
             first += WIDTH
 
-    # As reference/_scales.py explains.
+    # The rule is in _core/rounding.py.
     largest = tl.maximum(tl.abs(low), tl.abs(high)).to(tl.float64)
-    noise = largest * 2.0**-21
+    noise = largest * tl.full((), _FLOAT32_NOISE, tl.float64)
     if far.dtype == tl.float64:
         is_single = (low.to(tl.float32) == low) & (high.to(tl.float32) == high)
-        noise = tl.where(is_single, noise, largest * 2.0**-50)
-    noise = tl.where(largest <= 2.0**24, tl.minimum(noise, 0.25), noise)
+        noise = tl.where(is_single, noise, largest * tl.full((), _FLOAT64_NOISE, tl.float64))
+    noise = tl.where(largest <= _CAPPED_UP_TO, tl.minimum(noise, _NOISE_CAP), noise)
     width = high.to(tl.float64) - low.to(tl.float64)
     width = tl.where(is_fine, tl.where(width > noise, width, 0), float("nan"))
     return Spread(origin, total * (1 / tl.maximum(count, 1).to(tl.float64)), width, noise)
@@ -199,6 +212,7 @@ def _write_sums(
     DEPTH: tl.constexpr = _at_once(WIDTH) * GROUPS * WIDTH // THREADS
     noise, done = tl.zeros(size.shape, tl.float64), 0
     mean, largest, sums = noise, noise, tl.zeros((_at_once(WIDTH) * GROUPS, WIDTH), tl.float64)
+    narrowest = noise + float("inf")  # The least range of a function that varies.
     while done < job.functions:
         function, is_real = done + own, done + own < job.functions
         unit = tl.load(job.scales + 2 * function, is_real, 0)
@@ -209,6 +223,8 @@ def _write_sums(
         mean += (spread.origin + spread.shift) * unit * gain
         unit = tl.where(spread.width > 0, unit, 0)
         noise += spread.noise * unit * tl.abs(gain)
+        scaled_range = spread.width * unit * tl.abs(gain)
+        narrowest = tl.where(scaled_range > 0, tl.minimum(narrowest, scaled_range), narrowest)
         largest, first = tl.zeros_like(largest), 0
         while first < end:
             x, has = _read(batch, job, start, size, first, function, WIDTH, held)
@@ -230,10 +246,10 @@ def _write_sums(
     if batch.UNIT == TILES:
         sums = _across(sums, GROUPS)
         largest = tl.max(tl.abs(sums), 1, keep_dims=True)
-    is_loud, first = (
-        largest > _across(noise, GROUPS),
-        0,
-    )  # Functions may cancel, and leave their rounding.
+    # Functions may cancel, and leave only their rounding.
+    left_over = _least_across(narrowest, GROUPS) * _LEFT_BY_CANCELLING
+    is_loud = largest > tl.minimum(_across(noise, GROUPS), left_over)
+    first = 0
     while first < end:
         at, inside, _kept = find_slots(batch, start, size, first, WIDTH)
         if batch.UNIT != TILES:
