@@ -12,10 +12,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tailrl_kernels import lm
-from tailrl_kernels._recipe.gate import TIE_TOLERANCE
-from tailrl_kernels._recipe.recipe import Recipe
-from tailrl_kernels._recipe.rollouts import Rollouts
-from tailrl_kernels._recipe.settings import Names
+from tailrl_kernels._pipeline.batch import Batch
+from tailrl_kernels._pipeline.grouping import Grouping
+from tailrl_kernels._pipeline.length_penalty import TIE_TOLERANCE, LengthPenalty
+from tailrl_kernels._pipeline.pipeline import Pipeline
+from tailrl_kernels._pipeline.settings import Names
 
 SCORES = ("mean", "closed", "joint")
 LEAD = 1.1
@@ -115,11 +116,11 @@ def scores(model: Any, tokenizer: Any, score: str) -> Tensor:
 def reversals(found: Tensor, tie_tolerance: float | None) -> int:
     """How often the trainers' length penalty puts the miss first, if it is a token shorter."""
     options = {"length_threshold": 0, "tie_tolerance": tie_tolerance}
-    recipe = Recipe(Names("estimator", "pairs"), None, None, options)
-    pairs, lengths = [i // 2 for i in range(found.numel())], torch.tensor([2, 1] * len(found))
-    right, miss = (
-        recipe.shape_rewards(Rollouts(found.flatten(), pairs, None, lengths))[0].view(-1, 2).T
-    )
+    names = Names("estimator", "pairs")
+    pipeline = Pipeline(names, estimator=None, length_penalty=LengthPenalty.of(names, options))
+    pairs = Grouping.of_ids([i // 2 for i in range(found.numel())])
+    batch = Batch.of_rollouts(pairs, found.flatten(), lengths=torch.tensor([2, 1] * len(found)))
+    right, miss = pipeline.penalized_rewards(batch)[0].view(-1, 2).T
     return int((right < miss).logical_and(found[:, 0] >= LEAD * found[:, 1]).sum())
 
 

@@ -19,7 +19,7 @@ from ._ops.rlcpr import probability_reward, rlcpr_rewards
 from ._ops.scales import normalize_advantages
 from ._ops.tokens import broadcast_to_tokens
 from ._ops.weights import rank_advantage
-from ._recipe.registry import ESTIMATORS
+from ._pipeline.registry import ESTIMATORS
 from ._sampler import RetentionSampler
 
 __version__ = "0.4.0"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from ._pipeline.batch import Batch
 
 FILE = "_tailrl_rewards.jsonl"  # transformers uploads no file whose name starts so.
 _VERSION = 1
@@ -37,10 +37,13 @@ class RewardLog:
                 shutil.copyfile(earlier, self._path)
         self._append({"start": step})
 
-    def add(self, split: str, step: int, prompts: list[int], rewards: Tensor) -> None:
-        """`rewards` is ``[groups, N]``, with NaN where there is none."""
-        rows = [[None if math.isnan(x) else x for x in row] for row in rewards.tolist()]
-        names = [f"{prompt:015x}" for prompt in prompts]
+    def add(self, split: str, step: int, batch: Batch) -> None:
+        """Appends a batch whose groups have one size, and whose problems are hashes."""
+        assert batch.problems is not None
+        rewards = batch.rewards if batch.mask is None else batch.rewards.where(batch.mask, math.nan)
+        by_group = rewards.view(batch.grouping.count, -1).tolist()
+        rows = [[None if math.isnan(x) else x for x in row] for row in by_group]
+        names = [f"{problem:015x}" for problem in batch.problems]
         self._append({"split": split, "step": step, "prompts": names, "rewards": rows})
 
 

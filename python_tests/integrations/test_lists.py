@@ -1,13 +1,18 @@
 import math
 from contextlib import nullcontext
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tailrl_kernels import objectives, tailrl_advantage
 from tailrl_kernels.integrations.lists import advantages
+
+from .. import exact
 
 
 def test_lists_tuples_and_dictionaries():
@@ -79,6 +84,36 @@ def test_the_batchs_scale_leaves_rounding_alone():
     assert advantages([[0.1 + 0.2, 0.3], [0.7, 0.7]], batch_scale=True) == [[0, 0], [0, 0]]
     faint = advantages([[1, 1 + 1e-12], [1, 1]], batch_scale=True)
     assert faint == [pytest.approx([-(2**0.5), 2**0.5]), [0, 0]]
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor, lambda x: [*map(float, x)]])
+def test_integers_are_never_rounding(make):
+    counts = make([20_000_000 + x for x in (0, 2, 4, 8)])
+    want = [-8, -16 / 3, -4 / 3, 44 / 3]
+    assert [*map(float, advantages([counts])[0])] == pytest.approx(want)
+    assert advantages(np.array([[2**53 - 1, 2**53]])).tolist() == [[-1, 1]]
+    for rounded in ([[2**60, 2**60 + 1]], torch.tensor([[2**60, 2**60 + 1]])):
+        with pytest.raises(ValueError, match=r"groups\[0\]\[1\] is \d+, which float64 would round"):
+            advantages(rounded)
+
+
+def test_rounding_is_judged_in_each_group_by_itself():
+    narrow = [float(np.float32(0.1) + np.float32(0.6)), float(np.float32(0.7))]
+    assert narrow[0] != narrow[1]
+    assert advantages([narrow, [0.1, 0.1]], batch_scale=True) == [[0, 0], [0, 0]]
+
+
+@given(st.lists(st.lists(st.none() | st.integers(-3, 3), max_size=5), min_size=1, max_size=4))
+def test_any_groups_against_the_exact_answer(groups):
+    groups = [[0, 1], *groups]
+    for given_as in (groups, dict(enumerate(groups))):
+        result = advantages(given_as)
+        for i, group in enumerate(groups):
+            known = [Decimal(x) for x in group if x is not None]
+            want = iter(known and exact.tailrl_advantage(known, scale_by_group_size=True))
+            assert result[i] == pytest.approx(
+                [0 if x is None else float(next(want)) for x in group]
+            )
 
 
 def test_settings_that_would_go_wrong():

@@ -19,7 +19,10 @@ from ..batches import assert_close
 with pytest.MonkeyPatch.context() as patch:
     if sys.version_info < (3, 12):  # SkyRL hands typing's TypedDict to pydantic, which refuses it.
         patch.setattr(typing, "TypedDict", typing_extensions.TypedDict)
-    from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+    from skyrl.backends.skyrl_train.training_batch import (
+        TrainingInputBatch,
+        pad_training_input_batch,
+    )
     from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry as Registry
     from skyrl.train.config import SkyRLTrainConfig
     from skyrl.train.trainer import RayPPOTrainer
@@ -31,7 +34,7 @@ def own_registry(monkeypatch):
     monkeypatch.setattr(Registry, "_functions", dict(Registry._functions))
 
 
-def step(rows, name="tailrl", *overrides, last=None):
+def step(rows, name="tailrl", *overrides, last=None, padding=0):
     """Rows are (uid, reward, the model's tokens, the environment's), and are right-aligned."""
     uids, rewards, own, other = zip(*rows, strict=True)
     from_end = torch.arange(11, -1, -1)
@@ -44,7 +47,9 @@ def step(rows, name="tailrl", *overrides, last=None):
             "values": None,
         }
     )
-    data.metadata = {"uids": list(uids), "is_last_step": last, "avg_response_length": 1}
+    data.metadata = {"uids": list(uids), "avg_response_length": 1}
+    data.metadata |= {} if last is None else {"is_last_step": last}
+    data = pad_training_input_batch(data, padding)
     trainer = RayPPOTrainer.__new__(RayPPOTrainer)
     steps = f"generator.step_wise_trajectories={last is not None}"
     trainer.cfg = SkyRLTrainConfig.from_cli_overrides(
@@ -158,6 +163,17 @@ def test_a_baseline_has_skyrls_advantages_and_our_figures():
     advantages, metrics = step(rows, "logged_grpo")
     torch.testing.assert_close(advantages, step(rows, "grpo")[0])
     assert [metrics[f"tailrl/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+
+
+@pytest.mark.parametrize("last", [None, [True] * 8])
+def test_filtered_groups_count_and_padding_does_not(last):
+    register()
+    rows = [("a", 1.0, 3, 0), ("a", 0.0, 3, 0)]
+    rows += [(uid, 0.0, 0, 3) for uid in "bbccdd"]  # zero_variance_filter has masked their tokens.
+    advantages, metrics = step(rows, last=last, padding=3)
+    assert advantages.tolist() == [1, -1] + [0] * 9
+    assert [metrics[f"tailrl/best_of_{k}"] for k in (1, 2)] == [0.125, 0.25]
+    assert metrics["tailrl/no_signal_share"] == 0.75
 
 
 def test_its_dumps_are_read(tmp_path):

@@ -145,9 +145,11 @@ def test_bad_settings(settings, error, message):
         ([(g, 0.5, 2 + g + i) for g in range(3) for i in range(2)], "range threshold is 0"),
     ],
 )
-def test_a_gate_that_cannot_open_warns_once_and_changes_nothing(rows, cause):
+def test_a_penalty_that_cannot_apply_warns_once_and_changes_nothing(rows, cause):
     samples = [Sample(*row) for row in rows]
-    with pytest.warns(UserWarning, match=f"cannot open: .*{cause}") as caught:
+    with pytest.warns(
+        UserWarning, match=f"can apply no length penalty to this batch: .*{cause}"
+    ) as caught:
         results = [run(samples, tailrl={"rlcpr": True}) for _ in range(2)]
     assert len(caught) == 1
     assert results == [run(samples)] * 2

@@ -11,6 +11,7 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+import tailrl_kernels as tk
 from tailrl_kernels import objectives
 from tailrl_kernels.integrations.trl import TailRLTrainer
 
@@ -33,17 +34,31 @@ def first_token(ids):
     return None if ids[0] % 2 else ids[0] / 16
 
 
-def totals(completions, size):
-    """A missing score is its function's mean in the group. Without any, a rollout has no total."""
+def filled(completions, size):
+    """A missing score is 0, unless its function skipped the group, or all skipped the rollout."""
     table, result = [(mean_token(ids), first_token(ids)) for ids in completions], []
     for i, row in enumerate(table):
         columns = zip(*table[i - i % size :][:size], strict=True)
-        known = [[Decimal(x) for x in column if x is not None] for column in columns]
-        means = [sum(own) / len(own) if own else 0 for own in known]
-        parts = zip(row, means, WEIGHTS, strict=True)
-        total = sum(Decimal(w) * (mean if x is None else Decimal(x)) for x, mean, w in parts)
-        result.append(None if row == (None, None) else total)
+        applies = [row != (None, None) and set(column) != {None} for column in columns]
+        result.append(
+            [(x or 0) if is_used else None for x, is_used in zip(row, applies, strict=True)]
+        )
     return result
+
+
+def totals(completions, size):
+    """TRL's own: a missing score adds 0. Without any, a rollout has no total."""
+    return [
+        None
+        if row == [None, None]
+        else sum(Decimal(w) * Decimal(x or 0) for x, w in zip(row, WEIGHTS, strict=True))
+        for row in filled(completions, size)
+    ]
+
+
+def advantages_of(trainer, by_function, lengths):
+    """What a step makes of these rewards."""
+    return trainer._pipeline.advantages(trainer._batch(by_function, lengths))[0].float()
 
 
 class Watched(TailRLTrainer):
@@ -212,8 +227,7 @@ def check_batch_statistics(folder, config, formula=scaled_tailrl, **options):
     for completions, seen in trainer.batches:
         groups, rewards = scored_groups(completions, 4), totals(completions, 4)
         if "multi_objective_aggregation" in config:
-            table = [[mean_token(ids), first_token(ids)] for ids in completions]
-            rewards = exact.combine_rewards(table, groups, WEIGHTS)
+            rewards = exact.combine_rewards(filled(completions, 4), groups, WEIGHTS)
         found = {
             i: a for g in groups for i, a in zip(g, formula([rewards[i] for i in g]), strict=True)
         }
@@ -238,7 +252,7 @@ def advantages_for(folder, functions, config=None, **options):
     scores = torch.tensor(
         [[torch.nan if x is None else x for x in own] for own in functions]
     ).float()
-    return trainer._batch_advantages(scores.T.repeat(2, 1), torch.ones(8))[:4].tolist()
+    return advantages_of(trainer, scores.T.repeat(2, 1), torch.ones(8))[:4].tolist()
 
 
 @pytest.mark.parametrize("config", [{"scale_rewards": "batch"}, NORMALIZE_THEN_SUM])
@@ -251,13 +265,35 @@ def test_rounding_is_not_scaled_up(tmp_path, config):
         assert got == pytest.approx([-(3**-0.5), -(3**-0.5), 3**0.5, -(3**-0.5)])
 
 
-def test_a_failed_reward_call_neither_helps_nor_harms(tmp_path):
-    got = advantages_for(tmp_path, ([-2.5, -3, None, -2], [1] * 4), estimator="reinforce")
-    assert got == [0, -0.5, 0, 0.5]
-    for config in ({}, NORMALIZE_THEN_SUM):
-        judged = [2, 3, None, 3], [7, 8, 9, 6]
-        got = advantages_for(tmp_path, judged, config | {"reward_weights": [1, 0]})
-        assert (got[2], got[0] / got[1]) == (0, pytest.approx(-2))
+@pytest.mark.parametrize("config", [{}, NORMALIZE_THEN_SUM], ids=["sum", "normalized"])
+def test_a_none_never_ranks_above_its_functions_scores(tmp_path, config):
+    def ranks(*functions, weights=(1, 1)):
+        got = advantages_for(tmp_path, functions, config | {"reward_weights": list(weights)})
+        return [sorted(set(got)).index(x) for x in got]
+
+    assert ranks([1, None, None, None], [0.5] * 4) == [1, 0, 0, 0]
+    assert ranks([-2.5, -3, None, -2], [1] * 4) == [1, 0, 0, 2]
+    assert ranks([2.5, 3, None, 2], [1] * 4, weights=(-1, 1)) == [1, 0, 0, 2]
+    assert ranks([2, 3, None, 3], [7, 8, 9, 6], weights=(1, 0)) == [1, 2, 0, 2]
+    assert ranks([None] * 4, [-7, -8, None, -6], weights=(1, 1)) == [1, 0, 2, 3]  # It gets 0.
+
+
+def test_a_rare_success_among_nones_has_trls_own_total(tmp_path):
+    assert advantages_for(tmp_path, ([1, None, None, None], [0.5] * 4)) == [3, -1, -1, -1]
+
+
+@pytest.mark.parametrize("estimator", ["tailrl", "native"])
+def test_best_of_1_is_trls_reward(tmp_path, estimator):
+    trainer = Watched(tmp_path, {"reward_weights": [0.75, -0.25]}, estimator=estimator)
+    trainer.train()
+    assert None in totals(trainer.batches[0][0], 4)
+    for step in trainer.state.log_history[:2]:
+        assert step["tailrl/best_of_1"] == pytest.approx(step["reward"], abs=1e-6)
+
+
+def test_a_large_count_hides_no_other_function(tmp_path):
+    assert advantages_for(tmp_path, ([2e7, 2e7 + 2] * 2, [0] * 4)) == [-2, 2] * 2
+    assert advantages_for(tmp_path, ([1e6] * 4, [0, 0.125] * 2)) == [-0.125, 0.125] * 2
 
 
 def test_combined_rewards_keep_their_mean_where_it_matters(tmp_path):
@@ -302,8 +338,8 @@ def test_rlcpr_with_one_function_as_the_posterior(tmp_path):
     )
     trainer.model.train()
     by_function = torch.tensor([[0.5, 4], [0.75, 0], [torch.nan, 2], [torch.nan, torch.nan]])
-    rewards = torch.tensor([1.375, 0.5625 - 1, 0.75 * 0.625 + 0.5])
-    result = trainer._batch_advantages(by_function, torch.tensor([3, 5, 9, 1]))
+    rewards = torch.tensor([1.375, 0.5625 - 1, 0.5])
+    result = advantages_of(trainer, by_function, torch.tensor([3, 5, 9, 1]))
     torch.testing.assert_close(result, torch.cat([rewards - rewards.mean(), torch.zeros(1)]))
 
 
@@ -353,9 +389,26 @@ def test_rewards_that_rlcpr_or_maxrl_cannot_take(tmp_path):
         trainer = Watched(tmp_path, estimator="maxrl", rlcpr=gate)
     trainer.model.train()
     with pytest.raises(ValueError, match=r"a reward is negative: estimator=maxrl .* rlcpr"):
-        trainer._batch_advantages(torch.full((4, 2), 0.5), lengths)
+        advantages_of(trainer, torch.full((4, 2), 0.5), lengths)
     with pytest.raises(ValueError, match=r"but got 2\. .* rlcpr_posterior"):
-        trainer._batch_advantages(torch.full((4, 2), 2.0), lengths)
+        advantages_of(trainer, torch.full((4, 2), 2.0), lengths)
+
+
+@pytest.mark.parametrize("estimator", ["tailrl", "own"])
+def test_only_a_users_own_estimator_runs_on_the_trainers_device(tmp_path, estimator):
+    seen = []
+
+    def own(rewards, *, group_ids, mask):
+        seen.extend(x.device.type for x in (rewards, group_ids, mask))
+        return tk.tailrl_advantage(
+            rewards, group_ids=group_ids, mask=mask, scale_by_group_size=True
+        )
+
+    trainer = Watched(tmp_path, estimator=own if estimator == "own" else estimator)
+    assert trainer._pipeline.estimator.runs_on_the_cpu == (estimator != "own")
+    trainer.train()
+    check_batches(trainer, 4)
+    assert set(seen) == ({tiny.DEVICE} if estimator == "own" else set())
 
 
 @pytest.mark.extended
@@ -411,31 +464,3 @@ if __name__ == "__main__":
     check_batches(watched, 4)
     check_rlcpr_training(sys.argv[1], split)
     print("rank finished", flush=True)
-
-
-class Elsewhere(torch.Tensor):
-    """Stands for a tensor on a GPU. What is computed from one is one, until it is copied."""
-
-    is_cpu = False
-
-    def cpu(self):
-        return self.as_subclass(torch.Tensor)
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({}, torch.Tensor),
-        ({"estimator": "pkpo", "estimator_options": {"k": 2}, "rlcpr": True}, torch.Tensor),
-        ({"estimator": lambda survivors, n: 1 / survivors}, Elsewhere),
-        ({"rlcpr": {"length_threshold": torch.ones(()).as_subclass(Elsewhere)}}, Elsewhere),
-    ],
-    ids=["default", "options", "own_function", "own_tensor"],
-)
-def test_advantages_are_made_on_the_cpu_if_nothing_needs_a_gpu(tmp_path, options, expected):
-    trainer, seen = Watched(tmp_path, **options), []
-    trainer._recipe.advantages = lambda rollouts, _: (seen.append(rollouts) or torch.zeros(8), {})
-    trainer._batch_advantages(
-        *(x.as_subclass(Elsewhere) for x in (torch.rand(8, 2), torch.ones(8)))
-    )
-    assert {type(seen[0].rewards), type(seen[0].lengths), type(seen[0].kept)} == {expected}

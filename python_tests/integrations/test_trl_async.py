@@ -47,7 +47,7 @@ def trainer_for(folder, rewards=reward, **options):
     [
         ({}, [-7, -17 / 3, 0, -5 / 3, 43 / 3]),
         ({"estimator": "order_statistic(2, 3)"}, [-4, -4, 0, 4, 4]),
-        ({"estimator": "reinforce", "rewards": [reward, one]}, [-2.75, -1.75, 0, 0.25, 4.25]),
+        ({"estimator": "reinforce", "rewards": [reward, one]}, [-2.2, -1.2, -2.2, 0.8, 4.8]),
         (
             {"estimator": "order_statistic(2, 3)", "estimator_options": {"batch_scale": True}},
             [-1, -1, 0, 1, 1],

@@ -36,7 +36,8 @@ def groups_of(batches, size=4):
 def check_figures(logged, prefix, groups):
     for name, pick in (("best", max), ("worst", min)):
         for k in (1, 2, 4):
-            means = [fmean(map(pick, combinations(g, k))) for g in groups if len(g) >= k]
+            # A group counts once for each rollout, as it does in TRL's `reward`.
+            means = [fmean(map(pick, combinations(g, k))) for g in groups if len(g) >= k for _ in g]
             want = pytest.approx(fmean(means), abs=1e-6) if means else None
             assert logged.get(f"{prefix}tailrl/{name}_of_{k}") == want
 

@@ -73,7 +73,7 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     trainer = trainer_for(
         tmp_path, {"reward_weights": [0.5]}, bonus, eval_dataset=SUMS.select(range(2))
     )
-    with mock.patch.object(trainer, "_batch_advantages", wraps=trainer._batch_advantages) as seen:
+    with mock.patch.object(trainer, "_batch", wraps=trainer._batch) as seen:
         trainer.train()
     assert len(seen.call_args_list) == 5
     found = torch.cat([call.args[0][:, 0] for call in seen.call_args_list]).tolist()
@@ -200,7 +200,7 @@ def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws_and_settings(tmp_path):
         again = trainer_for(tmp_path / "again", {}, note)
         with pytest.warns(UserWarning, match="goes on with"):
             again.train(str(folder))
-        assert (again._score, again._recipe.gate.tolerance) == ("mean", None)
+        assert (again._score, again._pipeline.length_penalty.tie_tolerance) == ("mean", None)
         assert again.reward_weights.tolist() == [1, 1, 0]
 
 
@@ -298,7 +298,8 @@ def advantages_of(trainer, groups):
     posteriors, answered, lengths = torch.tensor(groups).flatten(0, 1).T
     others = [answered] * (len(trainer.reward_funcs) - 1)
     by_function = torch.stack([posteriors, *others], 1)
-    return trainer._batch_advantages(by_function, lengths).view(len(groups), -1)
+    batch = trainer._batch(by_function, lengths)
+    return trainer._pipeline.advantages(batch)[0].view(len(groups), -1)
 
 
 def test_the_penalty_is_only_for_posteriors_that_are_close(tmp_path):

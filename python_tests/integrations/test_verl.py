@@ -107,7 +107,7 @@ def test_padding_does_not_count_in_the_diagnostics():
         check([("a_0_0", 0.0, 1, -1.0), ("a_1_0", 1.0, 2, 1.0)], "tailrl")
     finally:
         current_step.reset(token)
-    assert (step.figures["tailrl/no_signal_share"], step.figures["tailrl/advantage_rms"]) == (0, 1)
+    assert (step.metrics["tailrl/no_signal_share"], step.metrics["tailrl/advantage_rms"]) == (0, 1)
 
 
 def test_a_group_smaller_than_k_gets_zero_and_a_warning():
@@ -285,7 +285,7 @@ def test_a_baseline_keeps_verls_advantages_and_logs_pass_at_k():
         assert advantages(tailrl_metrics=True).equal(advantages())
     finally:
         current_step.reset(token)
-    assert [step.figures[f"tailrl/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
+    assert [step.metrics[f"tailrl/best_of_{k}"] for k in (1, 2, 4)] == [0.25, 0.5, 1]
 
 
 def test_a_larger_group_of_padding_sets_no_k():
@@ -295,4 +295,4 @@ def test_a_larger_group_of_padding_sets_no_k():
         check(rows + [(f"pad_{i}_0", 0.0, 0, 0.0) for i in range(1, 6)], "tailrl")
     finally:
         current_step.reset(token)
-    assert [name[-1] for name in step.figures if "best_of" in name] == list("123")
+    assert [name[-1] for name in step.metrics if "best_of" in name] == list("123")

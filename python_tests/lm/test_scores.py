@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from examples import near_misses
 from examples.reasonings import scores
 from tailrl_kernels import lm
-from tailrl_kernels._recipe.gate import TIE_TOLERANCE
+from tailrl_kernels._pipeline.length_penalty import TIE_TOLERANCE
 
 from ..processes import on_ranks
 from . import tiny

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import tailrl_kernels as tk
 from tailrl_kernels import objectives
-from tailrl_kernels._recipe import registry
+from tailrl_kernels._pipeline import registry
 from tailrl_kernels.objectives import (
     _kept,
     best_of,

@@ -5,7 +5,7 @@ import torch
 
 import tailrl_kernels as tk
 from tailrl_kernels import evaluation, objectives
-from tailrl_kernels._recipe.registry import resolve
+from tailrl_kernels._pipeline.registry import resolve
 
 REWARDS, HUGE_MEAN = torch.rand(2, 8), objectives.top_mean(10**9, 10**9)
 

@@ -68,6 +68,17 @@ def combine_rewards(
     return job.finish(job.totals())
 
 
+def deviations_beyond_rounding(rewards: Tensor, weights: Tensor, layout: Layout) -> Tensor:
+    """Returns each rollout's weighted total less its group's mean, in the functions' own units.
+
+    A group whose totals differ only by rounding gets exact zeros. Nothing is validated.
+    """
+    present = None if layout.mask is None else layout.mask[..., None].expand(rewards.shape)
+    scales = rewards.new_ones((rewards.shape[-1], 2), dtype=torch.float64)
+    groups = layout._replace(mask=None)
+    return combine(rewards.detach(), groups, present, weights.double(), scales, True, False)
+
+
 def _column(present: Tensor | None, i: int) -> Tensor | None:
     return None if present is None else present[..., i]
 

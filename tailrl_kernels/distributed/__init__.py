@@ -26,7 +26,7 @@ from .._ops import combine as _combine
 from .._ops import rlcpr as _rlcpr
 from .._ops import scales as _scales
 from .._ops.weights import rank_advantage as _rank_advantage
-from .._recipe import registry
+from .._pipeline import registry
 from ._quantiles import global_thresholds
 from ._routes import Routes
 from ._shards import Shards

@@ -19,7 +19,7 @@ from .._core import arguments as check
 from .._core.bad_values import PlacedError, layout_fault
 from .._core.collectives import device_for, gather, kinds_of_device
 from .._core.types import Layout
-from .._recipe.registry import describe
+from .._pipeline.registry import describe
 
 Result = TypeVar("Result")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._core import arguments as check
 from .._core.docstrings import with_shared_arguments
 from .._core.limits import MOST_COUNTED_SAMPLES
-from .._recipe.passes import doubling
+from .._pipeline.metrics import doubling
 from . import _bands, _inputs, _plots, _signal, _tables
 from ._bands import Range
 from ._logs import Log, read_log
@@ -328,7 +328,7 @@ def preview(
     """
     run = Run("rewards", rewards, offsets, group_ids, mask, max_group_size)
     run.report_unused("rewards")
-    return _signal.measure(*run.flat(), estimators)
+    return _signal.measure(run.batch, estimators)
 
 
 def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._recipe.rollouts import summed
+from .._pipeline.batch import Batch
 from . import _files
 from ._files import Progress
 
@@ -123,8 +123,9 @@ def trl(path: Path, progress: Progress, weights: dict[str, float]) -> Iterator[R
         groups[-1][2].append([math.nan if row[name] is None else row[name] for name in weights])
     factors = torch.tensor([*weights.values()], dtype=torch.float64)
     for number, (step, problem, scores) in enumerate(groups):
-        totals = summed(torch.tensor([scores], dtype=torch.float64), factors)
-        for total in totals.rewards[totals.kept].tolist():
+        batch = Batch.of_functions(torch.tensor([scores], dtype=torch.float64), factors)
+        totals = batch.rewards if batch.mask is None else batch.rewards[batch.mask]
+        for total in totals.flatten().tolist():
             yield Rollout(step, number, problem, total)
 
 

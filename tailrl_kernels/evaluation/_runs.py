@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._core import arguments as check
 from .._core import bad_values
-from .._core.types import float64_device
+from .._core.types import Layout
 from .._ops.measures import best_of_k
+from .._pipeline.batch import Batch
+from .._pipeline.grouping import Grouping
 from . import _inputs
 
 
@@ -28,8 +31,36 @@ def _check_dense(name: str, values: Tensor) -> None:
         )
 
 
+def _grouping(values: Tensor, layout: Layout) -> Grouping:
+    """Returns the grouping of a checked layout. Groups by id are in the order of the sorted ids."""
+    if layout.group_ids is not None:
+        return Grouping.of_numbers(layout.group_ids.unique(return_inverse=True)[1].numpy())
+    if layout.offsets is not None:
+        return Grouping.of_sizes(layout.offsets.diff().numpy())
+    return Grouping.of_sizes(np.full(values.shape[:-1].numel(), values.shape[-1]))
+
+
+def _problems(given: _inputs.Samples, grouping: Grouping) -> list[Any] | None:
+    """Returns the id of each group, or None if the problems are known only by their positions."""
+    if given.labels is None:
+        return given.ids
+    firsts = grouping.sizes.cumsum(0) - grouping.sizes
+    firsts = firsts if grouping.order is None else grouping.order[firsts]
+    if isinstance(given.labels, Tensor):
+        return given.labels.cpu().numpy()[firsts.numpy()].tolist()
+    return [given.labels[first] for first in firsts.tolist()]
+
+
 class Run:
-    """Checked rewards, and the problem that each belongs to."""
+    """One run's checked rewards.
+
+    Attributes:
+        batch: A group for each problem, with float64 rewards. Its `problems` are the sorted ids.
+        sizes: ``[problems]``, how many samples of each count.
+        used: ``[problems]``, whether each is measured. `pair` narrows it.
+        is_numbered: Whether the problems came with pandas' default index, which may stand for ids.
+        is_boolean: Whether the rewards came as True and False.
+    """
 
     def __init__(
         self,
@@ -45,39 +76,44 @@ class Run:
         values = check.values(name, given.rewards)
         if given.offsets is None and given.labels is None:
             _check_dense(name, values)
+        self.name = name
         self.is_numbered = given.is_numbered
-        self.name, self._validate = name, check.flag("validate", validate)
         self.is_boolean = values.dtype is torch.bool
-        self._rewards = values = values.to(float64_device(values)).double()
-        self._labels, self._ids = given.labels, given.ids
-        numbers: Any = given.labels
-        if isinstance(numbers, list) and numbers and isinstance(numbers[0], tuple):
-            ranks = {label: i for i, label in enumerate(sorted(set(numbers)))}
-            numbers = [ranks[label] for label in numbers]
-        offsets, numbers, mask = (
-            x.to(values.device) if isinstance(x, Tensor) else x
-            for x in (given.offsets, numbers, given.mask)
+        self._validate = check.flag("validate", validate)
+        values = values.cpu().double()
+
+        # Check the layout and the rewards while positions are still the caller's.
+        labels: Any = given.labels
+        if isinstance(labels, list) and labels and isinstance(labels[0], tuple):
+            ranks = {label: i for i, label in enumerate(sorted(set(labels)))}
+            labels = [ranks[label] for label in labels]
+        offsets, labels, mask = (
+            x.cpu() if isinstance(x, Tensor) else x for x in (given.offsets, labels, given.mask)
         )
-        self._layout = check.layout(values, offsets, numbers, mask, max_group_size)
-        if fault := bad_values.layout_fault(self._layout, values.numel()):
+        layout = check.layout(values, offsets, labels, mask, max_group_size)
+        if fault := bad_values.layout_fault(layout, values.numel()):
             is_by_id = isinstance(fault, bad_values.GroupError)
             raise fault.in_terms_of(given.labels) if is_by_id else fault  # type: ignore[attr-defined]
         if validate:
             bad_values.check_domain(bad_values.Domain(name, values), mask)
-        self.sizes = bad_values.sizes_of_groups(values, self._layout).cpu()
+
+        flat_mask = None if mask is None else mask.reshape(-1)
+        batch = Batch.of_rollouts(_grouping(values, layout), values.reshape(-1), mask=flat_mask)
+        self.batch = batch._replace(problems=_problems(given, batch.grouping))
+        self.sizes = batch.sizes()
         self.used = self.sizes > 0
         if not self.used.any():
             raise ValueError(f"{name} has no problems with a sample")
 
     @property
     def fewest(self) -> int:
+        """The fewest samples that a measured problem has."""
         return int(self.sizes[self.used].min())
 
-    @cached_property
-    def ids(self) -> list[Any] | None:
+    @property
+    def ids(self) -> Sequence[Any] | None:
         """The distinct ids, in the order of the scores."""
-        labels = self._labels.tolist() if isinstance(self._labels, Tensor) else self._labels
-        return self._ids if labels is None else sorted(set(labels))
+        return self.batch.problems
 
     def _problem(self, flags: Tensor) -> str:
         at: Any = bad_values.first_of(flags)
@@ -91,23 +127,11 @@ class Run:
                 stacklevel=3,
             )
 
-    def flat(self) -> tuple[Tensor, Tensor]:
-        """On the CPU: the rewards that count, and the number of each one's problem."""
-        offsets, group_ids, mask, _ = self._layout
-        if group_ids is not None:
-            numbers = group_ids.unique(return_inverse=True)[1].cpu()
-        else:
-            sizes = self._rewards.shape[-1] if offsets is None else offsets.diff().cpu()
-            numbers = torch.arange(self.used.numel()).repeat_interleave(sizes)
-        kept = self.used.reshape(-1)[numbers]
-        if mask is not None:
-            kept &= mask.reshape(-1).cpu()
-        return self._rewards.reshape(-1).cpu()[kept], numbers[kept]
-
     @cached_property
     def extremes(self) -> tuple[float, float, bool]:
         """The lowest and highest reward, and whether every reward is one of the two."""
-        kept = self._rewards if self._layout.mask is None else self._rewards[self._layout.mask]
+        rewards, mask = self.batch.rewards, self.batch.mask
+        kept = rewards if mask is None else rewards[mask]
         low, high = kept.min().item(), kept.max().item()
         return low, high, bool(((kept == low) | (kept == high)).all())
 
@@ -119,8 +143,8 @@ class Run:
                 f"k is {max(ks)}, but {self._problem(short)} has only {int(self.sizes[short][0])} "
                 f"sample(s) in {self.name}"
             )
-        scores = best_of_k(self._rewards, ks, **self._layout._asdict(), validate=False)
-        return scores.reshape(-1, len(ks)).cpu()[self.used.reshape(-1)]
+        groups = self.batch.grouping.keywords(self.batch.mask)
+        return best_of_k(self.batch.rewards, ks, **groups, validate=False)[self.used]
 
 
 class Runs:
@@ -175,7 +199,7 @@ def pair(runs: Sequence[Run]) -> None:
     """Checks that runs have the same problems, and keeps those that all have samples of."""
     if any(run.ids is not None for run in runs):
         for run in (run for run in runs if run.is_numbered):
-            run.ids = [*range(len(run.sizes))]
+            run.batch = run.batch._replace(problems=range(len(run.sizes)))
     for other in runs[1:]:
         _check_pair(runs[0], other)
     used = torch.stack([run.used for run in runs]).all(0)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._core import arguments as check
-from .._recipe.recipe import Recipe
-from .._recipe.rollouts import Rollouts
-from .._recipe.settings import Names
+from .._pipeline.batch import Batch
+from .._pipeline.estimator import Estimator
+from .._pipeline.grouping import Grouping
+from .._pipeline.pipeline import Pipeline
+from .._pipeline.settings import Names
 from . import _plots, _tables
 
 _NAMES = Names(estimator="estimators", group_size="the size of the groups")
@@ -140,18 +141,29 @@ class Preview:
         return figure
 
 
-def measure(rewards: Tensor, problems: Tensor, estimators: Sequence[Any] | None) -> Preview:
-    """For flat float64 rewards on the CPU, and the number of each one's problem."""
-    order = np.lexsort((rewards.numpy(), problems.numpy()))
-    values = rewards.numpy()[order]
-    _, starts, sizes = np.unique(problems.numpy()[order], return_index=True, return_counts=True)
+def _ranked(batch: Batch) -> Batch:
+    """Returns the rollouts that count, each group's from worst to best. No group is empty."""
+    numbers, rewards = batch.grouping.numbers().numpy(), batch.rewards.reshape(-1).numpy()
+    if batch.mask is not None:
+        kept = batch.mask.reshape(-1).numpy()
+        numbers, rewards = numbers[kept], rewards[kept]
+    sizes = batch.sizes().numpy()
+    ascending = torch.from_numpy(rewards[np.lexsort((rewards, numbers))])
+    return Batch.of_rollouts(Grouping.of_sizes(sizes[sizes > 0]), ascending)
+
+
+def measure(batch: Batch, estimators: Sequence[Any] | None) -> Preview:
+    """Applies each estimator to the batch, and tells where its advantages fall."""
+    batch = _ranked(batch)
+    values, sizes = batch.rewards.reshape(-1).numpy(), batch.grouping.sizes.numpy()
+    starts = sizes.cumsum() - sizes
     if sizes.max() == 1:
         raise ValueError(
             "every group has one rollout, so no estimator has anything to compare. A group is the "
             "rollouts of one prompt in one step: check the ids, or sample each prompt several times"
         )
-    groups = np.arange(len(sizes)).repeat(sizes)
-    place, size = np.arange(len(values)) - starts[groups], sizes[groups]
+    place = np.arange(len(values)) - starts.repeat(sizes)
+    size = sizes.repeat(sizes)
     means = np.add.reduceat(values, starts) / sizes
     # Prompts with equal means share one stretch, so that their order does not matter.
     stretch = [np.sort(means).searchsorted(means, side) / len(means) for side in ("left", "right")]
@@ -161,17 +173,16 @@ def measure(rewards: Tensor, problems: Tensor, estimators: Sequence[Any] | None)
         estimators = ["rloo", "tailrl", *[f"best_of({k})"] * (k > 1)]
     elif not check.is_sequence(estimators):
         raise TypeError(f"estimators must be a list of names or objectives, got {estimators!r}")
-    rollouts = Rollouts(torch.from_numpy(values), groups.tolist())
     results, shown = {}, {}
     for i, estimator in enumerate([*_BASELINES, *estimators]):
-        recipe = Recipe(_NAMES, estimator, None, None)
-        if recipe.fewest > 1:
-            recipe.check_group_size(int(sizes.max()))
-        name = recipe.title
+        chosen = Estimator.of(estimator, None)
+        pipeline = Pipeline(_NAMES, chosen)
+        pipeline.check_group_size(batch.grouping.largest)
+        name = chosen.title
         if name in results and not isinstance(estimator, str):  # As two lambdas would be.
             name = f"{name} ({i - 1})"
         if name not in results:
-            results[name] = recipe.advantages(rollouts, is_training=False)
+            results[name] = pipeline.advantages(batch, is_training=False)
         if i != _BASELINES.index("rloo"):
             shown[name] = results[name]
 

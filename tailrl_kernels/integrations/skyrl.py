@@ -11,11 +11,14 @@ from torch import Tensor
 from .._core.notices import warn_once
 from .._core.types import result_dtype
 from .._ops.tokens import broadcast_to_tokens
-from .._recipe.passes import pass_figures
-from .._recipe.recipe import Recipe
-from .._recipe.rollouts import Rollouts
-from .._recipe.settings import Names, options_of, refuse_unknown_keywords
-from ._rows import RolloutRows, in_groups_with_tokens, locals_of_caller
+from .._pipeline.batch import Batch
+from .._pipeline.estimator import Estimator
+from .._pipeline.grouping import Grouping
+from .._pipeline.length_penalty import LengthPenalty
+from .._pipeline.metrics import best_of_k_metrics
+from .._pipeline.pipeline import Pipeline
+from .._pipeline.settings import Names, options_of, refuse_unknown_keywords
+from ._rows import RolloutRows, in_groups_with_tokens, locals_of_caller, row_totals
 from ._versions import unsupported
 
 __all__ = ["register"]
@@ -36,17 +39,21 @@ _NAMES = Names(
 )
 
 
-def _lengths(caller: dict[str, Any]) -> Tensor:
-    """The model's own tokens. The hook's mask has the environment's too, or is all ones."""
-    data = caller["data"]
-    tokens = (data["loss_mask"] != 0).sum(-1)
-    if not caller["self"].cfg.generator.step_wise_trajectories:
-        return tokens
-    is_last = torch.tensor(data.metadata["is_last_step"], dtype=torch.int64)
-    return RolloutRows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
+def _pipeline(settings: dict[str, Any], config: Any = None) -> Pipeline:
+    """Builds the pipeline from the arguments of `register`, and SkyRL's ``trainer.algorithm``."""
+    has_kl = getattr(config, "use_kl_in_reward", False)
+    return Pipeline(
+        _NAMES,
+        estimator=Estimator.of(settings["estimator"], settings["options"]),
+        length_penalty=LengthPenalty.of(_NAMES, settings["rlcpr"]),
+        loss_terms=_loss_terms(config),
+        lowers_rewards=["trainer.algorithm.use_kl_in_reward"] if has_kl else [],
+    )
 
 
 def _loss_terms(config: Any) -> list[str]:
+    """Names the loss's other terms that are on, if the settings ask for GRPO's scale."""
+
     def is_on(name: str) -> bool:
         return bool(getattr(config, name, False))
 
@@ -54,6 +61,39 @@ def _loss_terms(config: Any) -> list[str]:
         return []
     terms = (term for term in ("kl_loss", "entropy_loss") if is_on(f"use_{term}"))
     return [f"trainer.algorithm.{term}_coef" for term in terms if is_on(f"{term}_coef")]
+
+
+def _check_for_length_penalty(config: Any) -> None:
+    """Refuses, or warns of, the settings that work against the length penalty."""
+    if getattr(config, "use_kl_in_reward", False):
+        raise ValueError("rlcpr reads rewards as probabilities, so use_kl_in_reward must be off")
+    sampling = getattr(getattr(config, "dynamic_sampling", None), "type", None)
+    if getattr(config, "zero_variance_filter", False) or sampling is not None:
+        warn_once(
+            "zero_variance_filter and dynamic_sampling drop groups of equal rewards, and those "
+            "are the groups that rlcpr is for. Turn them off"
+        )
+
+
+def _lengths(trainer: Any, data: Any) -> Tensor:
+    """Counts the model's own tokens. The hook's mask has the environment's too, or is all ones."""
+    tokens = (data["loss_mask"] != 0).sum(-1)
+    if not trainer.cfg.generator.step_wise_trajectories:
+        return tokens
+    is_last = torch.tensor(data.metadata["is_last_step"], dtype=torch.int64)
+    return RolloutRows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
+
+
+def _batch(rewards: Tensor, index: Any, data: Any, lengths: Tensor | None) -> Batch:
+    """Groups the rollouts, and leaves out the padding that SkyRL's batch `data` records."""
+    mask = None
+    if data is not None and (padding := data.metadata.get("pad_size", 0)):
+        mask = torch.arange(len(rewards)) < len(rewards) - padding
+    batch = Batch.of_rollouts(Grouping.of_ids(index), rewards, mask=mask, lengths=lengths)
+    if lengths is None:
+        return batch
+    # A filter masks all tokens of a group. It still counts, but its lengths are lost.
+    return batch._replace(posteriors=batch.rewards.where(in_groups_with_tokens(batch), torch.nan))
 
 
 @torch.no_grad()
@@ -65,38 +105,30 @@ def _estimate(
     config: Any = None,
     **_: Any,
 ) -> tuple[Tensor, Tensor]:
-    has_kl = getattr(config, "use_kl_in_reward", False)
-    recipe = Recipe(
-        _NAMES, **settings, lowers_rewards=["trainer.algorithm.use_kl_in_reward"] * has_kl
-    )
-    if recipe.gate is not None:
-        if has_kl:
-            raise ValueError(
-                "rlcpr reads rewards as probabilities, so use_kl_in_reward must be off"
-            )
-        sampling = getattr(getattr(config, "dynamic_sampling", None), "type", None)
-        if getattr(config, "zero_variance_filter", False) or sampling is not None:
-            warn_once(
-                "zero_variance_filter and dynamic_sampling drop groups of equal rewards, and those "
-                "are the groups that rlcpr is for. Turn them off"
-            )
+    """SkyRL's hook, once `settings` is bound. Returns the advantages, and the same as returns."""
+    pipeline = _pipeline(settings, config)
     caller = locals_of_caller(_METHOD)
-    has_batch = isinstance(caller.get("data"), Mapping) and "loss_mask" in caller["data"]
-    if recipe.gate is not None and not has_batch:
-        raise unsupported("skyrl", _NO_BOUNDARIES)
-    if not caller:
+    trainer, data = caller.get("self"), caller.get("data")
+    if not isinstance(data, Mapping) or "loss_mask" not in data:
+        data = None
+    lengths = None
+    if pipeline.length_penalty is not None:
+        _check_for_length_penalty(config)
+        if data is None:
+            raise unsupported("skyrl", _NO_BOUNDARIES)
+        lengths = _lengths(trainer, data)
+    batch = _batch(row_totals(token_level_rewards), index, data, lengths)
+
+    if trainer is None:
         warn_once(f"the estimator was not called by SkyRL's {_METHOD}, so nothing is logged")
+        pipeline.check_groups_of(batch)
     else:
-        recipe.check_group_size(caller["self"].cfg.generator.n_samples_per_prompt)
-        recipe.check_batch_size(caller["self"].cfg.trainer.train_batch_size)
-    recipe.loss_terms = _loss_terms(config)
-    rewards = token_level_rewards.sum(-1, dtype=result_dtype(token_level_rewards))
-    lengths = _lengths(caller) if has_batch else response_mask.sum(-1, dtype=torch.int64)
-    groups, lengths = list(index), lengths.to(rewards.device)
-    rollouts = Rollouts(rewards, groups, in_groups_with_tokens(groups, lengths), lengths)
-    advantages, figures = recipe.advantages(rollouts)
-    if caller:
-        caller["self"].all_metrics.update(figures | pass_figures(rollouts))
+        pipeline.check_group_size(trainer.cfg.generator.n_samples_per_prompt)
+        pipeline.check_batch_size(trainer.cfg.trainer.train_batch_size)
+    advantages, metrics = pipeline.advantages(batch)
+    if trainer is not None:
+        trainer.all_metrics.update(metrics | best_of_k_metrics(batch))
+    advantages = advantages.to(response_mask.device, result_dtype(token_level_rewards))
     per_token = broadcast_to_tokens(advantages, response_mask)
     return per_token, per_token
 
@@ -116,15 +148,15 @@ def register(
         name: The name to register in SkyRL.
         estimator: As for TailRLTrainer; by default, the one that `name` names.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
-        rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's gate first.
+        rlcpr: True, or options of ``rlcpr_rewards``, to apply RLCPR's length penalty first.
     """
     refuse_unknown_keywords("register", _misspelt, options_of(register))
     settings: Any = {"estimator": estimator or name, "options": estimator_options, "rlcpr": rlcpr}
-    recipe = Recipe(_NAMES, **settings)
+    pipeline = _pipeline(settings)
     try:
         from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry
 
-        if recipe.gate is not None:
+        if pipeline.length_penalty is not None:
             from skyrl.train.trainer import RayPPOTrainer
 
             method = getattr(RayPPOTrainer, _METHOD, None)
@@ -138,8 +170,8 @@ def register(
         known = AdvantageEstimatorRegistry.get(name)
         if isinstance(known, partial) and known.func.__module__ == __name__:
             # A Ray worker imports the entry module again, and makes its functions anew.
-            before = Recipe(_NAMES, **known.args[0]).settings()
-            if before == recipe.settings():
+            before = _pipeline(known.args[0]).settings()
+            if before == pipeline.settings():
                 return
             raise ValueError(f"{name!r} is already registered with other settings: {before}")
         raise ValueError(

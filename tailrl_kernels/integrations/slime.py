@@ -3,16 +3,20 @@
 import sys
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
 
 import torch
 
 from .._core.names import refuse_unknown
 from .._core.notices import warn_once
-from .._recipe.passes import pass_figures
-from .._recipe.recipe import Recipe
-from .._recipe.rollouts import Rollouts
-from .._recipe.settings import Names
+from .._pipeline.batch import Batch
+from .._pipeline.estimator import Estimator
+from .._pipeline.grouping import Grouping
+from .._pipeline.length_penalty import LengthPenalty
+from .._pipeline.metrics import best_of_k_metrics
+from .._pipeline.pipeline import Pipeline
+from .._pipeline.settings import Names
 from ._rows import RolloutRows, locals_of_caller
 
 __all__ = ["advantages"]
@@ -32,15 +36,22 @@ _JOINS = ("sum", "mean", "last")
 _PASS_THROUGH = ("grpo", "gspo", "cispo", "reinforce_plus_plus_baseline")
 
 
+@lru_cache(8)
+def _refuse_misplaced(names: tuple[str, ...]) -> None:
+    """Raises for an argument of slime's that was meant for us. A custom file's keys become such."""
+    for name in names:
+        if name != "tailrl" and (name in _SETTINGS or get_close_matches(name, ["tailrl"], 1, 0.8)):
+            meant = f"tailrl.{name}" if name in _SETTINGS else "tailrl"
+            raise ValueError(f"nothing reads the custom setting {name!r}. Did you mean {meant!r}?")
+
+
 def _settings(args: Any) -> Mapping[str, Any]:
+    """Returns the checked settings under the key ``tailrl``."""
     settings = getattr(args, "tailrl", None) or {}
     if not isinstance(settings, Mapping):
         raise TypeError(f"tailrl must be a mapping with some of {_SETTINGS}, got {settings!r}")
     refuse_unknown("tailrl", settings, _SETTINGS, "setting")
-    for name in vars(args).keys() - {"tailrl"}:  # The file's keys all become arguments.
-        if name in _SETTINGS or get_close_matches(name, ["tailrl"], cutoff=0.8):
-            meant = f"tailrl.{name}" if name in _SETTINGS else "tailrl"
-            raise ValueError(f"nothing reads the custom setting {name!r}. Did you mean {meant!r}?")
+    _refuse_misplaced(tuple(vars(args)))
     if settings.get("rollout_reward") not in (None, *_JOINS):
         raise ValueError(
             f"tailrl.rollout_reward must be one of {_JOINS}, got {settings['rollout_reward']!r}"
@@ -55,6 +66,7 @@ def _settings(args: Any) -> Mapping[str, Any]:
 
 
 def _loss_terms(args: Any) -> list[str]:
+    """Names the loss's other terms that are on, if the settings ask for GRPO's scale."""
     given = vars(args)
     if not given.get("grpo_std_normalization") or given.get("normalize_advantages"):
         return []
@@ -65,8 +77,33 @@ def _loss_terms(args: Any) -> list[str]:
     return [name for name, is_on in terms.items() if is_on]
 
 
+def _pipeline(args: Any, settings: Mapping[str, Any]) -> Pipeline:
+    """Builds the pipeline, and checks it against slime's own arguments."""
+    pipeline = Pipeline(
+        _NAMES,
+        estimator=Estimator.of(
+            settings.get("estimator", "tailrl"), settings.get("estimator_options")
+        ),
+        length_penalty=LengthPenalty.of(_NAMES, settings.get("rlcpr")),
+        loss_terms=_loss_terms(args),
+    )
+    if hasattr(args, "n_samples_per_prompt"):
+        pipeline.check_group_size(args.n_samples_per_prompt)
+    if hasattr(args, "rollout_batch_size"):
+        pipeline.check_batch_size(args.rollout_batch_size)
+    if pipeline.length_penalty and getattr(args, "dynamic_sampling_filter_path", None):
+        warn_once(
+            "--dynamic-sampling-filter-path may drop groups of equal rewards, and those are the "
+            "groups that tailrl.rlcpr is for"
+        )
+    return pipeline
+
+
 def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> torch.Tensor:
-    """Samples come in the order in which they finished, so by default none is preferred."""
+    """Joins the values of each rollout's samples, which must be equal unless `join` says how.
+
+    Samples come in the order in which they finished, so by default none is preferred.
+    """
     column = torch.tensor(values, dtype=torch.float64)
     if join in ("sum", "mean"):
         return rows.add_up(column) / (rows.add_up(torch.ones_like(column)) if join == "mean" else 1)
@@ -80,16 +117,16 @@ def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> to
     return last
 
 
-def _log(args: Any, figures: dict[str, float]) -> None:
-    """Through the logger of the slime that is calling. Its modules moved after 0.3.1."""
+def _log(args: Any, metrics: dict[str, float]) -> None:
+    """Logs through the slime that is calling. Its modules moved after 0.3.1."""
     manager = locals_of_caller("_post_process_rewards").get("self")
     for package in ("slime.observability", "slime.utils"):
-        logger, metrics = (
+        logger, steps = (
             sys.modules.get(f"{package}.{name}") for name in ("logging_utils", "metric_utils")
         )
-        if manager is not None and logger is not None and metrics is not None:
-            step = {"rollout/step": metrics.compute_rollout_step(args, manager.rollout_id)}
-            logged = {f"rollout/{name}": value for name, value in figures.items()}
+        if manager is not None and logger is not None and steps is not None:
+            step = {"rollout/step": steps.compute_rollout_step(args, manager.rollout_id)}
+            logged = {f"rollout/{name}": value for name, value in metrics.items()}
             return logger.log(args, logged | step, step_key="rollout/step")
     warn_once("tailrl_kernels found no logger of slime's, so its diagnostics are not logged")
 
@@ -106,22 +143,7 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
         Two lists of B numbers: each sample's raw reward, and its rollout's advantage.
     """
     settings = _settings(args)
-    recipe = Recipe(
-        _NAMES,
-        settings.get("estimator", "tailrl"),
-        settings.get("estimator_options"),
-        settings.get("rlcpr"),
-    )
-    if hasattr(args, "n_samples_per_prompt"):
-        recipe.check_group_size(args.n_samples_per_prompt)
-    if hasattr(args, "rollout_batch_size"):
-        recipe.check_batch_size(args.rollout_batch_size)
-    recipe.loss_terms = _loss_terms(args)
-    if recipe.gate is not None and getattr(args, "dynamic_sampling_filter_path", None):
-        warn_once(
-            "--dynamic-sampling-filter-path may drop groups of equal rewards, and those are the "
-            "groups that tailrl.rlcpr is for"
-        )
+    pipeline = _pipeline(args, settings)
     raw = [sample.get_reward_value(args) for sample in samples]
     for position, (sample, reward) in enumerate(zip(samples, raw, strict=True)):
         if sample.group_index is None or reward is None:
@@ -136,14 +158,15 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
     ]
     rows = RolloutRows(names, range(len(samples)))
     key, join = settings.get("rlcpr_posterior"), settings.get("rollout_reward")
-    rollouts = Rollouts(
+    tokens = torch.tensor([s.effective_response_length for s in samples], dtype=torch.int64)
+    batch = Batch.of_rollouts(
+        Grouping.of_ids([samples[row].group_index for row in rows.last]),
         rewards=_per_rollout(raw, rows, join),
-        groups=[samples[row].group_index for row in rows.last],
-        lengths=rows.add_up(
-            torch.tensor([s.effective_response_length for s in samples], dtype=torch.int64)
-        ),
+        lengths=rows.add_up(tokens),
         posteriors=_per_rollout([s.reward[key] for s in samples], rows, join) if key else None,
     )
-    result, figures = recipe.advantages(rollouts)
-    _log(args, figures | pass_figures(rollouts))
+    if not hasattr(args, "n_samples_per_prompt"):
+        pipeline.check_groups_of(batch)
+    result, metrics = pipeline.advantages(batch)
+    _log(args, metrics | best_of_k_metrics(batch))
     return raw, rows.spread(result).tolist()

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..lm._markers import Marker
 from ..lm._replies import has_answer
-from ._verl.batch import advantages_of
-from ._verl.settings import VerlRecipe
+from ._verl.batch import advantages_of, batch_of
+from ._verl.settings import Settings
 
 __all__ = ["compute_advantage", "format_reward"]
 
@@ -34,7 +34,10 @@ def compute_advantage(
     Returns:
         The advantages and the returns, which are the same ``[B, T]`` tensor.
     """
-    advantages = advantages_of(VerlRecipe(name, config), token_level_rewards, response_mask, index)
+    settings = Settings.of(name, config)
+    batch = batch_of(settings, token_level_rewards, response_mask, index)
+    settings.pipeline.check_groups_of(batch)
+    advantages = advantages_of(settings, batch, token_level_rewards, response_mask)
     return advantages, advantages
 
 

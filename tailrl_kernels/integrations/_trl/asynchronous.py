@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from trl.trainer.async_grpo_trainer import AsyncGRPOTrainer, AsyncRolloutLoop
 
-from ..._recipe.passes import pass_figures
-from ..._recipe.recipe import Recipe
-from ..._recipe.rollouts import summed
-from ..._recipe.settings import Names, options_of, refuse_unknown_keywords
+from ..._pipeline.batch import Batch
+from ..._pipeline.estimator import Estimator
+from ..._pipeline.metrics import best_of_k_metrics
+from ..._pipeline.pipeline import Pipeline
+from ..._pipeline.settings import Names, options_of, refuse_unknown_keywords
 from .._versions import unsupported
 from .card import name_the_method
 
@@ -31,24 +33,25 @@ class _RolloutLoop(AsyncRolloutLoop):
         self, *arguments: Any, estimator: Any, options: dict[str, Any], **keywords: Any
     ) -> None:
         super().__init__(*arguments, **keywords)
-        self._recipe = Recipe(_NAMES, estimator, options, None)
-        self._normalizes, self._recipe.normalizes = self._recipe.normalizes, False
+        chosen = Estimator.of(estimator, options)
+        self._batch_scale = chosen.batch_scale
+        self._pipeline = Pipeline(_NAMES, replace(chosen, batch_scale=False))
         self._squares: deque[float] = deque(maxlen=_RECENT_GROUPS)
         self._scored: tuple[Any, Any] = None, None
 
     async def _calculate_rewards(self, group: Any) -> np.ndarray:
         by_function = await super()._calculate_rewards(group)
-        self._scored = group, by_function  # TRL's sum of these counts a None as 0.
+        self._scored = group, by_function  # `compute_advantages` is given only their sum.
         return by_function
 
     def compute_advantages(self, group: Any) -> np.ndarray:
         by_function = self._scored[1] if self._scored[0] is group else group.rewards[None]
         scores = torch.tensor(by_function.T[None], dtype=torch.float64)
-        rollouts = summed(scores, torch.ones(len(by_function)))
-        advantages, figures = self._recipe.advantages(rollouts)
-        self._push_metrics(pass_figures(rollouts))
-        if self._normalizes and advantages.any():  # TRL drops the other groups.
-            self._squares.append(figures["tailrl/advantage_rms"] ** 2)
+        batch = Batch.of_functions(scores, scores.new_ones(len(by_function)))
+        advantages, metrics = self._pipeline.advantages(batch)
+        self._push_metrics(best_of_k_metrics(batch))
+        if self._batch_scale and advantages.any():  # TRL drops the other groups.
+            self._squares.append(metrics["tailrl/advantage_rms"] ** 2)
             advantages /= fmean(self._squares) ** 0.5
         return advantages.numpy()
 
@@ -84,9 +87,9 @@ class AsyncTailRLTrainer(AsyncGRPOTrainer):
             AsyncGRPOTrainer.__init__, 1
         )
         refuse_unknown_keywords(type(self).__name__, keywords, known)
-        recipe = Recipe(_NAMES, estimator, estimator_options, None)
-        own = {"estimator": estimator, "options": dict(estimator_options or {})}
-        self._rollout_loop_kwargs: dict[str, Any] = {**super()._rollout_loop_kwargs, **own}
-        name_the_method(self, recipe)
+        pipeline = Pipeline(_NAMES, Estimator.of(estimator, estimator_options))
+        ours = {"estimator": estimator, "options": dict(estimator_options or {})}
+        self._rollout_loop_kwargs: dict[str, Any] = {**super()._rollout_loop_kwargs, **ours}
+        name_the_method(self, pipeline)
         super().__init__(*arguments, **keywords)
-        recipe.check_group_size(self.args.num_generations)
+        pipeline.check_group_size(self.args.num_generations)

@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import __version__
-from ..._recipe.recipe import Recipe
-from ..._recipe.registry import ESTIMATORS
+from ..._pipeline.pipeline import Pipeline
+from ..._pipeline.registry import ESTIMATORS
 from .._versions import unsupported
 
 _TITLES = {name: name.upper() for name in ESTIMATORS} | {"tailrl": "TailRL", "maxrl": "MaxRL"}
 
 
-def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: Sequence[str] = ()) -> None:
-    """Call it before TRL's __init__, which tags the model.
+def name_the_method(trainer: Any, pipeline: Pipeline, rlcpr_parts: Sequence[str] = ()) -> None:
+    """Sets the name and tags of the trainer's card. Call it before TRL's __init__ tags the model.
 
     The card says "This model was trained with <name>, a method introduced in <GRPO's paper>".
     """
-    base, settings = type(trainer), recipe.settings()
+    base = type(trainer)
+    settings = pipeline.settings()
+    title = settings["estimator"] or "grpo"
     if settings["estimator"] is None and not rlcpr_parts:  # It is TRL's own method.
         return
     if not all(hasattr(base, name) for name in ("_name", "_tag_names", "_paper")):
         raise unsupported("trl", "its trainers no longer say what their model card names")
     options = {k: v for k, v in (settings["estimator_options"] or {}).items() if k != "weights"}
-    method = f"{_TITLES.get(recipe.title, f'`{recipe.title}`')} advantages{_listed(options)}"
+    method = f"{_TITLES.get(title, f'`{title}`')} advantages{_listed(options)}"
     parts = list(rlcpr_parts)
     if settings["rlcpr"] is not None:
         ties = {k: settings[k] for k in ["tie_tolerance"] if settings[k] is not None}
@@ -30,7 +32,9 @@ def name_the_method(trainer: Any, recipe: Recipe, rlcpr_parts: Sequence[str] = (
     if parts:
         method = f"RLCPR's {', '.join(parts)} and {method}"
     trainer._name = f"{method}, from tailrl_kernels {__version__}, in the loop of {base._name}"
-    tags = [recipe.title] * (recipe.title in _TITLES) + ["rlcpr"] * bool(parts)
+    tags = [title] if title in _TITLES else []
+    if parts:
+        tags.append("rlcpr")
     trainer._tag_names = list(dict.fromkeys([*base._tag_names, "tailrl_kernels", *tags]))
     # The card would offer GRPO's citation as that of the whole name.
     trainer._paper = {key: value for key, value in base._paper.items() if key != "citation"}

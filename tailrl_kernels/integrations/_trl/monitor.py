@@ -1,54 +1,60 @@
 """Best-of-k and the log of rewards, for the batches of all ranks."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.trainer_utils import has_length
 
-from ..._recipe.passes import pass_figures
-from ..._recipe.rollouts import Rollouts
+from ..._pipeline.batch import Batch
+from ..._pipeline.metrics import best_of_k_metrics
 from ..._reward_log import RewardLog
 
 
-def _by_group(prompts: list[int], totals: Rollouts) -> Tensor:
-    assert totals.kept is not None
-    return totals.rewards.where(totals.kept, math.nan).view(len(prompts), -1)
-
-
 class Monitor:
+    """Measures TRL's own totals. Groups count by their size, so Best-of-1 is TRL's ``reward``."""
+
     def __init__(self, args: Any, is_main_process: bool) -> None:
         self._log = RewardLog(args.output_dir) if args.log_completions and is_main_process else None
-        self.start_evaluation()
+        self._evaluated: list[Batch] = []
 
-    def start(self, checkpoint: Path | None) -> None:
+    def start_training(self, checkpoint: Path | None) -> None:
+        """Records in the log where training begins."""
         if self._log is not None:
             self._log.start(checkpoint)
 
-    def add(self, step: int, prompts: list[int], totals: Rollouts) -> dict[str, float]:
-        """A batch of training. Prompts are hashes."""
+    def add_training_batch(self, step: int, batch: Batch) -> dict[str, float]:
+        """Logs the batch, and returns its metrics."""
         if self._log is not None:
-            self._log.add("train", step, prompts, _by_group(prompts, totals))
-        return pass_figures(totals)
+            self._log.add("train", step, batch)
+        return best_of_k_metrics(batch, weigh_by_size=True)
 
     def start_evaluation(self) -> None:
-        self._prompts: list[int] = []
-        self._rewards: list[Tensor] = []
+        """Forgets the batches of the last evaluation."""
+        self._evaluated = []
 
-    def hold(self, prompts: list[int], totals: Rollouts) -> None:
-        self._prompts += prompts
-        self._rewards.append(_by_group(prompts, totals))
+    def add_evaluation_batch(self, batch: Batch) -> None:
+        """Keeps the batch until `end_evaluation`."""
+        self._evaluated.append(batch)
 
     def end_evaluation(self, split: str, step: int, dataset: Any) -> dict[str, float]:
-        """On several ranks, the last batch was filled up with the first prompts."""
-        if not self._rewards:
+        """Logs the whole evaluation as one batch, and returns its metrics."""
+        if not self._evaluated:
             return {}
-        count = len(dataset) if has_length(dataset) else None
-        prompts, rewards = self._prompts[:count], torch.cat(self._rewards)[:count]
+        # On several ranks, the last batch was filled up with the first prompts.
+        whole = _joined(self._evaluated, len(dataset) if has_length(dataset) else None)
         if self._log is not None:
-            self._log.add(split, step, prompts, rewards)
-        groups = [i // rewards.shape[1] for i in range(rewards.numel())]
-        totals = Rollouts(rewards.flatten(), groups, ~rewards.isnan().flatten())
-        return pass_figures(totals, f"{split}_tailrl/")
+            self._log.add(split, step, whole)
+        return best_of_k_metrics(whole, f"{split}_tailrl/", weigh_by_size=True)
+
+
+def _joined(batches: list[Batch], groups: int | None) -> Batch:
+    """Returns the first `groups` groups of the batches as one batch."""
+    scores = []
+    for batch in batches:
+        assert batch.functions is not None
+        by_function, weights = batch.functions
+        scores.append(by_function.view(batch.grouping.count, -1, len(weights)))
+    problems = [problem for batch in batches for problem in batch.problems or ()]
+    whole = Batch.of_functions(torch.cat(scores)[:groups], weights)
+    return whole._replace(problems=problems[:groups])

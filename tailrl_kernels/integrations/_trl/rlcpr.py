@@ -13,8 +13,8 @@ from torch.utils.data import Sampler
 from ... import lm
 from ..._core import arguments as check
 from ..._core.notices import warn_once
-from ..._recipe.gate import TIE_TOLERANCE
-from ..._recipe.rollouts import Rollouts
+from ..._pipeline.batch import Batch
+from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm import _posteriors as posteriors
 from ...lm import _references as references
 from ...lm._models import CausalModel
@@ -124,8 +124,7 @@ class RLCPRTrainer(TailRLTrainer):
             model, functions, args, *arguments, rlcpr=rlcpr, rlcpr_posterior=name, **keywords
         )
         self._check_set_up()
-        if self._recipe.gate is not None:
-            self._recipe.gate.default_to(TIE_TOLERANCE)
+        self._pipeline = self._pipeline.with_default_tolerance(TIE_TOLERANCE)
         self._apply_settings()
         self._retention = make_sampler and Retention(self, make_sampler, entropies)
         self._checked_train_dataset: Any = None
@@ -155,7 +154,7 @@ class RLCPRTrainer(TailRLTrainer):
         self.reward_weights[self._format_column] = self._format_weight
         parts = [f"probability reward (`score={self._score!r}`)"]
         parts += ["entropy sampler"] * self._samples
-        name_the_method(self, self._recipe, parts)
+        name_the_method(self, self._pipeline, parts)
         if hasattr(self.model, "add_model_tags"):
             self.model.add_model_tags(self._tag_names)
 
@@ -214,7 +213,7 @@ class RLCPRTrainer(TailRLTrainer):
             scores, trimmed = posteriors.posteriors(
                 self._writer,
                 partial(posteriors.measure_with, policy, size),
-                self._generated,
+                self._rollouts(),
                 columns[self._answer_column],
                 score=self._score,
                 baseline=self._baseline,
@@ -223,9 +222,9 @@ class RLCPRTrainer(TailRLTrainer):
         columns["log_metric"]("rlcpr/trimmed_share", trimmed / len(scores))
         return scores.tolist()
 
-    def _rollouts(self, by_function: Tensor, lengths: Tensor) -> Rollouts:
+    def _batch(self, by_function: Tensor, lengths: Tensor | None) -> Batch:
         answered = by_function[:, self._format_column].to(torch.bool)
-        return super()._rollouts(by_function, lengths)._replace(answered=answered)
+        return super()._batch(by_function, lengths).with_columns(answered=answered)
 
     def get_train_dataloader(self) -> Any:
         self._follow_train_dataset()
@@ -257,8 +256,10 @@ class RLCPRTrainer(TailRLTrainer):
             self._score = record.kept("score", self._score)
         if not self._named["format_weight"] and self._format_weight:
             self._format_weight = record.kept("format_weight", self._format_weight)
-        if (gate := self._recipe.gate) is not None and not gate.says_what_is_tied:
-            gate.default_to(record.kept("tie_tolerance", TIE_TOLERANCE))
+        penalty = self._pipeline.length_penalty
+        if penalty is not None and not penalty.user_defines_ties:
+            tolerance = record.kept("tie_tolerance", TIE_TOLERANCE)
+            self._pipeline = self._pipeline.with_default_tolerance(tolerance)
         self._apply_settings()
         super()._resume_from(checkpoint, record)
         self._follow_train_dataset()

@@ -1,20 +1,24 @@
 """TailRLTrainer: GRPOTrainer with this library's advantages."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import trl
 from torch import Tensor
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from ..._core.notices import warn_once
-from ..._ops.combine import combine_rewards
-from ..._recipe.recipe import Recipe
-from ..._recipe.rollouts import Rollouts, summed
-from ..._recipe.settings import Names, options_of, refuse_unknown_keywords
+from ..._pipeline.batch import Batch
+from ..._pipeline.estimator import Estimator
+from ..._pipeline.length_penalty import LengthPenalty
+from ..._pipeline.pipeline import Pipeline
+from ..._pipeline.settings import Names, options_of, refuse_unknown_keywords
 from ...lm._markers import Marker
 from ...lm._replies import Replies
 from ...lm._tokens import Rollout, Writer
@@ -61,6 +65,45 @@ def _check_version() -> None:
             raise unsupported("trl", f"GRPOConfig has no {name}")
 
 
+def _following(args: Any, pipeline: Pipeline) -> Pipeline:
+    """Returns the pipeline with what TRL's own settings say of the rewards' scale."""
+    aggregation = args.multi_objective_aggregation
+    if aggregation not in _AGGREGATIONS:
+        raise ValueError(
+            f"multi_objective_aggregation must be one of {_AGGREGATIONS}, got {aggregation!r}"
+        )
+    if pipeline.estimator is None:
+        return pipeline
+    normalizes = aggregation == "normalize_then_sum"
+    batch_scale = pipeline.estimator.batch_scale or normalizes or args.scale_rewards == "batch"
+    loss_terms = [name for name in _LOSS_TERMS if getattr(args, name, 0)]
+    return replace(
+        pipeline,
+        estimator=replace(pipeline.estimator, batch_scale=batch_scale),
+        normalize_then_sum=normalizes,
+        loss_terms=loss_terms if args.scale_rewards == "group" else (),
+    )
+
+
+class _Generated(NamedTuple):
+    """The token ids of this rank's rollouts, as `_generate` returns them."""
+
+    prompts: list[list[int]]
+    completions: list[list[int]]
+    tool_masks: list[list[int]] | None  # 0 where a tool or an environment wrote.
+
+    def rollouts(self) -> list[Rollout]:
+        """Returns each rollout's prompt, completion and mask together."""
+        masks: list[Any] = self.tool_masks or [None] * len(self.completions)
+        return list(map(Rollout, self.prompts, self.completions, masks))
+
+    def lengths(self) -> list[int]:
+        """Counts the model's own tokens. The loss's masks lack those of truncated completions."""
+        if self.tool_masks is None:
+            return list(map(len, self.completions))
+        return [int(sum(mask)) for mask in self.tool_masks]
+
+
 class TailRLTrainer(trl.GRPOTrainer):
     """GRPOTrainer with this library's advantages. It takes GRPOTrainer's arguments, and these.
 
@@ -93,43 +136,44 @@ class TailRLTrainer(trl.GRPOTrainer):
         inits = [vars(kind).get("__init__") for kind in type(self).__mro__]
         known = [name for init in inits if inspect.isfunction(init) for name in options_of(init, 1)]
         refuse_unknown_keywords(type(self).__name__, keywords, known)
-        self._is_native = estimator == "native"
-        if self._is_native and (estimator_options or rlcpr is not False):
+        is_native = estimator == "native"
+        if is_native and (estimator_options or rlcpr is not False):
             raise ValueError("estimator='native' takes no estimator_options, and needs rlcpr=False")
-        self._recipe = Recipe(
-            _NAMES, None if self._is_native else estimator, estimator_options, rlcpr
+        self._pipeline = Pipeline(
+            _NAMES,
+            estimator=None if is_native else Estimator.of(estimator, estimator_options),
+            length_penalty=LengthPenalty.of(_NAMES, rlcpr),
         )
         self._posterior = rlcpr_posterior
-        self._generated: list[Rollout] = []  # This rank's.
+        self._generated: _Generated | None = None
         self._writers: dict[Marker, Writer] = {}
         self._by_function: Tensor | None = None
-        name_the_method(self, self._recipe)
+        self._checked_modes: set[str] = set()
+        name_the_method(self, self._pipeline)
         super().__init__(*arguments, **keywords)
 
-        aggregation, scaling = self.args.multi_objective_aggregation, self.args.scale_rewards
-        if aggregation not in _AGGREGATIONS:
-            raise ValueError(
-                f"multi_objective_aggregation must be one of {_AGGREGATIONS}, got {aggregation!r}"
-            )
-        self._combines = aggregation == "normalize_then_sum" and not self._is_native
-        if estimator == "grpo" and scaling != "group":  # As in TRL, it then divides by no group.
-            self._recipe = Recipe(_NAMES, "reinforce", estimator_options, rlcpr)
-        self._recipe.normalizes |= self._combines or (scaling == "batch" and not self._is_native)
-        self._recipe.check_group_size(self.num_generations)
+        if estimator == "grpo" and self.args.scale_rewards != "group":
+            # As in TRL, it then divides by no group's spread.
+            plain = Estimator.of("reinforce", estimator_options)
+            self._pipeline = replace(self._pipeline, estimator=plain)
+        self._pipeline = _following(self.args, self._pipeline)
         self._monitor = Monitor(self.args, self.accelerator.is_main_process)
-        self._recipe.check_batch_size(self.args.generation_batch_size // self.num_generations)
-        if scaling == "group":
-            self._recipe.loss_terms = [name for name in _LOSS_TERMS if getattr(self.args, name, 0)]
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        """Refuses what would learn nothing, go wrong or be ignored."""
+        self._pipeline.check_group_size(self.num_generations)
+        self._pipeline.check_batch_size(self.args.generation_batch_size // self.num_generations)
         for name in options_of(TailRLTrainer.__init__, 1):
             if hasattr(self.args, name) and not isinstance(self.args, TailRLConfig):
                 raise ValueError(f"nothing reads {name} on the config; make it a TailRLConfig")
         if not self.reward_weights.any():
             raise ValueError("reward_weights are all 0, so the run would learn nothing")
-        if rlcpr_posterior is not None and self._recipe.gate is None:
+        if self._posterior is not None and self._pipeline.length_penalty is None:
             raise ValueError("rlcpr_posterior is set, but rlcpr is off")
-        if rlcpr_posterior not in (None, *self.reward_func_names):
+        if self._posterior not in (None, *self.reward_func_names):
             raise ValueError(
-                f"rlcpr_posterior must be one of {self.reward_func_names}, got {rlcpr_posterior!r}"
+                f"rlcpr_posterior must be one of {self.reward_func_names}, got {self._posterior!r}"
             )
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
@@ -138,7 +182,8 @@ class TailRLTrainer(trl.GRPOTrainer):
             folder = get_last_checkpoint(self.args.output_dir)
         if folder:
             self._resume_from(Path(folder), _stored.Record(Path(folder)))
-        self._monitor.start(Path(folder) if folder else None)
+        self._monitor.start_training(Path(folder) if folder else None)
+        self._checked_modes.clear()
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -149,9 +194,9 @@ class TailRLTrainer(trl.GRPOTrainer):
         return output
 
     def _settings(self) -> dict[str, Any]:
-        return self._recipe.settings() | {
+        return self._pipeline.settings() | {
             "rlcpr_posterior": self._posterior,
-            "normalize_then_sum": self._combines,
+            "normalize_then_sum": self._pipeline.normalize_then_sum,
         }
 
     def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
@@ -171,13 +216,11 @@ class TailRLTrainer(trl.GRPOTrainer):
     def _generate(self, prompts: Any) -> Any:
         result = super()._generate(prompts)
         prompt_ids, completion_ids, tool_masks = result[:3]
-        if tool_masks is None:
-            tool_masks = [None] * len(completion_ids)
-        elif not isinstance(tool_masks, list) or [*map(len, tool_masks)] != [
-            *map(len, completion_ids)
-        ]:
+        if tool_masks is not None and not (
+            isinstance(tool_masks, list) and [*map(len, tool_masks)] == [*map(len, completion_ids)]
+        ):
             raise unsupported("trl", "_generate no longer returns the tool masks third")
-        self._generated = list(map(Rollout, prompt_ids, completion_ids, tool_masks))
+        self._generated = _Generated(prompt_ids, completion_ids, tool_masks)
         return result
 
     def _writer_for(self, marker: Marker) -> Writer:
@@ -187,8 +230,13 @@ class TailRLTrainer(trl.GRPOTrainer):
         return self._writers[marker]
 
     def _answered(self, marker: Marker | None = None) -> list[bool]:
+        """Whether each of this rank's latest rollouts has a final answer."""
         writer = self._writer_for(marker or self._marker)
-        return [bool(writer.answer(rollout)) for rollout in self._generated]
+        return [bool(writer.answer(rollout)) for rollout in self._rollouts()]
+
+    def _rollouts(self) -> list[Rollout]:
+        """Returns this rank's latest rollouts."""
+        return [] if self._generated is None else self._generated.rollouts()
 
     def _calculate_rewards(
         self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
@@ -199,71 +247,90 @@ class TailRLTrainer(trl.GRPOTrainer):
         return by_function
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
-        self._generated, self._by_function = [], None
-        fingerprints = [int(digest(row.get("prompt"))[:15], 16) for row in inputs]
+        self._generated = self._by_function = None
+        problems = self._problems(inputs)  # First, since TRL may edit the prompts.
         output = super()._generate_and_score_completions(inputs)
+        generated, by_function = self._generated, self._by_function
         has_advantages = "advantages" in output and "advantages" in self._logs
-        if not self._generated or self._by_function is None or not has_advantages:
+        if generated is None or by_function is None or not has_advantages:
             raise unsupported("trl", "it no longer derives 'advantages' from _calculate_rewards")
-        # Not from the loss's masks, which mask_truncated_completions empties.
-        lengths = [len(ids) if mask is None else int(sum(mask)) for _, ids, mask in self._generated]
-        by_function = self._by_function
-        if len(by_function) != len(lengths) * self.accelerator.num_processes:
+        if len(by_function) != len(generated.completions) * self.accelerator.num_processes:
             raise unsupported(
                 "trl", "_calculate_rewards no longer returns the rewards of all ranks"
             )
 
-        own = torch.tensor([lengths, fingerprints], device=by_function.device)
-        all_lengths, prompts = self.accelerator.gather(own.T.contiguous()).T
-        by_group = prompts.view(-1, self._group_size())
+        # Group the rollouts of all ranks.
+        lengths = None
+        if self._pipeline.length_penalty is not None:
+            lengths = self._from_all_ranks(generated.lengths())
+        batch = self._batch(by_function, lengths)._replace(problems=problems)
+
+        # Measure them.
+        if self.model.training:
+            self._log_later(self._monitor.add_training_batch(self.state.global_step + 1, batch))
+        else:
+            self._monitor.add_evaluation_batch(batch)
+        if self._pipeline.estimator is None:
+            return output
+
+        # Put our advantages in the place of TRL's: in the loss, and in its table of completions.
+        advantages, metrics = self._pipeline.advantages(batch, self.model.training)
+        self._log_later(metrics)
+        by_rank = advantages.view(self.accelerator.num_processes, -1)
+        output["advantages"] = by_rank[self.accelerator.process_index].to(by_function)
+        _replace_latest(self._logs["advantages"], advantages.tolist())
+        return output
+
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _group_size(self) -> int:
+        return self.num_generations if self.model.training else self.num_generations_eval
+
+    def _log_later(self, metrics: dict[str, float]) -> None:
+        """Hands metrics to TRL, which averages them until it next logs."""
+        pending = self._metrics[self._mode()]
+        for name, value in metrics.items():
+            pending[name].append(value)
+
+    def _from_all_ranks(self, numbers: list[int]) -> Tensor:
+        """Joins the ranks' lists, which have an integer for each rollout."""
+        own = torch.from_numpy(np.array(numbers, dtype=np.int64))
+        return self.accelerator.gather(own.to(self.accelerator.device)).cpu()
+
+    def _problems(self, inputs: Any) -> list[int] | None:
+        """Returns a hash of each group's prompt, and warns if a group has several prompts.
+
+        Hashing takes longer than all the rest of a step. So unless the log needs the hashes, only
+        the first batch of training and of evaluation is checked, and the others get None.
+        """
+        if self._mode() in self._checked_modes and not self.args.log_completions:
+            return None
+        self._checked_modes.add(self._mode())
+        hashes = [int(digest(row.get("prompt"))[:15], 16) for row in inputs]
+        by_group = self._from_all_ranks(hashes).view(-1, self._group_size())
         if (by_group != by_group[:, :1]).any():
             warn_once(
                 "a group mixes different prompts, so its advantages compare unrelated rollouts: "
                 "the sampler must repeat each prompt num_generations times in a row"
             )
-        scores = by_function.cpu().unflatten(0, by_group.shape)
-        totals = summed(scores, self.reward_weights.cpu())
-        if self.model.training:
-            figures = self._monitor.add(self.state.global_step + 1, by_group[:, 0].tolist(), totals)
-            for name, value in figures.items():
-                self._metrics["train"][name].append(value)
-        else:
-            self._monitor.hold(by_group[:, 0].tolist(), totals)
-        if self._is_native:
-            return output
-        advantages = self._batch_advantages(by_function, all_lengths)
-        output["advantages"] = advantages.view(-1, len(lengths))[self.accelerator.process_index]
-        logged = self._logs["advantages"]
-        for _ in range(min(len(logged), len(advantages))):
+        return by_group[:, 0].tolist()
+
+    def _batch(self, by_function: Tensor, lengths: Tensor | None) -> Batch:
+        """Groups TRL's ``[rollouts, functions]`` rewards."""
+        posteriors = None
+        if self._posterior is not None:
+            posteriors = by_function[:, self.reward_func_names.index(self._posterior)]
+        scores = by_function.view(-1, self._group_size(), by_function.shape[1])
+        batch = Batch.of_functions(scores, self.reward_weights)
+        return batch.with_columns(lengths=lengths, posteriors=posteriors)
+
+
+def _replace_latest(logged: deque[float], values: list[float]) -> None:
+    """Overwrites the last entries of one of TRL's logs, which keep a limited number."""
+    if len(values) >= len(logged):
+        logged.clear()
+    else:
+        for _ in values:
             logged.pop()
-        logged.extend(advantages.tolist())
-        return output
-
-    def _group_size(self) -> int:
-        return self.num_generations if self.model.training else self.num_generations_eval
-
-    def _rollouts(self, by_function: Tensor, lengths: Tensor) -> Rollouts:
-        groups = by_function.unflatten(0, (-1, self._group_size()))
-        weights = self.reward_weights.to(by_function.device)
-        rollouts = summed(groups, weights)._replace(lengths=lengths)
-        if self._combines:  # In float64, since a function's mean may be many times its spread.
-            present, is_centred = ~groups.isnan() & (weights != 0), self._recipe.ignores_shifts
-            rewards = combine_rewards(groups.double(), weights, center=is_centred, mask=present)
-            rollouts = rollouts._replace(
-                rewards=rewards.flatten(), posteriors=rollouts.rewards, noise=None
-            )
-        if self._posterior is None:
-            return rollouts
-        column = self.reward_func_names.index(self._posterior)
-        return rollouts._replace(posteriors=by_function[:, column])
-
-    def _batch_advantages(self, by_function: Tensor, lengths: Tensor) -> Tensor:
-        """For the rollouts of all ranks."""
-        device = by_function.device
-        if self._recipe.suits_the_cpu:  # The figures are read back anyway, and nothing is compiled.
-            by_function, lengths = by_function.cpu(), lengths.cpu()
-        rollouts = self._rollouts(by_function, lengths)
-        advantages, figures = self._recipe.advantages(rollouts, self.model.training)
-        for name, value in figures.items():
-            self._metrics["train" if self.model.training else "eval"][name].append(value)
-        return advantages.to(device, by_function.dtype)
+    logged.extend(values)

@@ -1,6 +1,5 @@
 """Translates verl's batches."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,28 +10,30 @@ from torch import Tensor
 
 from ..._core.types import result_dtype
 from ..._ops.tokens import broadcast_to_tokens
-from ..._recipe.passes import pass_figures
-from ..._recipe.rollouts import Rollouts
-from .._rows import RolloutRows, in_groups_with_tokens
+from ..._pipeline.batch import Batch
+from ..._pipeline.grouping import Grouping
+from ..._pipeline.metrics import best_of_k_metrics
+from .._rows import RolloutRows, in_groups_with_tokens, row_totals
 from .._versions import unsupported
-from .settings import VerlRecipe, is_on, refuse_gdpo
+from .settings import Settings, is_on, refuse_gdpo
 
 
 @dataclass
 class Step:
     """What passes between the trainer's step and the estimator, which verl tells nothing of it."""
 
-    posteriors: Tensor | None = None  # Per row.
-    answered: Tensor | None = None  # Per row.
-    figures: dict[str, float] = field(default_factory=dict)
-    rewards: Tensor | None = None  # Per row: the posteriors and what is added to them.
+    is_padding: Tensor | None = None  # Per row, as are the other tensors.
+    posteriors: Tensor | None = None
+    answered: Tensor | None = None
+    rewards: Tensor | None = None  # The posteriors and what is added to them.
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 current_step: ContextVar[Step | None] = ContextVar("step", default=None)
 
 
 def rows_of(keys: Sequence[str]) -> RolloutRows:
-    """A row's key is ``<group>_<rollout>_<step>``."""
+    """Tells the rows' rollouts from their keys, which are ``<group>_<rollout>_<step>``."""
     parts = [key.rpartition("_") for key in keys]
     for key, (rollout, _, step) in zip(keys, parts, strict=True):
         if "_" not in rollout or not step.isdigit():
@@ -40,87 +41,116 @@ def rows_of(keys: Sequence[str]) -> RolloutRows:
     return RolloutRows([part[0] for part in parts], [int(part[2]) for part in parts])
 
 
-def _rollouts(
-    recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: RolloutRows | None
-) -> Rollouts:
-    """A rollout has the reward of its last row, and the tokens of all."""
+def _rewards(settings: Settings, scores: Tensor, step: Step | None) -> Tensor:
+    """Returns each row's reward, on the CPU. With the policy's posteriors, `step` gets it too."""
+    totals = row_totals(scores).cpu()
+    if not settings.by_policy:
+        return totals
+    if step is None or step.posteriors is None:
+        raise unsupported("verl", "algorithm.rlcpr_posterior=policy needs trainer.use_v1=True")
+    step.rewards = step.posteriors.to(totals) + settings.reward_weight * totals
+    if step.answered is not None:
+        step.rewards += settings.format_weight * step.answered
+    return step.rewards
+
+
+def batch_of(
+    settings: Settings, scores: Tensor, mask: Tensor, index: Any, rows: RolloutRows | None = None
+) -> Batch:
+    """Groups verl's rows. A rollout has the reward of its last row, and the tokens of all.
+
+    Args:
+        settings: Ours.
+        scores: ``[B, T]``, verl's ``token_level_rewards``.
+        mask: ``[B, T]``, its ``response_mask``.
+        index: ``[B]``, each row's group.
+        rows: Which rows form a rollout. By default each is one.
+    """
     if index is None:
         raise ValueError("tailrl_kernels needs each row's group, but the batch has no 'uid'")
-    rewards, groups = scores.sum(-1, dtype=result_dtype(scores)), list(index)
-    posteriors = answered = lengths = kept = None
-    if recipe.by_policy:
-        step = current_step.get()
-        if step is None or step.posteriors is None:
-            raise unsupported("verl", "algorithm.rlcpr_posterior=policy needs trainer.use_v1=True")
-        posteriors = step.posteriors.to(rewards)
-        rewards = posteriors + recipe.reward_weight * rewards
+    pipeline, step = settings.pipeline, current_step.get()
+    columns = {"rewards": _rewards(settings, scores, step)}
+    if step is not None:
+        if step.is_padding is not None:
+            columns["mask"] = ~step.is_padding
+        if step.posteriors is not None:
+            columns["posteriors"] = step.posteriors.to(columns["rewards"])
         if step.answered is not None:
-            answered = step.answered.to(rewards.device)
-            rewards = rewards + recipe.format_weight * answered
-        step.rewards = rewards
-    # The mask is read an extra time only where padding is likely or would do harm.
-    if rows is not None or recipe.gate is not None or recipe.fewest > 1:
+            columns["answered"] = step.answered
+    if rows is not None:
+        columns = {name: column[rows.last] for name, column in columns.items()}
+        index = [index[row] for row in rows.last]
+
+    # Only the default trainer marks its padding. Elsewhere that is a group without tokens, and the
+    # mask is read for it where padding is likely or would do harm.
+    needs_many = pipeline.estimator is not None and pipeline.estimator.traits.least_group > 1
+    has_penalty = pipeline.length_penalty is not None
+    finds_padding = "mask" not in columns and (rows is not None or needs_many or has_penalty)
+    if finds_padding or has_penalty:
         lengths = mask.sum(-1, dtype=torch.int64)
-        if rows is not None:
-            rewards, groups = rewards[rows.last], [groups[row] for row in rows.last]
-            posteriors = None if posteriors is None else posteriors[rows.last]
-            answered = None if answered is None else answered[rows.last]
-            lengths = rows.add_up(lengths)
-        kept = in_groups_with_tokens(groups, lengths)
-    return Rollouts(rewards, groups, kept, lengths, posteriors, answered)
+        columns["lengths"] = lengths if rows is None else rows.add_up(lengths)
+    batch = Batch.of_rollouts(Grouping.of_ids(index), **columns)._replace(device=scores.device)
+    return batch._replace(mask=in_groups_with_tokens(batch)) if finds_padding else batch
 
 
-def _log(figures: dict[str, float], rollouts: Rollouts) -> None:
+def _log(metrics: dict[str, float], batch: Batch) -> None:
+    """Hands the metrics and the batch's Best-of-k to the trainer's step, if there is one."""
     if (step := current_step.get()) is not None:
-        step.figures.update(figures | pass_figures(rollouts))
+        step.metrics.update(metrics | best_of_k_metrics(batch))
+
+
+def _by_row(per_rollout: Tensor, rows: RolloutRows | None, scores: Tensor) -> Tensor:
+    """Gives each row its rollout's value, on the device of the scores."""
+    per_row = per_rollout if rows is None else rows.spread(per_rollout)
+    return per_row.to(scores.device, result_dtype(scores))
 
 
 def advantages_of(
-    recipe: VerlRecipe, scores: Tensor, mask: Tensor, index: Any, rows: RolloutRows | None = None
+    settings: Settings, batch: Batch, scores: Tensor, mask: Tensor, rows: RolloutRows | None = None
 ) -> Tensor:
-    rollouts = _rollouts(recipe, scores, mask, index, rows)
-    advantages, figures = recipe.advantages(rollouts)
-    _log(figures, rollouts)
-    return broadcast_to_tokens(advantages if rows is None else rows.spread(advantages), mask)
+    """Returns ``[B, T]`` advantages for what `batch_of` made of the same arguments, and logs."""
+    advantages, metrics = settings.pipeline.advantages(batch)
+    _log(metrics, batch)
+    return broadcast_to_tokens(_by_row(advantages, rows, scores), mask)
+
+
+def _on_last_tokens(per_row: Tensor, mask: Tensor) -> Tensor:
+    """Returns ``[B, T]`` zeros, with each row's value at the last token that its mask keeps."""
+    last_token = mask.shape[1] - 1 - mask.flip(-1).long().argmax(-1, keepdim=True)
+    return per_row.new_zeros(mask.shape).scatter_(1, last_token, per_row[:, None])
 
 
 @torch.no_grad()
 def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callable[[], Any]) -> Any:
     """Stands in for a function of verl's that puts advantages into a batch, given its arguments."""
     data, config = call["data"], call.get("config")
-    recipe = VerlRecipe(name if is_ours else None, config)
+    settings = Settings.of(name if is_ours else None, config)
     if is_on(config, "rlcpr_sampler") and current_step.get() is None:
         raise unsupported("verl", "algorithm.rlcpr_sampler needs trainer.use_v1=True")
-    only_logs = not is_ours and recipe.gate is None and not recipe.by_policy
+    only_logs = not is_ours and not settings.changes_rewards
     if only_logs and current_step.get() is None:
         return original()
     if "response_mask" not in data.batch:
-        data.batch["response_mask"] = data.batch["attention_mask"][
-            :, -data.batch["responses"].shape[1] :
-        ]
+        response_length = data.batch["responses"].shape[1]
+        data.batch["response_mask"] = data.batch["attention_mask"][:, -response_length:]
     scores, mask = data.batch["token_level_rewards"], data.batch["response_mask"]
-    index = data.non_tensor_batch.get("uid")
     rows = rows_of(call["batch_keys"]) if "batch_keys" in call else None
+    batch = batch_of(settings, scores, mask, data.non_tensor_batch.get("uid"), rows)
+
     if is_ours:
-        if index is not None:
-            groups = index if rows is None else index[rows.last]
-            recipe.check_group_size(max(call.get("num_repeat", 1), *Counter(groups).values()))
-        advantages = advantages_of(recipe, scores, mask, index, rows)
+        settings.pipeline.check_group_size(max(call.get("num_repeat", 1), batch.grouping.largest))
+        advantages = advantages_of(settings, batch, scores, mask, rows)
         data.batch["advantages"] = data.batch["returns"] = advantages
         return data
-
-    rollouts = _rollouts(recipe, scores, mask, index, rows)
     if only_logs:
-        _log({}, rollouts)
+        _log({}, batch)
         return original()
+
+    # verl's own estimator, on our rewards.
     refuse_gdpo(name)
-    rewards, figures = recipe.shape_rewards(rollouts)
-    _log(figures, rollouts)
-    last_token = mask.shape[1] - 1 - mask.flip(-1).long().argmax(-1, keepdim=True)
-    per_row = (rewards if rows is None else rows.spread(rewards))[:, None]
-    data.batch["token_level_rewards"] = per_row.new_zeros(scores.shape).scatter_(
-        1, last_token, per_row
-    )
+    rewards, metrics = settings.pipeline.penalized_rewards(batch)
+    _log(metrics, batch)
+    data.batch["token_level_rewards"] = _on_last_tokens(_by_row(rewards, rows, scores), mask)
     try:
         return original()
     finally:

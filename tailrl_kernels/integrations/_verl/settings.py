@@ -1,6 +1,6 @@
 """Reads verl's configuration, and refuses what would be ignored or go wrong."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -9,10 +9,11 @@ import _tailrl_verl_plugin as plugin
 from ..._core import arguments
 from ..._core.names import refuse_unknown
 from ..._core.notices import warn_once
-from ..._recipe.gate import TIE_TOLERANCE
-from ..._recipe.recipe import Recipe
-from ..._recipe.registry import ESTIMATORS
-from ..._recipe.settings import Names
+from ..._pipeline.estimator import Estimator
+from ..._pipeline.length_penalty import TIE_TOLERANCE, LengthPenalty
+from ..._pipeline.pipeline import Pipeline
+from ..._pipeline.registry import ESTIMATORS
+from ..._pipeline.settings import Names
 from ...lm._markers import Marker
 from .._versions import unsupported, warn_if_untested
 
@@ -55,6 +56,7 @@ def uses_policy_posteriors(config: Any) -> bool:
 
 
 def _check_rlcpr(config: Any) -> None:
+    """Refuses the settings of verl's that would change RLCPR's posteriors, lengths or groups."""
     if setting(config, "use_kl_in_reward"):
         raise ValueError(
             "algorithm.rlcpr reads rewards as probabilities, so use_kl_in_reward must be off"
@@ -64,6 +66,16 @@ def _check_rlcpr(config: Any) -> None:
         raise ValueError(
             "algorithm.rlcpr reads lengths from the response mask, which "
             "rollout_correction.rollout_rs edits outside bypass_mode; turn one of them off"
+        )
+    if setting(config, "filter_groups", "enable"):
+        if uses_policy_posteriors(config):
+            raise ValueError(
+                "algorithm.filter_groups drops groups by the reward function's score, before the "
+                "policy's posteriors are known. Turn it off"
+            )
+        warn_once(
+            "algorithm.filter_groups drops groups of equal rewards before any estimator, "
+            "and those are the groups that algorithm.rlcpr is for. Turn it off"
         )
 
 
@@ -106,34 +118,51 @@ def _loss_terms(algorithm: Any) -> list[str]:
     return [name for name, coefficient in terms.items() if coefficient]
 
 
-class VerlRecipe(Recipe):
-    """With `name` None, for an estimator of verl's own."""
+class Settings(NamedTuple):
+    """What verl's ``algorithm`` configuration asks of this library.
 
-    def __init__(self, name: str | None, config: Any) -> None:
+    Attributes:
+        pipeline: Its estimator is None if verl applies one of its own.
+        by_policy: Whether the policy supplies the posteriors, which are then the reward.
+        reward_weight: How much of the reward function's score is added to those posteriors.
+        format_weight: What is added to them for giving an answer.
+    """
+
+    pipeline: Pipeline
+    by_policy: bool
+    reward_weight: float
+    format_weight: float
+
+    @staticmethod
+    def of(name: str | None, algorithm: Any) -> "Settings":
+        """Reads and checks the configuration. `name` is None for an estimator of verl's own."""
         warn_if_untested("verl")
-        _refuse_unread(name, config)
-        lowering = ["algorithm.use_kl_in_reward"] * bool(setting(config, "use_kl_in_reward"))
-        super().__init__(_NAMES, name, _options(name, config), setting(config, "rlcpr"), lowering)
-        if name is not None and setting(config, "gdpo_reward_keys"):
+        _refuse_unread(name, algorithm)
+        has_kl = setting(algorithm, "use_kl_in_reward")
+        pipeline = Pipeline(
+            _NAMES,
+            estimator=None if name is None else Estimator.of(name, _options(name, algorithm)),
+            length_penalty=LengthPenalty.of(_NAMES, setting(algorithm, "rlcpr")),
+            loss_terms=_loss_terms(algorithm),
+            lowers_rewards=["algorithm.use_kl_in_reward"] if has_kl else [],
+        )
+        if name is not None and setting(algorithm, "gdpo_reward_keys"):
             warn_once(
                 f"algorithm.gdpo_reward_keys has no effect on {name}, which ranks the total score"
             )
-        self.by_policy, self.loss_terms = uses_policy_posteriors(config), _loss_terms(config)
-        self.reward_weight, self.format_weight = weight(config, "reward"), weight(config, "format")
-        if self.gate is not None and self.by_policy:
-            self.gate.default_to(TIE_TOLERANCE)
-        if self.gate is not None or self.by_policy:
-            _check_rlcpr(config)
-        if self.by_policy and setting(config, "filter_groups", "enable"):
-            raise ValueError(
-                "algorithm.filter_groups drops groups by the reward function's score, before the "
-                "policy's posteriors are known. Turn it off"
-            )
-        if self.gate is not None and setting(config, "filter_groups", "enable"):
-            warn_once(
-                "algorithm.filter_groups drops groups of equal rewards before any estimator, "
-                "and those are the groups that algorithm.rlcpr is for. Turn it off"
-            )
+        by_policy = uses_policy_posteriors(algorithm)
+        if by_policy:
+            pipeline = pipeline.with_default_tolerance(TIE_TOLERANCE)
+        if by_policy or pipeline.length_penalty is not None:
+            _check_rlcpr(algorithm)
+        return Settings(
+            pipeline, by_policy, weight(algorithm, "reward"), weight(algorithm, "format")
+        )
+
+    @property
+    def changes_rewards(self) -> bool:
+        """Whether the estimator is to see other rewards than the reward function's."""
+        return self.by_policy or self.pipeline.length_penalty is not None
 
 
 def refuse_gdpo(name: str) -> None:
@@ -141,15 +170,19 @@ def refuse_gdpo(name: str) -> None:
         raise ValueError("adv_estimator=gdpo reads rewards of its own, so RLCPR cannot shape them")
 
 
-def check(config: Any, name: str | None, is_default_trainer: bool) -> VerlRecipe:
-    """Before any worker starts. `name` is None for an estimator of verl's own."""
+def check(config: Any, name: str | None, is_default_trainer: bool) -> Settings:
+    """Checks the whole configuration, before any worker starts, and returns our settings.
+
+    `name` is None for an estimator of verl's own.
+    """
     algorithm = config.algorithm
-    recipe, has_sampler = VerlRecipe(name, algorithm), is_on(algorithm, "rlcpr_sampler")
-    recipe.check_group_size(config.actor_rollout_ref.rollout.n)
-    recipe.check_batch_size(config.data.train_batch_size)
-    if recipe.gate is not None or recipe.by_policy:
+    settings = Settings.of(name, algorithm)
+    has_sampler = is_on(algorithm, "rlcpr_sampler")
+    settings.pipeline.check_group_size(config.actor_rollout_ref.rollout.n)
+    settings.pipeline.check_batch_size(config.data.train_batch_size)
+    if settings.changes_rewards:
         refuse_gdpo(algorithm.adv_estimator)
-    needs = {"rlcpr_posterior=policy": recipe.by_policy, "rlcpr_sampler": has_sampler}
+    needs = {"rlcpr_posterior=policy": settings.by_policy, "rlcpr_sampler": has_sampler}
     for key, is_set in (needs | {"tailrl_metrics": is_on(algorithm, "tailrl_metrics")}).items():
         if is_set and not is_default_trainer:
             raise unsupported("verl", f"algorithm.{key} needs trainer.use_v1=True")
@@ -165,4 +198,4 @@ def check(config: Any, name: str | None, is_default_trainer: bool) -> VerlRecipe
             "data.shuffle=false asks for the dataset's order, but algorithm.rlcpr_sampler draws "
             "prompts at random, by entropy. Turn one of them off"
         )
-    return recipe
+    return settings

@@ -19,9 +19,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from _tailrl_verl_plugin import uses_our_reward
 
-from ..._recipe.gate import TIE_TOLERANCE
-from ..._recipe.passes import pass_figures
-from ..._recipe.rollouts import Rollouts
+from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm._markers import Marker
 from ...lm._posteriors import DEFAULT_SCORE
 from ...lm._tokens import Rollout, Writer
@@ -32,6 +30,7 @@ from .actor import Scorer
 from .batch import Step, current_step, rows_of
 from .sampler import Entropies
 from .settings import setting
+from .validation import validation_metrics
 
 
 @dataclass
@@ -50,7 +49,7 @@ def _resumed_checkpoint(trainer: Any) -> Path | None:
     return Path(latest) if latest else None
 
 
-def _fill_in(config: Any, recipe: settings.VerlRecipe, record: _stored.Record | None) -> None:
+def _fill_in(config: Any, ours: settings.Settings, record: _stored.Record | None) -> None:
     """Gives the settings that are not named their defaults, or the resumed checkpoint's values."""
     algorithm = config.algorithm
     for name, value in {"score": DEFAULT_SCORE, **rewards.default_weights(config)}.items():
@@ -62,38 +61,41 @@ def _fill_in(config: Any, recipe: settings.VerlRecipe, record: _stored.Record | 
                 "+algorithm.rlcpr_reward_weight=1 to add its score to them, or 0 to only log it"
             )
         OmegaConf.update(algorithm, f"rlcpr_{name}", value, force_add=True)
-    if record is not None and recipe.gate is not None and not recipe.gate.says_what_is_tied:
+    penalty = ours.pipeline.length_penalty
+    if record is not None and penalty is not None and not penalty.user_defines_ties:
         options = {} if algorithm.rlcpr is True else setting(algorithm, "rlcpr")
         options["tie_tolerance"] = record.kept("tie_tolerance", TIE_TOLERANCE)
         OmegaConf.update(algorithm, "rlcpr", options, merge=False, force_add=True)
 
 
 def _to_record(name: str | None, algorithm: Any) -> dict[str, Any]:
-    recipe = settings.VerlRecipe(name, algorithm)
-    if not recipe.by_policy:
-        return recipe.settings()
-    return recipe.settings() | {
+    """Returns the settings as a checkpoint records them."""
+    ours = settings.Settings.of(name, algorithm)
+    if not ours.by_policy:
+        return ours.pipeline.settings()
+    return ours.pipeline.settings() | {
         "score": repr(algorithm.rlcpr_score),
         "marker": repr(settings.marker_of(algorithm)),
         "baseline": repr(settings.is_on(algorithm, "rlcpr_baseline")),
-        "format_weight": recipe.format_weight,
-        "reward_weight": recipe.reward_weight,
+        "format_weight": ours.format_weight,
+        "reward_weight": ours.reward_weight,
     }
 
 
 def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None:
     """All that is refused is refused here."""
     config, algorithm = trainer.config, trainer.config.algorithm
-    recipe, checkpoint = settings.check(config, name, True), _resumed_checkpoint(config.trainer)
+    ours = settings.check(config, name, is_default_trainer=True)
+    checkpoint = _resumed_checkpoint(config.trainer)
     record = None if checkpoint is None else _stored.Record(checkpoint)
-    if recipe.by_policy:
-        _fill_in(config, recipe, record)
+    if ours.by_policy:
+        _fill_in(config, ours, record)
     run = trainer._tailrl_run = _Run(_to_record(name, algorithm))
     if record is not None:
         record.warn_of_changes(run.settings)
     make = _entropies.sampler_maker("algorithm.rlcpr_sampler", setting(algorithm, "rlcpr_sampler"))
     rewards.set_up(config, trainer.tokenizer)
-    if make is None and not recipe.by_policy and not uses_our_reward(config):
+    if make is None and not ours.by_policy and not uses_our_reward(config):
         return load_data()
 
     model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
@@ -107,7 +109,7 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
     if uses_our_reward(config):
         marker = setting(config.reward.custom_reward_function, "reward_kwargs", "marker")
         run.format_writer = writer_for(Marker.of(marker))
-    scorer = run.scorer = Scorer(config, model_config, writer) if recipe.by_policy else None
+    scorer = run.scorer = Scorer(config, model_config, writer) if ours.by_policy else None
     create = trainer_base.create_rl_dataset
 
     def create_and_check(*arguments: Any, is_train: bool, **keywords: Any) -> Any:
@@ -178,17 +180,19 @@ def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
     if run.format_writer is not None:  # The function saw text, which does not show who wrote it.
         _put_on_last_tokens(batch, "rm_scores", answered(run.format_writer))
     if run.scorer is not None:
-        step.posteriors, step.figures = run.scorer.posteriors(
+        step.posteriors, step.metrics = run.scorer.posteriors(
             trainer.actor_rollout_wg, batch, rollouts
         )
         step.answered = answered(run.writer)
-        step.figures["rlcpr/answered_share"] = step.answered[real].float().mean().item()
+        step.metrics["rlcpr/answered_share"] = step.answered[real].float().mean().item()
 
 
 def around_advantages(
     trainer: Any, name: str | None, original: Callable[[], Any], batch: Any, metrics: dict[str, Any]
 ) -> Any:
-    step, run = Step(), _run_of(trainer, name)
+    """Runs verl's advantage step, and passes to the estimator what verl does not tell it."""
+    run = _run_of(trainer, name)
+    step = Step(is_padding=torch.tensor([bool(tag.get("is_padding")) for tag in batch.tags]))
     if run.scorer is not None or run.format_writer is not None:
         _read_replies(trainer, batch, step)
     token = current_step.set(step)
@@ -198,7 +202,7 @@ def around_advantages(
         current_step.reset(token)
     if step.rewards is not None:  # For `critic/rewards`. `critic/score` stays the function's.
         _put_on_last_tokens(batch, "token_level_rewards", step.rewards)
-    metrics.update(step.figures)
+    metrics.update(step.metrics)
     return result
 
 
@@ -212,13 +216,5 @@ def around_validation(
     *_: Any,
     **__: Any,
 ) -> dict[str, float]:
-    """verl has gathered the whole set here. Its own best@k draws with replacement."""
-    metrics, scores = original(), reward_extra_infos_dict.get("reward", ())
-    by_source: dict[str, list[tuple[Any, float]]] = {}
-    for source, *sample in zip(data_sources, sample_uids, scores, strict=True):
-        by_source.setdefault(str(source), []).append(tuple(sample))
-    for source, samples in by_source.items():
-        groups, values = zip(*samples, strict=True)
-        rollouts = Rollouts(torch.tensor(values, dtype=torch.float64), groups)
-        metrics |= pass_figures(rollouts, f"val-tailrl/{source}/")
-    return metrics
+    """Adds the unbiased Best-of-k to verl's metrics, whose own best@k draws with replacement."""
+    return original() | validation_metrics(data_sources, sample_uids, reward_extra_infos_dict)

@@ -19,17 +19,19 @@ class Names(NamedTuple):
     group_size: str
     batch_size: str = ""
     batch_scale: str = ""  # The setting, with its value.
-    rlcpr: str = ""  # These are for a trainer that has the gate.
+    rlcpr: str = ""  # This and the rest are for a trainer that has the length penalty.
     length_limit: str = ""
     posterior_advice: str = ""
 
 
 def options_of(function: Callable[..., Any], skip: int = 0) -> list[str]:
+    """Returns the parameters that can be passed by name, after the first `skip`."""
     parameters = list(inspect.signature(function).parameters.values())[skip:]
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
 def refuse_unknown_keywords(owner: str, given: Iterable[str], known: list[str]) -> None:
+    """Raises Python's TypeError for an unknown keyword, but suggests the nearest known one."""
     if unknown := [name for name in given if name not in known]:
         raise TypeError(f"{owner} has no argument {unknown[0]!r}{suggestion(unknown[0], known)}")
 
@@ -37,19 +39,19 @@ def refuse_unknown_keywords(owner: str, given: Iterable[str], known: list[str]) 
 def bind(
     function: Callable[..., Any], title: str, options: Mapping[str, Any], *handled: str
 ) -> partial[Any]:
-    """The function with its options. Those that are `handled` are the caller's to apply."""
+    """Returns the function with its options bound, but for `handled`, which the caller applies."""
     if not isinstance(options, Mapping):
         raise TypeError(f"the options of {title} must be a mapping, got {options!r}")
-    own: list[str] = []
+    weight_options: list[str] = []
     hidden = _SET_BY_THE_ADAPTER
     if isinstance(function, partial) and function.func is rank_advantage:
         # A weight function's further parameters are options too.
         weights, hidden = function.keywords["weights"], hidden | {"weights"}
-        own = options_of(weights, 2) if callable(weights) else []
-        if given := {name: options[name] for name in own if name in options}:
+        weight_options = options_of(weights, 2) if callable(weights) else []
+        if given := {name: options[name] for name in weight_options if name in options}:
             function = partial(function, weights=partial(weights, **given))
     known = [name for name in options_of(function, 1) if name not in hidden]
-    refuse_unknown(title, options, [*known, *own, *handled], "option")
+    refuse_unknown(title, options, [*known, *weight_options, *handled], "option")
     parameters = inspect.signature(function).parameters
     for name in known:
         if parameters[name].default is inspect.Parameter.empty and name not in options:

@@ -1,1 +1,0 @@
-"""An estimator with its options, as the adapters and `evaluation.preview` apply it."""
