@@ -131,6 +131,13 @@ def test_trls_own_log(tmp_path):
         read_log(tmp_path, reward="advantage")
 
 
+def test_a_verifiers_nones_are_failures_in_trls_own_log(tmp_path):
+    columns = {"step": [1] * 8, "prompt": [*"aaaabbbb"], "completion": [*"12345678"]}
+    columns |= {"correct": [1.0, *[None] * 7], "style": [0.5] * 8}
+    Dataset.from_dict(columns).to_parquet(tmp_path / "completions_00001.parquet")
+    assert read_log(tmp_path, reward="correct").rewards.tolist() == [1, 0, 0, 0]
+
+
 def test_a_configs_fields_and_the_keywords(tmp_path):
     flags = ["--output_dir", str(tmp_path), "--use_cpu", "--bf16", "false", "--estimator", "pkpo"]
     flags += ["--estimator_options", '{"k": 2}', "--num_generations", "4", "--rlcpr"]

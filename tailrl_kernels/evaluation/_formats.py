@@ -100,7 +100,10 @@ def skyrl(path: Path, progress: Progress, step: int, reward: str) -> Iterator[Ro
 def trl_weights(
     path: Path, reward: str | None, weights: Mapping[str, float] | None
 ) -> dict[str, float]:
-    """TRL logs each function's reward beside any extra columns, and no total or weights."""
+    """Returns the weight of each column that is to be read.
+
+    TRL logs each function's reward beside any extra columns, and no total or weights.
+    """
     known = [name for name in _files.numeric_columns(path) if name not in ("step", "advantage")]
     given = dict(weights or ({reward: 1.0} if reward else {}))
     if unknown := [name for name in given if name not in known]:
@@ -111,11 +114,14 @@ def trl_weights(
             f"TRL's log has the columns {known}, and does not record how they add up. "
             f"Give the run's reward_weights, as in --weights {example}"
         )
-    return given or {known[0]: 1.0}
+    if weights:
+        return given
+    # Where another function scored a rollout, TRL counts a None of the chosen one as 0.
+    return dict.fromkeys(known, 0.0) | (given or {known[0]: 1.0})
 
 
 def trl(path: Path, progress: Progress, weights: dict[str, float]) -> Iterator[Rollout]:
-    """A group's rows follow each other."""
+    """Yields TRL's totals. A group's rows follow each other."""
     groups: list[tuple[int, str, list[list[float]]]] = []
     for place, row in _files.rows(path, ["step", "prompt", *weights], (), progress):
         if not groups or groups[-1][1] != name_of(row["prompt"]):
@@ -123,7 +129,10 @@ def trl(path: Path, progress: Progress, weights: dict[str, float]) -> Iterator[R
         groups[-1][2].append([math.nan if row[name] is None else row[name] for name in weights])
     factors = torch.tensor([*weights.values()], dtype=torch.float64)
     for number, (step, problem, scores) in enumerate(groups):
-        batch = Batch.of_functions(torch.tensor([scores], dtype=torch.float64), factors)
+        by_function = torch.tensor([scores], dtype=torch.float64)
+        if by_function[..., factors != 0].isnan().all():  # It is of another task.
+            continue
+        batch = Batch.of_functions(by_function, factors)
         totals = batch.rewards if batch.mask is None else batch.rewards[batch.mask]
         for total in totals.flatten().tolist():
             yield Rollout(step, number, problem, total)

@@ -65,7 +65,7 @@ def _trl(files: dict[Path, int], reward: str | None, weights: Any) -> tuple[str,
         if shown != before[1] or len({*map(_formats.completions_digest, (earlier, path))}) > 1:
             yield from rollouts
 
-    total = " + ".join(f"{weight:g} * {name!r}" for name, weight in factors.items())
+    total = " + ".join(f"{weight:g} * {name!r}" for name, weight in factors.items() if weight)
     return (
         f"TRL's completions, as {total} (it keeps only some batches, and marks none as evaluation)",
         read,
