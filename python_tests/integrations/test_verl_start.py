@@ -295,6 +295,24 @@ def test_validation_logs_the_unbiased_figures_beside_verls_own_estimator(tmp_pat
     assert metrics["val-tailrl/b/worst_of_2"] == 1
 
 
+def test_failed_validation_sessions_count_as_in_verl(tmp_path):
+    """Five of source a's eight sessions fail, and so all of problem q. Source b has no acc."""
+    columns = {"reward": [1.0, 1.0, 1.0, 0.5], "acc": [True, True, True, None]}
+    sessions = {("a", "p"): 4, ("a", "q"): 4, ("b", "r"): 4}
+    metrics = started(tmp_path)._val_metrics_update(
+        list("aaab"), list("pppr"), columns, [], expected_acc_counts=sessions
+    )
+    assert metrics["val-tailrl/a/best_of_1"] == metrics["val-core/a/acc/mean@4"] == 0.375
+    assert metrics["val-tailrl/a/best_of_4"] == 0.5
+    assert metrics["val-tailrl/b/best_of_1"] == metrics["val-core/b/reward/mean@1"] == 0.5
+
+
+def test_validation_with_a_reward_function_that_has_a_key_named_reward(tmp_path):
+    columns = {"reward": [1.0, 0.0, 7.0, 7.0]}  # verl appends the function's to the scores.
+    metrics = started(tmp_path)._val_metrics_update(list("aa"), list("pp"), columns, [])
+    assert metrics["val-tailrl/a/best_of_1"] == metrics["val-core/a/reward/mean@2"] == 0.5
+
+
 def test_the_dumps_of_both_trainers_are_read(tmp_path):
     keys = ["p_0_0", "p_0_1", "p_1_0", f"pad{'0' * 32}_0_0"]
     write = get_trainer_cls("sync")._write_generations

@@ -213,8 +213,11 @@ def around_validation(
     data_sources: Any,
     sample_uids: Any,
     reward_extra_infos_dict: dict[str, Any],
-    *_: Any,
-    **__: Any,
+    sample_turns: Any = None,
+    expected_acc_counts: dict[tuple[str, str], int] | None = None,
+    **_: Any,
 ) -> dict[str, float]:
     """Adds the unbiased Best-of-k to verl's metrics, whose own best@k draws with replacement."""
-    return original() | validation_metrics(data_sources, sample_uids, reward_extra_infos_dict)
+    return original() | validation_metrics(
+        data_sources, sample_uids, reward_extra_infos_dict, expected_acc_counts or {}
+    )
