@@ -2,10 +2,12 @@
 
 import sys
 from decimal import Decimal
+from functools import wraps
 
 import pytest
 import torch
 import trl
+from accelerate import Accelerator, ParallelismConfig
 from accelerate.utils import gather_object
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -438,6 +440,18 @@ def test_two_gloo_ranks_that_share_a_group(tmp_path):
 def test_bad_settings(tmp_path, config, options, message):
     with pytest.raises(ValueError, match=message):
         Watched(tmp_path, config, **options)
+
+
+def test_tensor_parallelism_is_refused(tmp_path, monkeypatch):
+    def build(trainer, *arguments, **keywords):
+        """Real tensor parallelism needs GPUs, so it appears only once TRL has set itself up."""
+        original(trainer, *arguments, **keywords)
+        monkeypatch.setattr(Accelerator, "parallelism_config", ParallelismConfig(tp_size=2))
+
+    original = trl.GRPOTrainer.__init__
+    monkeypatch.setattr(trl.GRPOTrainer, "__init__", wraps(original)(build))
+    with pytest.raises(ValueError, match=r"does not support tensor parallelism.*tp_size=2"):
+        Watched(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["_save_checkpoint", "_get_train_sampler"])

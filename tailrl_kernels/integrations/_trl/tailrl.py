@@ -162,6 +162,14 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     def _check_settings(self) -> None:
         """Refuses what would learn nothing, go wrong or be ignored."""
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        if parallelism is not None and parallelism.tp_size > 1:
+            raise ValueError(
+                f"{type(self).__name__} does not support tensor parallelism for training "
+                f"(tp_size={parallelism.tp_size}): its ranks share their prompts, so each group "
+                "would count several times. Set tp_size=1. vLLM's own "
+                "vllm_tensor_parallel_size is fine"
+            )
         self._pipeline.check_group_size(self.num_generations)
         self._pipeline.check_batch_size(self.args.generation_batch_size // self.num_generations)
         for name in options_of(TailRLTrainer.__init__, 1):
