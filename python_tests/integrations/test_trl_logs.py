@@ -151,6 +151,23 @@ def test_a_configs_fields_and_the_keywords(tmp_path):
         small(TailRLTrainer, RLCPRConfig(str(tmp_path), score="joint", **PLAIN))
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (TailRLConfig, {}),
+        (TailRLConfig, {"estimator": "tailrl"}),
+        (TailRLConfig, {"estimator": "native", "rlcpr": {}}),
+        (RLCPRConfig, {"score": "mean"}),
+    ],
+)
+def test_trls_own_trainer_refuses_our_configs(tmp_path, kind, fields):
+    for trainer in (trl.GRPOTrainer, type("Mine", (trl.GRPOTrainer,), {})):
+        with pytest.raises(TypeError, match=r"would train plain GRPO.*TailRLTrainer"):
+            small(trainer, kind(str(tmp_path), **fields, **PLAIN))
+    native = TailRLConfig(str(tmp_path), estimator="native", **PLAIN)
+    assert small(trl.GRPOTrainer, native).args is native
+
+
 def write_config(folder, **settings):
     tiny.model().save_pretrained(folder / "model")
     tiny.tokenizer().save_pretrained(folder / "model")

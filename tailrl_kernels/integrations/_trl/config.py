@@ -10,6 +10,11 @@ from typing import Any
 
 import trl
 
+from .._versions import unsupported
+
+if not hasattr(trl, "GRPOTrainer"):
+    raise unsupported("trl", "it has no GRPOTrainer")
+
 _Mapping = dict | str | None  # The form that TrlParser takes a mapping in.
 _MAPPINGS = "estimator_options", "rlcpr", "marker", "retention"
 
@@ -26,7 +31,7 @@ def _switch(text: str) -> Any:
 class TailRLConfig(trl.GRPOConfig):
     """GRPOConfig with TailRLTrainer's arguments as fields. None leaves one at its default.
 
-    On the command line, a mapping is JSON. GRPOTrainer itself reads none of these fields.
+    On the command line, a mapping is JSON. GRPOTrainer itself refuses this config.
     """
 
     estimator: str | None = _field("A name such as tailrl or native, an objective, or a path.")
@@ -63,8 +68,14 @@ TailRLConfig.__module__ = RLCPRConfig.__module__ = "tailrl_kernels.integrations.
 
 
 def _names(kind: type) -> list[str]:
+    """Returns the names of the fields that this library adds to a class of config."""
     ours = (base for base in (TailRLConfig, RLCPRConfig) if issubclass(kind, base))
     return [name for base in ours for name in inspect.get_annotations(base)]
+
+
+def _config_among(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Returns the config among a trainer's arguments, or None."""
+    return keywords.get("args", arguments[2] if len(arguments) > 2 else None)
 
 
 def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
@@ -72,7 +83,7 @@ def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(init)
     def configured(self: Any, *arguments: Any, **keywords: Any) -> None:
-        config = keywords.get("args", arguments[2] if len(arguments) > 2 else None)
+        config = _config_among(arguments, keywords)
         if not vars(self).get("_has_read_its_config"):
             self._has_read_its_config = True
             for name in _names(type(config)):
@@ -85,3 +96,29 @@ def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
         init(self, *arguments, **keywords)
 
     return configured
+
+
+def _refusing_our_configs(init: Callable[..., None]) -> Callable[..., None]:
+    """Wraps GRPOTrainer's __init__, which would ignore our fields and train GRPO in silence."""
+
+    @wraps(init)
+    def checked(self: Any, *arguments: Any, **keywords: Any) -> None:
+        config = _config_among(arguments, keywords)
+        if isinstance(config, TailRLConfig) and not vars(self).get("_has_read_its_config"):
+            given = {name: getattr(config, name) for name in _names(type(config))}
+            if {k: v for k, v in given.items() if v not in (None, False)} != {
+                "estimator": "native"
+            }:
+                trainer = "RLCPRTrainer" if isinstance(config, RLCPRConfig) else "TailRLTrainer"
+                raise TypeError(
+                    f"{type(self).__name__} does not read a {type(config).__name__}, and would "
+                    f"train plain GRPO. Use {trainer}, from tailrl_kernels.integrations.trl: "
+                    "TailRLTrainer and its subclasses take all of GRPOTrainer's arguments"
+                )
+        init(self, *arguments, **keywords)
+
+    return checked
+
+
+# A config is not told which trainer it is given to, so the check has to be in TRL's.
+trl.GRPOTrainer.__init__ = _refusing_our_configs(trl.GRPOTrainer.__init__)  # type: ignore[method-assign]

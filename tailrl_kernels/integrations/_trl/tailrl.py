@@ -29,9 +29,6 @@ from .card import name_the_method
 from .config import TailRLConfig, reads_its_config
 from .monitor import Monitor
 
-if not hasattr(trl, "GRPOTrainer"):
-    raise unsupported("trl", "it has no GRPOTrainer")
-
 # GRPOTrainer has no hook for advantages, so some of its private methods are wrapped.
 _WRAPPED = {
     "_generate": ["self", "prompts"],
