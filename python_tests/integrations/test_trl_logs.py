@@ -7,6 +7,7 @@ import sys
 from itertools import combinations
 from statistics import fmean
 
+import peft
 import pytest
 import torch
 import trl
@@ -116,6 +117,23 @@ def test_the_log_is_complete_private_and_survives_a_resume(tmp_path):
     assert list(record) == ["version", "split", "step", "prompts", "rewards"]
     assert all(len(name) == 15 and int(name, 16) for name in record["prompts"])
     assert fnmatch.fnmatch(FILE, "_*")
+
+
+def test_a_peft_model_with_a_reference_adapter_resumes(tmp_path):
+    def trained(folder, checkpoint=None):
+        torch.manual_seed(1)
+        lora = peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(tiny.model(), lora)
+        settings = PLAIN | {"max_steps": 3, "save_steps": 2, "beta": 0.1, "learning_rate": 0.01}
+        prompts = Dataset.from_dict({"prompt": [f"{i}+1?" for i in range(8)]})
+        config = trl.GRPOConfig(str(tmp_path / folder), **settings)
+        trainer = TailRLTrainer(model, length, config, prompts, processing_class=tiny.tokenizer())
+        trainer.train(checkpoint)
+        return {name: (x.detach(), x.requires_grad) for name, x in model.named_parameters()}
+
+    whole = trained("a")
+    assert (tmp_path / "a/checkpoint-2/ref").is_dir()
+    torch.testing.assert_close(trained("b", str(tmp_path / "a/checkpoint-2")), whole)
 
 
 def test_trls_own_log(tmp_path):

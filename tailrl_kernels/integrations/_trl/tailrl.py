@@ -27,6 +27,7 @@ from .._entropies import digest
 from .._versions import unsupported
 from .card import name_the_method
 from .config import TailRLConfig, reads_its_config
+from .lora import load_default_adapter
 from .monitor import Monitor
 
 # GRPOTrainer has no hook for advantages, so some of its private methods are wrapped.
@@ -36,6 +37,7 @@ _WRAPPED = {
     "_generate_and_score_completions": ["self", "inputs"],
     "_get_output_dir": ["self", "trial"],
     "_get_train_sampler": ["self", "dataset"],
+    "_load_from_checkpoint": ["self", "resume_from_checkpoint", "model"],
     "_save_checkpoint": ["self", "model", "trial"],
 }
 _SETTINGS = ("multi_objective_aggregation", "num_generations_eval")
@@ -206,6 +208,13 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
         record.warn_of_changes(self._settings())
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not self.is_fsdp_enabled:  # It has a loader of its own.
+            load_default_adapter(
+                self.model if model is None else model, Path(resume_from_checkpoint)
+            )
 
     def _save_into(self, checkpoint: Path) -> None:
         _stored.save(checkpoint, self._settings())
