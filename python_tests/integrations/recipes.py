@@ -16,6 +16,13 @@ from ..processes import ROOT
 REWARDS, ADVANTAGES = [0.0, 1.0, 3.0], [-3, -1.5, 4.5]
 
 
+def load(name):
+    """Executes a recipe, and returns what it defines."""
+    page, scope = (ROOT / "docs/trainers/others.md").read_text(), {}
+    exec(re.search(rf'```python title="needs {name}"\n(.*?)```', page, re.DOTALL)[1], scope)
+    return scope
+
+
 def tinker_cookbook(recipe):
     import tinker
     from tinker_cookbook.completers import TokensWithLogprobs
@@ -59,6 +66,7 @@ def ms_swift(recipe):
         advantage_estimator="grpo",
         scale_rewards="group",
         beta=0.0,
+        loss_type="dapo",
         kl_in_reward=False,
         dynamic_num_samples=False,
         _metrics={"train": defaultdict(list)},
@@ -80,7 +88,6 @@ def flow_grpo(recipe):
 if __name__ == "__main__":
     # Or ART's dependencies would fetch a price list, and report errors, over the network.
     os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", WANDB_ERROR_REPORTING="false")
-    name, page, scope = sys.argv[1], (ROOT / "docs/trainers/others.md").read_text(), {}
-    exec(re.search(rf'```python title="needs {name}"\n(.*?)```', page, re.DOTALL)[1], scope)
-    assert globals()[name.replace("-", "_")](scope) == pytest.approx(ADVANTAGES)
+    name = sys.argv[1]
+    assert globals()[name.replace("-", "_")](load(name)) == pytest.approx(ADVANTAGES)
     print(f"The recipe for {name} gives TailRL's advantages.")

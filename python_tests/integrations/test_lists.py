@@ -1,7 +1,9 @@
 import math
+import sys
 from contextlib import nullcontext
 from decimal import Decimal
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from tailrl_kernels import objectives, tailrl_advantage
 from tailrl_kernels.integrations.lists import advantages
 
 from .. import exact
+from . import recipes
 
 
 def test_lists_tuples_and_dictionaries():
@@ -114,6 +117,24 @@ def test_any_groups_against_the_exact_answer(groups):
             assert result[i] == pytest.approx(
                 [0 if x is None else float(next(want)) for x in group]
             )
+
+
+def test_the_recipe_for_ms_swift(monkeypatch):
+    """Against a stand-in for its trainer. `make test-manual` runs it against the real one."""
+    kind = type("GRPOTrainer", (), {"_compute_advantages": lambda *_: None})
+    monkeypatch.setitem(sys.modules, "swift.rlhf_trainers", SimpleNamespace(GRPOTrainer=kind))
+    recipes.load("ms-swift")
+    trainer = kind()
+    vars(trainer).update(model=SimpleNamespace(training=True), num_generations=4, loss_type="dapo")
+    vars(trainer).update(
+        reward_weights=torch.ones(2), dynamic_num_samples=False, kl_in_reward=False
+    )
+    first = torch.tensor([1, math.nan, math.nan, math.nan, -2, -3, math.nan, -2])
+    got = trainer._compute_advantages([], torch.stack([first, torch.ones(8)], 1), [])
+    assert got.tolist() == [3, -1, -1, -1, 1, -1, -1, 1]
+    trainer.loss_type = "grpo"
+    with pytest.raises(ValueError, match="--loss_type dapo"):
+        trainer._compute_advantages([], torch.ones(8, 2), [])
 
 
 def test_settings_that_would_go_wrong():

@@ -118,6 +118,8 @@ def test_settings_that_train_on_nothing():
         step(rows, "tailrl", "generator.n_samples_per_prompt=1")
     with pytest.warns(UserWarning, match="zero_variance_filter"):
         step(rows, "tailrl", "trainer.algorithm.zero_variance_filter=true")
+    with pytest.warns(UserWarning, match="sequence_mean divides each advantage by its rollout"):
+        step(rows, "tailrl", "trainer.algorithm.loss_reduction=sequence_mean")
     with pytest.raises(ValueError, match="use_kl_in_reward must be off"):
         step(rows, "tailrl", "trainer.algorithm.use_kl_in_reward=true")
 

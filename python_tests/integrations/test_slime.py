@@ -17,6 +17,7 @@ class Sample:
     reward: object
     effective_response_length: int = 3
     rollout_id: int | None = None
+    remove_sample: bool = False
 
     def get_reward_value(self, args):
         return self.reward[args.reward_key] if args.reward_key else self.reward
@@ -27,6 +28,7 @@ class Manager:
 
     def _post_process_rewards(self, samples, **settings):
         args = {"reward_key": None, "advantage_estimator": "grpo", "n_samples_per_prompt": 4}
+        args["calculate_per_token_loss"] = True
         return advantages(SimpleNamespace(**args | settings), samples)
 
 
@@ -62,6 +64,28 @@ def test_two_agents_of_a_rollout_count_in_no_order():
             run([*order, other])
         assert run([*order, other], tailrl={"rollout_reward": "mean"})[1] == [0.5, 0.5, -0.5]
     assert run([*agents[::-1], other], tailrl={"rollout_reward": "last"})[1] == [1, 1, -1]
+
+
+def test_both_of_slimes_losses_give_each_token_the_same_weight():
+    """The best answer is long and in two samples, the safe one short, and one sample is removed."""
+    samples = [Sample(0, 1.0, 60, 1), Sample(0, 1.0, 40, 1), Sample(0, 0.5, 10), Sample(0, 0.0, 30)]
+    samples += [Sample(1, 0.25, 7), Sample(1, 0.0, 50, remove_sample=True)]
+    rollout_tokens = [100, 100, 10, 30, 7]
+    by_token = [a / 147 for a in run(samples)[1][:5]]
+    by_rollout = run(samples, calculate_per_token_loss=False)[1]
+    assert [a / n / 5 for a, n in zip(by_rollout, rollout_tokens, strict=False)] == pytest.approx(
+        by_token
+    )
+
+
+def test_a_baseline_and_a_users_own_loss_get_no_correction():
+    samples, per_sample = (
+        [Sample(0, 1.0, 9), Sample(0, 0.0, 1)],
+        {"calculate_per_token_loss": False},
+    )
+    assert run(samples, tailrl={"estimator": "reinforce"}, **per_sample)[1] == [0.5, -0.5]
+    with pytest.warns(UserWarning, match="must not divide a sample's loss by its own length"):
+        assert run(samples, custom_pg_loss_reducer_function_path="f", **per_sample)[1] == [1, -1]
 
 
 def test_an_entropy_term_is_told_its_weight():

@@ -313,6 +313,13 @@ def test_a_loss_term_is_told_its_weight_once(tmp_path):
     advantages_for(tmp_path, ([0, 0, 0, 1], [0] * 4), bonus)
 
 
+@pytest.mark.filterwarnings("error:.*divides each advantage")
+def test_a_loss_by_sequence_is_warned_of(tmp_path):
+    Watched(tmp_path), Watched(tmp_path, {"loss_type": "grpo"}, estimator="grpo")
+    with pytest.warns(UserWarning, match="loss_type='grpo' divides each advantage"):
+        Watched(tmp_path, {"loss_type": "grpo"})
+
+
 def test_misspelt_and_misplaced_settings(tmp_path):
     with pytest.raises(TypeError, match="Did you mean 'estimator'"):
         Watched(tmp_path, estimater="rloo")

@@ -295,6 +295,11 @@ def test_validation_logs_the_unbiased_figures_beside_verls_own_estimator(tmp_pat
     assert metrics["val-tailrl/b/worst_of_2"] == 1
 
 
+def test_a_loss_by_sequence_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="seq-mean-token-mean divides each advantage"):
+        started(tmp_path, "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean")
+
+
 def test_failed_validation_sessions_count_as_in_verl(tmp_path):
     """Five of source a's eight sessions fail, and so all of problem q. Source b has no acc."""
     columns = {"reward": [1.0, 1.0, 1.0, 0.5], "acc": [True, True, True, None]}

@@ -104,6 +104,15 @@ class Pipeline:
                 "to hold several prompts"
             )
 
+    def warn_of_a_loss_by_sequence(self, setting: str, default: str) -> None:
+        """Warns once of a loss that the user chose, and that averages each rollout's tokens."""
+        if self.estimator is not None and not self.estimator.traits.is_baseline:
+            warn_once(
+                f"{setting} divides each advantage by its rollout's length, so the gradient is not "
+                f"that of {self.estimator.title}: a short, safe answer can be pushed harder than "
+                f"the best one. The default, {default}, does not"
+            )
+
     def penalized_rewards(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
         """Returns the rewards after any length penalty, in the caller's order, and its metrics."""
         rewards, metrics = self._rewards(batch, is_training=True)

@@ -107,6 +107,9 @@ def _estimate(
 ) -> tuple[Tensor, Tensor]:
     """SkyRL's hook, once `settings` is bound. Returns the advantages, and the same as returns."""
     pipeline = _pipeline(settings, config)
+    if getattr(config, "loss_reduction", None) == "sequence_mean":
+        reduction = "trainer.algorithm.loss_reduction=sequence_mean"
+        pipeline.warn_of_a_loss_by_sequence(reduction, "token_mean")
     caller = locals_of_caller(_METHOD)
     trainer, data = caller.get("self"), caller.get("data")
     if not isinstance(data, Mapping) or "loss_mask" not in data:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._core.names import refuse_unknown
 from .._core.notices import warn_once
@@ -99,7 +100,7 @@ def _pipeline(args: Any, settings: Mapping[str, Any]) -> Pipeline:
     return pipeline
 
 
-def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> torch.Tensor:
+def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> Tensor:
     """Joins the values of each rollout's samples, which must be equal unless `join` says how.
 
     Samples come in the order in which they finished, so by default none is preferred.
@@ -115,6 +116,28 @@ def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> to
             f"{rows.spread(last)[at]:g}. Set tailrl.rollout_reward to one of {_JOINS}"
         )
     return last
+
+
+def _length_factors(
+    args: Any, pipeline: Pipeline, samples: Sequence[Any], rows: RolloutRows
+) -> Tensor | float:
+    """Returns what each rollout's advantage is multiplied by, so that the loss averages by token.
+
+    By default slime's loss divides each rollout's advantage by its length, which is not the
+    objective's gradient. A baseline such as GRPO is left as slime itself would train it.
+    """
+    assert pipeline.estimator is not None
+    if getattr(args, "calculate_per_token_loss", True) or pipeline.estimator.traits.is_baseline:
+        return 1.0
+    if getattr(args, "custom_pg_loss_reducer_function_path", None):  # What it does is not known.
+        warn_once(
+            "with --custom-pg-loss-reducer-function-path, the advantages are passed on as they "
+            "are. That function must not divide a sample's loss by its own length"
+        )
+        return 1.0
+    trained = [0 if s.remove_sample else s.effective_response_length for s in samples]
+    lengths = rows.add_up(torch.tensor(trained, dtype=torch.float64))
+    return lengths * len(lengths) / lengths.sum().clamp(min=1)
 
 
 def _log(args: Any, metrics: dict[str, float]) -> None:
@@ -140,7 +163,8 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
         samples: slime's B samples.
 
     Returns:
-        Two lists of B numbers: each sample's raw reward, and its rollout's advantage.
+        Two lists of B numbers: each sample's raw reward, and its rollout's advantage. Without
+        ``--calculate-per-token-loss``, that is times the rollout's length over the mean length.
     """
     settings = _settings(args)
     pipeline = _pipeline(args, settings)
@@ -169,4 +193,4 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
         pipeline.check_groups_of(batch)
     result, metrics = pipeline.advantages(batch)
     _log(args, metrics | best_of_k_metrics(batch))
-    return raw, rows.spread(result).tolist()
+    return raw, rows.spread(result * _length_factors(args, pipeline, samples, rows)).tolist()

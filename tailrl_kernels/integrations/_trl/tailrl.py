@@ -171,6 +171,10 @@ class TailRLTrainer(trl.GRPOTrainer):
             )
         self._pipeline.check_group_size(self.num_generations)
         self._pipeline.check_batch_size(self.args.generation_batch_size // self.num_generations)
+        loss = self.args.loss_type
+        is_alone = self.args.per_device_train_batch_size == 1  # bnpo averages over a micro-batch.
+        if loss in ("grpo", "sapo") or (loss == "bnpo" and is_alone):
+            self._pipeline.warn_of_a_loss_by_sequence(f"loss_type={loss!r}", "'dapo'")
         for name in options_of(TailRLTrainer.__init__, 1):
             if hasattr(self.args, name) and not isinstance(self.args, TailRLConfig):
                 raise ValueError(f"nothing reads {name} on the config; make it a TailRLConfig")

@@ -180,6 +180,9 @@ def check(config: Any, name: str | None, is_default_trainer: bool) -> Settings:
     has_sampler = is_on(algorithm, "rlcpr_sampler")
     settings.pipeline.check_group_size(config.actor_rollout_ref.rollout.n)
     settings.pipeline.check_batch_size(config.data.train_batch_size)
+    if setting(config, "actor_rollout_ref", "actor", "loss_agg_mode") == "seq-mean-token-mean":
+        mode = "actor.loss_agg_mode=seq-mean-token-mean"
+        settings.pipeline.warn_of_a_loss_by_sequence(mode, "token-mean")
     if settings.changes_rewards:
         refuse_gdpo(algorithm.adv_estimator)
     needs = {"rlcpr_posterior=policy": settings.by_policy, "rlcpr_sampler": has_sampler}
