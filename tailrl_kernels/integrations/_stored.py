@@ -9,7 +9,7 @@ from typing import Any
 from .._stored_paths import with_public_paths
 
 _FILE, _VERSION = "tailrl_kernels.json", 1
-_RULES = 2  # Raise it when the same settings give other rewards.
+_RULES = 3  # Raise it when the same settings give other rewards.
 # Settings that older checkpoints lack, as they were then.
 _IMPLIED = {
     "score": "'mean'",
@@ -78,8 +78,8 @@ class Record:
                 warnings.warn(f"{was}, but this run has {value}", stacklevel=2)
         if (self._saved or has_posteriors) and self._saved.get("rules") != _RULES:
             warnings.warn(
-                f"{self._checkpoint} is from a release of tailrl_kernels that read some answers, "
-                "references and missing rewards wrongly. From here on those rewards are corrected, "
+                f"{self._checkpoint} is from a release of tailrl_kernels that had other rules for "
+                "missing rewards, rounding or answers. From here on those rewards are corrected, "
                 "as its docs/upgrading.md lists",
                 stacklevel=2,
             )

@@ -121,4 +121,4 @@ def _refusing_our_configs(init: Callable[..., None]) -> Callable[..., None]:
 
 
 # A config is not told which trainer it is given to, so the check has to be in TRL's.
-trl.GRPOTrainer.__init__ = _refusing_our_configs(trl.GRPOTrainer.__init__)  # type: ignore[method-assign]
+trl.GRPOTrainer.__init__ = _refusing_our_configs(trl.GRPOTrainer.__init__)
