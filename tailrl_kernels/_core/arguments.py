@@ -1,4 +1,8 @@
-"""Checks of types, shapes, devices and options. None of them reads a tensor's contents."""
+"""Checks of types, shapes, devices and options. None of them reads a tensor's contents.
+
+Each raises for a bad argument, under the `name` that the user knows it by, and returns a good one
+in the form that the ops take.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -32,6 +36,7 @@ _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
 
 
 def tensor(name: str, value: Any) -> Tensor:
+    """Checks that a value is an ordinary strided tensor."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout is not _STRIDED or value.is_nested:
@@ -40,7 +45,10 @@ def tensor(name: str, value: Any) -> Tensor:
 
 
 def _check_empty(name: str, value: Tensor) -> None:
-    """It takes no memory, but a result or a table for each of its groups would."""
+    """Refuses an empty tensor with huge other dimensions.
+
+    It takes no memory itself, but a result or a table for each of its groups would.
+    """
     if math.prod(max(n, 1) for n in value.shape) > LARGEST_EMPTY:
         raise ValueError(
             f"{name} is empty, but its other dimensions multiply to more than {LARGEST_EMPTY:,}: "
@@ -49,7 +57,9 @@ def _check_empty(name: str, value: Tensor) -> None:
 
 
 def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
-    """A real tensor with `dims` dimensions, or at least one, in a type that the kernels read."""
+    """Returns a real tensor with `dims` dimensions, or at least one, in a type that the kernels
+    read.
+    """
     found = tensor(name, value).ndim
     if found == 0 if dims is None else found != dims:
         expected = "at least 1" if dims is None else dims
@@ -70,11 +80,13 @@ def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
 
 
 def same_device(name: str, value: Tensor, like: Tensor) -> None:
+    """Checks that a tensor is on the device of `like`."""
     if value.device != like.device:
         raise ValueError(f"{name} must be on {like.device} like the values, got {value.device}")
 
 
 def values_like(name: str, value: Any, like: Tensor) -> Tensor:
+    """Checks `values` that must have the shape and the device of `like`."""
     if tensor(name, value).shape != like.shape:
         raise ValueError(f"{name} must have shape {tuple(like.shape)}, got {tuple(value.shape)}")
     same_device(name, value, like)
@@ -82,12 +94,14 @@ def values_like(name: str, value: Any, like: Tensor) -> Tensor:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Checks that a value is True or False itself, and not merely truthy."""
     if value is not True and value is not False:
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return value
 
 
 def number(name: str, value: Any, low: float = 0.0, high: float = LARGEST_FLOAT32) -> float:
+    """Returns a number from `low` to `high` as a float."""
     if type(value) is float and low <= value <= high:
         return value
     if isinstance(value, bool) or not isinstance(value, _NUMBER_TYPES):
@@ -98,6 +112,7 @@ def number(name: str, value: Any, low: float = 0.0, high: float = LARGEST_FLOAT3
 
 
 def integer(name: str, value: Any, low: int, high: int = LARGEST_INT64) -> int:
+    """Returns an integer from `low` to `high` as an int."""
     if isinstance(value, bool) or not isinstance(value, _INTEGER_TYPES):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not low <= value <= high:
@@ -107,24 +122,28 @@ def integer(name: str, value: Any, low: int, high: int = LARGEST_INT64) -> int:
 
 
 def is_sequence(value: Any) -> bool:
+    """Whether a value is a list, a tuple, a range or a NumPy array with a dimension."""
     return isinstance(value, (list, tuple, range)) or (
         isinstance(value, np.ndarray) and value.ndim > 0
     )
 
 
 def _within(name: str, given: Any, limit: int = LONGEST_LIST) -> Any:
+    """Checks that a sequence has at most `limit` entries."""
     if len(given[: limit + 1]) > limit:  # A range may be too long to have a length.
         raise ValueError(f"{name} may have at most {limit:,} entries")
     return given
 
 
 def _fractions(name: str, given: Any) -> list[float]:
+    """Returns a sequence of numbers in [0, 1] as a list."""
     if not is_sequence(given):
         raise TypeError(f"{name} must be a sequence of numbers, got {type(given).__name__}")
     return [number(f"{name}[{i}]", value, high=1.0) for i, value in enumerate(_within(name, given))]
 
 
 def quantiles(given: Sequence[float]) -> list[float]:
+    """Returns ascending quantiles as a list."""
     checked = _fractions("quantiles", given)
     for before, after in pairwise(checked):
         if after < before:
@@ -133,6 +152,7 @@ def quantiles(given: Sequence[float]) -> list[float]:
 
 
 def filter_rates(given: Sequence[float], bins: int) -> list[float]:
+    """Returns the sampler's rates as a list, with one for each of the `bins`."""
     checked = _fractions("filter_rates", given)
     if len(checked) != bins:
         raise ValueError(
@@ -142,6 +162,7 @@ def filter_rates(given: Sequence[float], bins: int) -> list[float]:
 
 
 def ks(k: int | Sequence[int]) -> list[int]:
+    """Returns one k, or a sequence of them, as a list."""
     given: Any = _within("k", k) if is_sequence(k) else [k]
     if len(given) == 0:
         raise ValueError("k must be an integer or a sequence of at least one integer")
@@ -149,7 +170,9 @@ def ks(k: int | Sequence[int]) -> list[int]:
 
 
 def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Made on the device, since a copy from the host could not be captured in a CUDA graph.
+    """Returns a number as a scalar tensor on the device of `like`.
+
+    It is made there, since a copy from the host could not be captured in a CUDA graph.
 
     It is a product because torch.compile would recompile `torch.full` for every value.
     """
@@ -158,12 +181,13 @@ def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> T
 
 
 def _is_int64(value: Any) -> bool:
+    """Whether a value is an integer, not a bool, that int64 holds."""
     is_integer = isinstance(value, _INTEGER_TYPES) and not isinstance(value, bool)
     return is_integer and _INT64_MIN <= value <= LARGEST_INT64
 
 
 def threshold(name: str, value: float | Tensor | None, like: Tensor) -> Tensor | None:
-    """One of RLCPR's thresholds, as a scalar: int64 for an integer length, and else float64."""
+    """Returns one of RLCPR's thresholds as a scalar: int64 for an integer length, else float64."""
     if value is None:
         return None
     exact = torch.int64 if name == "length_threshold" else torch.float64
@@ -180,7 +204,7 @@ def threshold(name: str, value: float | Tensor | None, like: Tensor) -> Tensor |
 
 
 def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
-    """Tail thresholds, as a scalar or a vector."""
+    """Returns tail thresholds as a scalar or a vector, which compares with the rewards exactly."""
     if isinstance(given, Tensor):
         same_device("thresholds", tensor("thresholds", given), rewards)
         if given.dim() > 1:
@@ -202,13 +226,17 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
 
 
 def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """A short one is made on the device, as `_scalar` is. A long one is copied there."""
+    """Returns numbers as a tensor on the device of `like`.
+
+    A short one is made there, as `_scalar` is. A long one is copied.
+    """
     if 0 < len(numbers) <= _SHORT_LIST:
         return torch.stack([_scalar(value, like, dtype) for value in numbers])
     return torch.tensor(numbers, dtype=dtype, device=float64_device(like))
 
 
 def _float_threshold(value: Any, is_narrow: bool) -> float:
+    """Returns a threshold as a float. `is_narrow` says that the rewards are not float64."""
     if _is_int64(value) and abs(value) > 2**53 and int(float(value)) != value:
         raise ValueError(f"thresholds has floats beside {value}, which float64 would round")
     limit = LARGEST_FLOAT32 if is_narrow else LARGEST_FLOAT64
@@ -216,7 +244,7 @@ def _float_threshold(value: Any, is_narrow: bool) -> float:
 
 
 def bin_edges(given: Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
-    """The thresholds of `tail_likelihood`, as float64."""
+    """Returns the thresholds of `tail_likelihood` as a float64 vector."""
     edges = thresholds(given, rewards)
     if edges.dim() == 0 or not 0 < edges.shape[0] <= MOST_BINS:
         raise ValueError(
@@ -227,6 +255,7 @@ def bin_edges(given: Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
 
 
 def weight_function(weights: Any, table_sizes: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    """Checks rank weights that are given as a function."""
     if not callable(weights):
         kind = type(weights).__name__
         raise TypeError(f"weights must be a function of (survivors, n) or a tensor, got {kind}")
@@ -236,6 +265,7 @@ def weight_function(weights: Any, table_sizes: Any) -> Callable[[Tensor, Tensor]
 
 
 def weight_table(weights: Tensor, sizes: Any, rewards: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Checks rank weights that are given as a table, and returns it with its rows' sizes."""
     same_device("weights", weights, rewards)
     weights = values("weights", weights, dims=1)
     return weights, None if sizes is None else _index_vector("table_sizes", sizes, weights)
@@ -251,6 +281,7 @@ def label_ids(labels: Sequence[Any]) -> list[int]:
 
 
 def _index_vector(name: str, index: Any, like: Tensor) -> Tensor:
+    """Returns offsets, ids or sizes for flat values as an int64 vector."""
     if tensor(name, index).dtype not in _INTEGERS and index.dtype not in _WIDE_UNSIGNED:
         raise TypeError(f"{name} must have an integer type, got {index.dtype}")
     if index.dim() != 1:
@@ -262,6 +293,7 @@ def _index_vector(name: str, index: Any, like: Tensor) -> Tensor:
 
 
 def group_ids(ids: Any, like: Tensor) -> Tensor:
+    """Returns ids of any accepted kind as an int64 tensor that sorts as they do."""
     if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim > 0:
         ids = torch.from_numpy(ids.astype(f"{ids.dtype.kind}8")).to(like.device)
     elif is_sequence(ids):
@@ -281,6 +313,7 @@ def layout(
     mask: Tensor | None,
     max_group_size: int | None,
 ) -> Layout:
+    """Checks the group arguments of a call on the values `like`, and returns them as a Layout."""
     if offsets is None and labels is None and mask is None and max_group_size is None:
         return PLAIN_ROWS
     ids = None
@@ -308,20 +341,30 @@ def layout(
 def several_rewards(
     rewards: Any, weights: Any, given: Layout
 ) -> tuple[Tensor, Tensor, Layout, Tensor | None]:
-    """Rewards with a last dimension of functions, float64 weights, the layout of the rollouts, and
-    a mask in the shape of the rewards.
+    """Checks the arguments of `combine_rewards`.
+
+    Returns the rewards, float64 weights, the layout of the rollouts, and a mask in the shape of the
+    rewards.
     """
-    rewards, mask = values("rewards", rewards), given.mask
+    rewards = values("rewards", rewards)
+    mask = given.mask
     if rewards.dim() < 2 or rewards.shape[-1] == 0:
         raise ValueError(
             "rewards must have a last dimension of at least one reward function, after that of the "
             f"rollouts, got shape {tuple(rewards.shape)}"
         )
-    count, present = rewards.shape[-1], None
+    count = rewards.shape[-1]
+    present = None
     if isinstance(mask, Tensor) and mask.dim() == rewards.dim():
-        present = layout(rewards, None, None, mask, None).mask
+        present = layout(rewards, offsets=None, labels=None, mask=mask, max_group_size=None).mask
         mask = mask.any(-1)
-    checked = layout(rewards[..., 0], given.offsets, given.group_ids, mask, given.max_group_size)
+    checked = layout(
+        rewards[..., 0],
+        given.offsets,
+        labels=given.group_ids,
+        mask=mask,
+        max_group_size=given.max_group_size,
+    )
     if present is None and mask is not None:
         present = mask[..., None].expand(rewards.shape)
     if weights is None:
@@ -340,6 +383,7 @@ def several_rewards(
 
 
 def response_mask(mask: Any, advantages: Tensor) -> Tensor:
+    """Checks a ``[B, T]`` mask against ``[B]`` advantages."""
     mask = values("response_mask", mask, dims=2)
     same_device("response_mask", mask, advantages)
     if mask.shape[0] != advantages.shape[0]:
@@ -351,17 +395,17 @@ def response_mask(mask: Any, advantages: Tensor) -> Tensor:
 
 
 def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
-    """A tensor whose shape broadcasts to that of `like`."""
+    """Checks `values` whose shape must broadcast to that of `like`."""
     shape = tensor(name, value).shape
     same_device(name, value, like)
     pairs = zip(reversed(shape), reversed(like.shape), strict=False)
-    if len(shape) > like.dim() or any(own != full and own != 1 for own, full in pairs):
+    if len(shape) > like.dim() or any(size != full and size != 1 for size, full in pairs):
         raise ValueError(f"{name} must broadcast to {tuple(like.shape)}, got {tuple(shape)}")
     return values(name, value.unsqueeze(0)).squeeze(0)
 
 
 def shaped_rewards(rewards: Any, base: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """Rewards after and before RLCPR's gate, as floats."""
+    """Returns the rewards after and before RLCPR's length penalty, as floats."""
 
     def checked(name: str, value: Any) -> Tensor | None:
         if value is None:
@@ -375,6 +419,7 @@ def shaped_rewards(rewards: Any, base: Any, like: Tensor) -> tuple[Tensor | None
 
 
 def baseline(given: Tensor | float | None, scores: Tensor) -> Tensor:
+    """Returns the baseline of `probability_reward` as a tensor, which is 0 by default."""
     if isinstance(given, Tensor):
         return broadcast_to("baseline", given, scores).detach()
     return _scalar(0.0 if given is None else number("baseline", given, high=1.0), scores)

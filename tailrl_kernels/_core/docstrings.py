@@ -34,6 +34,7 @@ _ADVANTAGES = """The advantages, in the shape of `rewards` and differentiable in
 
 
 def _entries(names: str) -> str:
+    """Returns the documentation of shared arguments, whose names are separated by commas."""
     return "\n".join(
         textwrap.fill(
             f"{name}: {_SHARED[name]}", 92, initial_indent=" " * 4, subsequent_indent=" " * 8

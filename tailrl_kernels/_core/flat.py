@@ -9,7 +9,7 @@ from .types import Layout
 
 
 def group_by_id(group_ids: Tensor) -> tuple[Tensor, Tensor]:
-    """A stable order by id and its offsets, with room for a group per rollout."""
+    """Returns a stable order by id and its offsets, with room for a group per rollout."""
     ids, order = group_ids.sort(stable=True)
     numbers = (ids != torch.cat([ids[:1], ids[:-1]])).cumsum(0)
     return order, torch.searchsorted(numbers, torch.arange(len(ids) + 1, device=ids.device))
@@ -20,7 +20,10 @@ def kept_sizes(
     layout: Layout,
     group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]] = group_by_id,
 ) -> Tensor:
-    """Each group's N. Ids may add empty groups at the end, and bad offsets give any numbers."""
+    """Returns each group's N.
+
+    Ids may add empty groups at the end, and bad offsets give any numbers.
+    """
     offsets, mask = layout.offsets, layout.mask
     if layout.group_ids is not None:
         order, offsets = group_by_id(layout.group_ids)

@@ -17,6 +17,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/self/stat
 
 
 def _was_forked_before_import() -> bool:
+    """Whether Linux says that this process was forked, and has run no new program since."""
     stat = Path("/proc/self/stat")
     if not stat.exists():
         return False
@@ -33,7 +34,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def on_one_thread(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """In a forked child, that is. Its setting is put back afterwards."""
+    """Makes a function run on one thread in a forked child, and then restore the thread count."""
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:

@@ -16,5 +16,7 @@ _AS_STORED = torch.tensor(LARGEST_FLOAT32, dtype=torch.float32, device="cpu").it
 
 
 def largest_value(dtype: torch.dtype) -> float:
-    """Magnitudes above this are bad values. float32's limit is rounded as that type rounds it."""
+    """Returns the magnitude above which a value is bad. float32's is rounded as that type rounds
+    it.
+    """
     return LARGEST_FLOAT64 if dtype is torch.float64 else _AS_STORED

@@ -6,11 +6,12 @@ _given: set[str] = set()
 
 
 def was_given(topic: str) -> bool:
+    """Whether `warn_once` has warned of this topic."""
     return topic in _given
 
 
 def warn_once(message: str, topic: str = "") -> None:
-    """Once for each topic, which by default is the message."""
+    """Warns, but only once for each topic, which by default is the message."""
     if not was_given(topic or message):
         _given.add(topic or message)
         warnings.warn(message, stacklevel=2)

@@ -14,11 +14,12 @@ from .types import Layout
 
 @lru_cache(maxsize=256)
 def as_typed(quantile: float) -> Fraction:
+    """Returns the shortest decimal that reads as this float, exactly."""
     return Fraction(repr(quantile))
 
 
 def counts_below(quantiles: Sequence[float], size: int) -> list[int]:
-    """For each quantile, how many entropies must be smaller for a prompt to reach it."""
+    """Returns, for each quantile, how many entropies must be smaller for a prompt to reach it."""
     return [math.ceil(as_typed(quantile) * size) for quantile in quantiles]
 
 
@@ -30,6 +31,7 @@ class Keys(NamedTuple):
 
 
 def length_keys(lengths: Tensor, mask: Tensor | None) -> Keys:
+    """Returns the keys of the non-negative values that the mask keeps."""
     kept = lengths.reshape(-1) if mask is None else lengths[mask]
     return Keys(kept.double().abs().view(torch.int64) if kept.is_floating_point() else kept.long())
 
@@ -37,13 +39,17 @@ def length_keys(lengths: Tensor, mask: Tensor | None) -> Keys:
 def gate_keys(
     posteriors: Tensor, lengths: Tensor, layout: Layout, dtype: torch.dtype
 ) -> tuple[Keys, Keys]:
-    """Of a good batch's lengths, and of its non-empty groups' ranges once rounded to `dtype`."""
+    """Returns the keys whose quantiles are RLCPR's thresholds, for a batch without bad values.
+
+    They are of the lengths, and of the non-empty groups' ranges once those are rounded to `dtype`.
+    """
     offsets, ids, mask, _ = layout
 
     def highest(values: Tensor) -> Tensor:
         values = values if mask is None else values.where(mask, -math.inf)
         if ids is not None:
-            numbers, tops = ids.unique(return_inverse=True)[1], torch.full_like(values, -math.inf)
+            numbers = ids.unique(return_inverse=True)[1]
+            tops = torch.full_like(values, -math.inf)
             return tops.scatter_reduce_(0, numbers, values, "amax")
         if offsets is not None:
             return torch.segment_reduce(values, "max", offsets=offsets)

@@ -18,11 +18,15 @@ LIMB_OF_ONE = 88  # The index of the limb that counts in ones. Each next one cou
 
 
 def limbs_for(dtype: torch.dtype) -> int:
+    """Returns how many limbs of a total are exact, and so are read, for values of this type."""
     return 4 if dtype is torch.float64 else 3
 
 
 def inverse_scale(totals: list[int], limbs: int) -> tuple[float, float]:
-    """1 / the root mean square as two factors, since one could overflow. Zeros give zeros."""
+    """Returns 1 / the root mean square as two factors, since one could overflow.
+
+    Zeros give zeros.
+    """
     count, faults = totals[:2]
     top = next((i for i in range(LENGTH - 1, 1, -1) if totals[i]), None)
     if faults or top is None or not count:
@@ -34,11 +38,12 @@ def inverse_scale(totals: list[int], limbs: int) -> tuple[float, float]:
 
 
 def totals_of(values: Tensor, count: int, is_bad: bool) -> Tensor:
-    """In PyTorch's ops, for float64 values on the CPU."""
+    """Returns the row of totals for float64 values on the CPU, computed with PyTorch's ops."""
     totals = [count, int(is_bad)] + [0] * (LENGTH - 2)
     if not is_bad and values.any():
         top = (math.frexp(values.abs().max())[1] - 1) // 13
         rest = (values * 2.0 ** (-7 * top) * 2.0 ** (-6 * top)).square()
         for i in range(4):
-            totals[LIMB_OF_ONE + top - i], rest = int(rest.long().sum()), rest.frac() * 2**26
+            totals[LIMB_OF_ONE + top - i] = int(rest.long().sum())
+            rest = rest.frac() * 2**26
     return torch.tensor(totals, device="cpu")

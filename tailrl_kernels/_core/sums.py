@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_BLOCK, _LONGEST = 1024, 16384
+_BLOCK = 1024
+_LONGEST = 16384
 
 
 def row_sums(values: Tensor) -> Tensor:
-    """By blocks. torch would split one long sum among its threads, and so round it their way.
+    """Adds up the last dimension, in blocks.
+
+    torch would split one long sum among its threads, and so round it their way.
 
     A traced sum is left whole: its length may be a symbol, and its compiler picks the order.
     """
@@ -19,6 +22,6 @@ def row_sums(values: Tensor) -> Tensor:
 
 
 def row_norms(rows: Tensor) -> Tensor:
-    """Euclidean. No square overflows or vanishes."""
+    """Returns each row's Euclidean norm. No square overflows or vanishes."""
     unit = pad(rows.abs(), (0, 1)).amax(-1).clamp(min=torch.finfo(rows.dtype).tiny)
     return unit * row_sums((rows / unit[..., None]).square()).sqrt()

@@ -20,15 +20,20 @@ WeightFunction = Callable[[Tensor, Tensor], Tensor]
 
 
 def _most_distinct(rollouts: Any) -> Any:
-    """At least sqrt(2 * rollouts), in arithmetic that torch.compile can do on a symbolic size."""
+    """Returns a bound on how many distinct sizes a batch's groups can have.
+
+    It is at least sqrt(2 * rollouts), in arithmetic that torch.compile can do on a symbolic size.
+    """
     return rollouts // 1024 + 1024
 
 
 def may_wait(rewards: Tensor) -> bool:
+    """Whether reading a result is free, as it is on the CPU. On a GPU it would synchronise."""
     return rewards.is_cpu
 
 
 def fake_distinct_sizes(rewards: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns empty results like those of `distinct_sizes`, for tracing."""
     lengths: tuple[Any, Any] = _most_distinct(rewards.numel()), rewards.numel()
     if may_wait(rewards):
         lengths = (
@@ -40,6 +45,7 @@ def fake_distinct_sizes(rewards: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def distinct_without_waiting(sizes: Tensor, largest: int, room: int) -> Tensor:
+    """Returns the distinct sizes from 1 to `largest`, padded with zeros to `room` entries."""
     present = sizes.new_zeros(largest + 1, dtype=torch.bool)
     present.index_fill_(0, sizes.clamp(0, largest), True)
     numbers = torch.arange(1, room + 1, device=sizes.device)
@@ -48,13 +54,17 @@ def distinct_without_waiting(sizes: Tensor, largest: int, room: int) -> Tensor:
 
 
 def _within(sizes: Tensor, rollouts: Any) -> Tensor:
-    """Only bad offsets give distinct sizes that add up to more than the batch."""
+    """Zeroes the sizes that a table has no room for.
+
+    Only bad offsets give distinct sizes that add up to more than the batch.
+    """
     return sizes.where(sizes.cumsum(0) <= rollouts, 0)
 
 
 def traceable_sizes(rewards: Tensor, layout: Layout) -> Tensor:
-    """The distinct sizes in PyTorch's own ops, whose shapes do not depend on the data."""
-    sizes, rollouts = kept_sizes(rewards, layout).reshape(-1), rewards.numel()
+    """Returns the distinct sizes, by ops of PyTorch's whose shapes do not depend on the data."""
+    sizes = kept_sizes(rewards, layout).reshape(-1)
+    rollouts = rewards.numel()
     found = distinct_without_waiting(sizes, rewards.shape[-1], _most_distinct(rollouts))
     return _within(found, rollouts)
 
@@ -62,9 +72,12 @@ def traceable_sizes(rewards: Tensor, layout: Layout) -> Tensor:
 def distinct_sizes(
     rewards: Tensor, layout: Layout, group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """The sizes, and a tensor that is as long as their table must be."""
+    """Returns the distinct sizes of the groups, and a tensor that is as long as their table must
+    be.
+    """
     sizes = kept_sizes(rewards, layout, group_by_id).reshape(-1)
-    largest, room = layout.largest_size(rewards), rewards.numel()
+    largest = layout.largest_size(rewards)
+    room = rewards.numel()
     if may_wait(rewards):
         found = torch.bincount(sizes.clamp(0, largest), minlength=1)[1:].nonzero()[:, 0] + 1
         found = _within(found, room)
@@ -75,7 +88,10 @@ def distinct_sizes(
 
 
 def entries(sizes: Tensor, room: Any) -> tuple[Tensor, Tensor]:
-    """The survivors and the n of each entry of a table, in float64. Spare ones repeat the first."""
+    """Returns the survivors and the n of each entry of a table, in float64.
+
+    Spare ones repeat the first.
+    """
     ends = pad(sizes.cumsum(0), (1, 0))
     entry = torch.arange(room, device=sizes.device)
     entry = torch.where(entry < ends[-1], entry, 0)
@@ -84,7 +100,10 @@ def entries(sizes: Tensor, room: Any) -> tuple[Tensor, Tensor]:
 
 
 def evaluate(weights: WeightFunction, survivors: Tensor, n: Tensor) -> Tensor:
-    """Never cached: a function may change from call to call, as a schedule does."""
+    """Calls a user's weight function, and checks its result.
+
+    It is never cached: a function may change from call to call, as a schedule does.
+    """
     table = weights(survivors, n)
     if isinstance(table, int | float):
         return torch.ones_like(survivors) * table
@@ -100,26 +119,34 @@ def evaluate(weights: WeightFunction, survivors: Tensor, n: Tensor) -> Tensor:
 
 
 def _domain(weights: Tensor) -> Domain:
+    """Returns what a table of weights may hold."""
     return Domain("weights", weights, -LARGEST_FLOAT32, LARGEST_FLOAT32)
 
 
 def _rows(weights: Tensor, sizes: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each row's size and end."""
+    """Returns the size and the end of each row of a table."""
     sizes = weights.new_full((1,), len(weights), dtype=torch.int64) if sizes is None else sizes
     sizes = sizes.clamp(0, len(weights) + 1)
     return sizes, sizes.cumsum(0)
 
 
 def index_rows(weights: Tensor, sizes: Tensor | None, largest: int) -> WeightTable:
-    """A row that is cut short or has a bad weight is left out, so only its own groups are bad."""
+    """Returns the table with the start of each size's row, for sizes up to `largest`.
+
+    A row that is cut short or has a bad weight is left out, so only its own groups are bad.
+    """
     weights, largest = weights.double().contiguous(), min(largest, len(weights))
     sizes, ends = _rows(weights, sizes)
+
+    # Find the rows that lie within the table and hold no bad weight.
     bad_before = pad(_domain(weights).violations().cumsum(0), (1, 1), value=0)
     bad_before[-1:].fill_(-1)
     begins = ends - sizes
     is_whole = (
         bad_before[ends.clamp(max=len(weights) + 1)] == bad_before[begins.clamp(max=len(weights))]
     )
+
+    # List their starts by size. The spare last entry takes the sizes above `largest`.
     starts = ends.new_full((largest + 2,), -1)
     starts.scatter_reduce_(
         0, sizes.clamp(max=largest + 1), torch.where(is_whole, begins, -1), "amax"
@@ -131,7 +158,8 @@ def check_rows(rewards: Tensor, layout: Layout, weights: Tensor, sizes: Tensor |
     """Raises for the first group whose size has no row, or a bad one."""
     starts = pad(index_rows(weights, sizes, rewards.numel()).starts, (0, 1), value=-1)
     found = sizes_of_groups(rewards, layout)
-    if not (lacking := (found > 0) & (starts[found.clamp(max=len(starts) - 1)] < 0)).any():
+    lacking = (found > 0) & (starts[found.clamp(max=len(starts) - 1)] < 0)
+    if not lacking.any():
         return
     group = first_of(lacking)
     n = int(found[group])

@@ -15,27 +15,37 @@ from .types import result_dtype
 
 
 def _gaps_to_next(falling: Tensor) -> Tensor:
+    """Returns each of the falling rewards less the next, and the last as it is, in float64."""
     if falling.dtype is torch.int64:  # In halves, which neither round nor overflow.
-        high, low = (falling >> 32).double(), (falling & 0xFFFFFFFF).double()
+        high = (falling >> 32).double()
+        low = (falling & 0xFFFFFFFF).double()
         return _gaps_to_next(high) * 2.0**32 + _gaps_to_next(low)
     wide = falling.double()
     return wide - torch.nn.functional.pad(wide, (0, 1))[..., 1:]
 
 
 def gaps_and_order(rewards: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Rewards that rows share are sorted once."""
+    """Returns the gaps of the falling rewards, and their order in the shape of `like`.
+
+    Rewards that rows share are sorted once.
+    """
     falling, order = rewards.expand(*rewards.shape[:-1], like.shape[-1]).sort(descending=True)
     return _gaps_to_next(falling), order.expand_as(like)
 
 
 def log_of(floor: float) -> float:
+    """Returns the log of a floor on probabilities, which may be 0."""
     return math.log(floor) if floor else -math.inf
 
 
 def weighted_sums(values: Tensor, inner: Tensor, outer: Tensor, reverse: bool) -> Tensor:
-    """exp(outer) times the running sums of exp(inner) * values, none of which need fit float64."""
+    """Returns exp(outer) times the running sums of exp(inner) * values.
+
+    It works with logs, so none of those factors need fit float64.
+    """
 
     def of(part: Tensor) -> Tensor:
+        """The same, for the positive entries of `part`."""
         logs = part.clamp(min=0).log() + inner
         sums = logs.flip(-1).logcumsumexp(-1).flip(-1) if reverse else logs.logcumsumexp(-1)
         return (sums + outer).exp()
@@ -44,7 +54,9 @@ def weighted_sums(values: Tensor, inner: Tensor, outer: Tensor, reverse: bool) -
 
 
 def likelihood(log_probs: Tensor, rewards: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's objective and log of its total probability, in float64; and the gradient."""
+    """Returns each row's objective and the log of its total probability, in float64; and the
+    gradient.
+    """
     gaps, order = gaps_and_order(rewards, log_probs)
     logs = log_probs.double().gather(-1, order)
     tails = logs.logcumsumexp(-1)
@@ -60,5 +72,5 @@ def likelihood(log_probs: Tensor, rewards: Tensor, floor: float) -> tuple[Tensor
 
 
 def bins_of(rewards: Tensor, thresholds: Tensor, like: Tensor) -> Tensor:
-    """How many of the ascending thresholds each reward reaches."""
+    """Returns how many of the ascending thresholds each reward reaches, in the shape of `like`."""
     return torch.bucketize(rewards.double().contiguous(), thresholds, right=True).expand_as(like)

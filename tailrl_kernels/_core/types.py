@@ -24,13 +24,17 @@ class Layout(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
+        """Whether the groups are the values' last dimension."""
         return self.offsets is None and self.group_ids is None
 
     def size_bound(self, values: Tensor) -> int | None:
-        """The most rollouts that a group may have, whatever the size of the batch."""
+        """Returns the most rollouts that a group may have, whatever the batch's size, if that is
+        known.
+        """
         return values.shape[-1] if self.is_dense else self.max_group_size
 
     def largest_size(self, values: Tensor) -> int:
+        """Returns the most rollouts that a group of this batch may have."""
         bound = self.size_bound(values)
         return values.shape[-1] if bound is None else min(bound, values.shape[-1])
 
@@ -66,6 +70,8 @@ class WeightTable(NamedTuple):
 
 
 class RankOptions(NamedTuple):
+    """What the rank kernels compute: the weights, and what is then done to a group's sums."""
+
     weights: Harmonic | Binomial | WeightTable
     center: bool
     scale_by_group_size: bool
@@ -81,13 +87,18 @@ class Divisor(IntEnum):
 
 
 class MomentOptions(NamedTuple):
+    """Which mean-based estimator to compute. `eps` and `correction` are GRPO's."""
+
     divisor: Divisor
     eps: float
     correction: float
 
 
 class GateOptions(NamedTuple):
-    """RLCPR's gate. A threshold replaces its quantile. It is float64, or int64 for lengths."""
+    """The condition and strength of RLCPR's length penalty.
+
+    A threshold replaces its quantile. It is float64, or int64 for lengths.
+    """
 
     length_quantile: float
     range_quantile: float
@@ -156,7 +167,7 @@ class Summary(NamedTuple):
 
 
 def result_dtype(*inputs: Tensor | None) -> torch.dtype:
-    """float64 if any input is, else float32."""
+    """Returns the type of a result: float64 if any input is, and else float32."""
     for values in inputs:
         if values is not None and values.dtype is torch.float64:
             return torch.float64
@@ -164,5 +175,5 @@ def result_dtype(*inputs: Tensor | None) -> torch.dtype:
 
 
 def float64_device(values: Tensor) -> torch.device:
-    """Where float64 scalars that go with these values are kept."""
+    """Returns the device for float64 scalars that go with these values. Apple's GPUs hold none."""
     return torch.device("cpu") if values.device.type == "mps" else values.device
