@@ -18,14 +18,16 @@ class BatchedCall(NamedTuple):
     dims: dict[str, Any]  # The batched dimension of each argument, or None.
 
     def is_batched(self, name: str) -> bool:
+        """Whether vmap maps over this argument."""
         return isinstance(self.dims[name], int)
 
     def run_sample(self, i: int) -> Any:
+        """Runs the op on the i-th sample alone."""
         pairs = self.arguments.items()
         return self.op(*(x.select(self.dims[k], i) if self.is_batched(k) else x for k, x in pairs))
 
     def run_with_leading(self, names: tuple[str, ...]) -> Any:
-        """Gives the named tensors the batch as a first dimension."""
+        """Runs the op once, with the samples as a first dimension of the named tensors."""
 
         def moved(x: Tensor, dim: int | None) -> Tensor:
             return x.expand(self.size, *x.shape) if dim is None else x.movedim(dim, 0)
@@ -40,7 +42,7 @@ Rule = Callable[[BatchedCall], tuple[Any, Any]]
 
 
 def for_op(rule: Rule, op: Any, schema: Schema) -> Callable[..., tuple[Any, Any]]:
-    """The rule, as torch.library.register_vmap calls it."""
+    """Returns the rule in the form that torch.library.register_vmap takes."""
 
     def run(info: Any, dims: tuple[Any, ...], *flat: Any) -> tuple[Any, Any]:
         named = (dict(zip(schema.flat_names, x, strict=True)) for x in (flat, dims))
@@ -50,7 +52,10 @@ def for_op(rule: Rule, op: Any, schema: Schema) -> Callable[..., tuple[Any, Any]
 
 
 def one_by_one(call: BatchedCall) -> tuple[Any, Any]:
-    """For results that depend on a whole batch, which must not mix with its neighbours."""
+    """Runs each sample by itself, and stacks the results.
+
+    This is for results that depend on a whole batch, which must not mix with its neighbours.
+    """
     if call.size == 0:
         raise ValueError("vmap over a dimension of size 0 is not supported for this function")
     results = [call.run_sample(i) for i in range(call.size)]
@@ -60,12 +65,18 @@ def one_by_one(call: BatchedCall) -> tuple[Any, Any]:
 
 
 def as_more_rows(*tensors: str) -> Rule:
-    """For an op along the last dimension of these tensors, whose other dimensions line up."""
+    """Returns a rule that makes the samples further rows of these tensors.
+
+    This is for an op along their last dimension, whose other dimensions line up.
+    """
     return lambda call: (call.run_with_leading(tensors), 0)
 
 
 def as_more_groups(*per_rollout: str) -> Rule:
-    """For an op on independent groups. In a dense batch, these and the mask gain a dimension."""
+    """Returns a rule that makes the samples further groups, for an op on independent groups.
+
+    In a dense batch, these tensors and the mask gain a dimension. Other batches run one by one.
+    """
     names = (*per_rollout, "mask")
 
     def rule(call: BatchedCall) -> tuple[Any, Any]:

@@ -26,7 +26,7 @@ class Gradient(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """For an op in which any derivative raises."""
+    """Stands for the derivatives of an op that has none. `lacking` names them in the error."""
 
     lacking: str
 
@@ -37,6 +37,7 @@ NO_SECOND_DERIVATIVE = Refusal(
 
 
 def _refuse(what: str) -> NoReturn:
+    """Raises for a derivative that the kernels do not have."""
     raise NotImplementedError(
         f"the fused kernels of tailrl_kernels have no {what}. Detach the input if it is meant to "
         "be constant, or call the same function of tailrl_kernels.reference, which is plain PyTorch"
@@ -44,6 +45,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _is_tracked(value: Any) -> bool:
+    """Whether autograd follows a value, in backward or in forward mode."""
     if not isinstance(value, Tensor) or not value.is_floating_point():
         return False
     if value.requires_grad and torch.is_grad_enabled():
@@ -55,12 +57,16 @@ def _is_tracked(value: Any) -> bool:
 def kernel(
     gradient: list[Gradient] | Refusal, op: Any, schema: Schema, tensors: Sequence[int]
 ) -> Callable[..., Tensor]:
-    """The op's kernel for the Autograd key. `tensors` index the arguments that may be one."""
+    """Returns the op's kernel for the Autograd key.
+
+    `tensors` index the arguments that may be one.
+    """
     names = schema.flat_names
 
     def rules_and_arguments(
         ctx: Any, moving: Sequence[bool]
     ) -> tuple[list[Gradient], dict[str, Any]]:
+        """Returns the rules for the arguments that need a derivative, and all arguments by name."""
         if isinstance(gradient, Refusal):
             _refuse(gradient.lacking)
         known = {rule.of: rule for rule in gradient}
@@ -113,6 +119,7 @@ def kernel(
                 return sum(others, first)
 
     def autograd_kernel(keys: Any, *arguments: Any) -> Tensor:
+        """Runs the op, through `Fused` only if some argument is tracked."""
         keys = keys & internals.KEYS_BELOW_AUTOGRAD
         for i in tensors:
             if _is_tracked(arguments[i]):

@@ -9,10 +9,12 @@ from .._core.types import Layout, result_dtype
 
 
 def per_value(values: Tensor) -> Tensor:
+    """Returns an empty result with an entry for each value."""
     return values.new_empty(values.shape, dtype=result_dtype(values))
 
 
 def per_group(rewards: Tensor, layout: Layout, columns: int) -> Tensor:
+    """Returns an empty result with a row of `columns` for each group."""
     groups: Any = rewards.shape[:-1]
     if layout.offsets is not None:
         groups = (layout.offsets.shape[0] - 1,)

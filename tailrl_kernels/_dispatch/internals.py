@@ -12,6 +12,7 @@ import torch
 
 
 def _required(path: str, purpose: str) -> Any:
+    """Returns a private name of PyTorch's, or refuses the import if this release lacks it."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
@@ -22,6 +23,7 @@ def _required(path: str, purpose: str) -> Any:
 
 
 def _warn(error: Exception, consequence: str) -> None:
+    """Says what is lost because this release lacks a private name."""
     message = f"with torch {torch.__version__}, {consequence}: {error}"
     warnings.warn(f"tailrl_kernels: {message}", stacklevel=2)
 
@@ -39,7 +41,10 @@ else:
     _required("torch.compiler._is_exporting_flag", "for torch.export")
 
     def is_exporting() -> bool:
-        """In torch 2.11, the public function is also true under torch.compile."""
+        """Whether torch.export is tracing.
+
+        In torch 2.11, the public function is also true under torch.compile.
+        """
         return torch.compiler._is_exporting_flag
 
 
@@ -55,6 +60,7 @@ class Dispatcher(NamedTuple):
 
 
 def _bits(*names: str) -> int:
+    """Returns the set of these dispatch keys as an integer."""
     first, *others = (getattr(torch._C.DispatchKey, name) for name in names)
     keys = torch._C.DispatchKeySet(first)
     for key in others:
@@ -63,17 +69,18 @@ def _bits(*names: str) -> int:
 
 
 def _find_dispatcher() -> Dispatcher | None:
+    """Looks up what the shortcut needs. Warns and returns None if any of it is missing."""
     try:
         return Dispatcher(
             torch._C._dispatch_keys,
-            torch._C._dispatch_tls_local_include_set,
-            torch.autograd._profiler_enabled,
-            torch._unpack_dual,
-            frozenset(
+            keys_of_thread=torch._C._dispatch_tls_local_include_set,
+            is_profiling=torch.autograd._profiler_enabled,
+            unpack_dual=torch._unpack_dual,
+            plain_tensors=frozenset(
                 _bits(device, "ADInplaceOrView", f"Autograd{device}", f"Autocast{device}")
                 for device in ("CPU", "CUDA")
             ),
-            _bits("BackendSelect", "ADInplaceOrView"),
+            plain_thread=_bits("BackendSelect", "ADInplaceOrView"),
         )
     except AttributeError as error:
         _warn(error, "small calls are slower, since each goes through the dispatcher")
@@ -95,12 +102,14 @@ def name_for_export(result_type: type, name: str) -> None:
 
 # These two are experimental, and load SymPy. So they are looked up on use, which is in tracing.
 def is_static(number: Any) -> bool:
+    """Whether a traced number has one known value, and so is no symbol."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return has_static_value(number)
 
 
 def as_constant(number: Any) -> Any:
+    """Returns a traced number's present value, and makes the graph depend on it."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(number)

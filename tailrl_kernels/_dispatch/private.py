@@ -30,7 +30,10 @@ def _is_scheduled(value: Any) -> bool:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    """A product is one of the few uses of a symbolic float that do not recompile for its value."""
+    """Returns a float, or a list of them, as a CPU tensor.
+
+    It multiplies, since that is one of the few uses of a symbolic float that do not recompile.
+    """
     one = torch.ones((), dtype=torch.float64, device="cpu")
     if not isinstance(value, list):
         return one * value
@@ -58,14 +61,20 @@ class PrivateOp(Generic[Arguments, Result]):
         synchronizes: Callable[..., bool] | None = None,
     ) -> None:
         synchronizes = synchronizes or (_when_validating if "validate" in schema.names else None)
-        self.body, self._schema, self._synchronizes = function, schema, synchronizes
+        self.body = function
+        self._schema = schema
+        self._synchronizes = synchronizes
         tensors = {"layout", *(schema.flat_names[i] for i in schema.tensors)}
         self._to_check = [i for i, name in enumerate(schema.names) if name in tensors]
         run: Callable[..., Result] = forks.on_one_thread(function)
 
         def define(variant: str) -> Any:
-            name, floats = function.__name__ + variant, schema.floats * (variant == "_scheduled")
-            tags = [torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * bool(variant)
+            """Registers the variant with this suffix, and returns its op."""
+            name = function.__name__ + variant
+            floats = schema.floats if variant == "_scheduled" else []
+            tags = [torch.Tag.pt2_compliant_tag]
+            if variant:
+                tags.append(torch.Tag.cudagraph_unsafe)
             _library.define(name + schema.text(floats_as_tensors=bool(floats)), tags=tags)
             op = getattr(torch.ops.tailrl_kernels_private, name).default
 
@@ -96,7 +105,9 @@ class PrivateOp(Generic[Arguments, Result]):
         return self._dispatch(given)
 
     def _dispatch(self, given: Sequence[Any]) -> Result:
-        flat, floats = self._schema.flatten(given), self._schema.floats
+        """Calls the variant that suits these arguments, through PyTorch's dispatcher."""
+        flat = self._schema.flatten(given)
+        floats = self._schema.floats
         if any(isinstance(flat[i], Tensor) for i in floats):  # The gradient of a scheduled call.
             return self._scheduled(*flat)
         if is_dynamo_compiling() and any(_is_scheduled(flat[i]) for i in floats):

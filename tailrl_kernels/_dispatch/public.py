@@ -32,18 +32,22 @@ Result = TypeVar("Result")
 
 
 def _as_op_argument(name: str, value: Any, values: Tensor) -> Any:
+    """Returns an argument in a form that the dispatcher takes, for torch.export."""
     if name == "group_ids" and value is not None and not isinstance(value, Tensor):
         return arguments.group_ids(value, values)
     return value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 def _as_constant(default: Any) -> Any:
-    """With dynamic=True even a default is a symbol, and so would count as a schedule."""
+    """Returns a float default, or a tuple of them, as a constant of the graph.
+
+    With dynamic=True even a default is a symbol, and so would count as a schedule.
+    """
     return tuple(map(as_constant, default)) if isinstance(default, tuple) else as_constant(default)
 
 
 def _name_a_shortage(error: Exception, name: str, *given: Any) -> None:
-    """Running out of memory keeps its type of error, and says which call it was."""
+    """If the error is a lack of memory, raises one of its type that says which call it was."""
     is_torchs = isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
     if is_torchs or type(error) is MemoryError:
         values = next(x for x in given if isinstance(x, Tensor))
@@ -63,9 +67,11 @@ def public_op(
     """
 
     def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        name, fork_safe = function.__name__, forks.on_one_thread(function)
+        name = function.__name__
+        fork_safe = forks.on_one_thread(function)
 
         def body(*given: Any, **named: Any) -> Result:
+            """Runs when the op is called through torch.ops."""
             try:
                 return fork_safe(*given, **named)
             except (MemoryError, RuntimeError) as error:
@@ -78,13 +84,15 @@ def public_op(
                 public_library.impl(name + schema.partition("(")[0], body, key)
         op = exported or getattr(torch.ops.tailrl_kernels, name)
         parameters = inspect.signature(function).parameters
-        names, returns = list(parameters), function.__annotations__["return"]
+        names = list(parameters)
+        returns = function.__annotations__["return"]
         floats = {
             k: p.default for k, p in parameters.items() if isinstance(p.default, float | tuple)
         }
 
         @wraps(function)
         def call(*given: Any, **named: Any) -> Any:
+            """Runs when the Python function is called."""
             if is_exporting():
                 named |= zip(names, given, strict=False)
                 result = op(**{k: _as_op_argument(k, v, named[names[0]]) for k, v in named.items()})
@@ -101,8 +109,8 @@ def public_op(
                 raise
 
         # torch.compile caches by code object, and allows each only a few entries.
-        own: Any = call
-        own.__code__ = own.__code__.replace(co_name=name)
+        wrapper: Any = call
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
         call.__module__ = "tailrl_kernels"  # Pickles and checkpoints name it by this.
         return with_shared_arguments(call)
 

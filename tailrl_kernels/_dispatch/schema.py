@@ -15,6 +15,7 @@ _TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool:
 
 
 def _text(kind: Any) -> str:
+    """Returns a Python annotation as a type of PyTorch's schemas."""
     if kind in _TYPES:
         return _TYPES[kind]
     if get_origin(kind) is tuple:
@@ -23,12 +24,15 @@ def _text(kind: Any) -> str:
 
 
 class Schema:
+    """The names and types of an op's arguments, in both forms."""
+
     def __init__(self, annotations: dict[str, Any]) -> None:
         flat: dict[str, Any] = {}
         for name, kind in annotations.items():
             flat |= get_type_hints(Layout) if kind is Layout else {name: kind}
         self._returns = _text(flat.pop("return"))
-        self._types, self.flat_names = [*map(_text, flat.values())], list(flat)
+        self._types = [*map(_text, flat.values())]
+        self.flat_names = list(flat)
         self.names = [name for name in annotations if name != "return"]
         self.layout_at = self.names.index("layout") if "layout" in self.names else None
         # Indices in the flat form.
@@ -36,10 +40,12 @@ class Schema:
         self.floats = [i for i, kind in enumerate(self._types) if kind.startswith("float")]
 
     def flatten(self, given: Sequence[Any]) -> Sequence[Any]:
+        """Returns the arguments in the flat form."""
         at = self.layout_at
         return given if at is None else (*given[:at], *given[at], *given[at + 1 :])
 
     def text(self, floats_as_tensors: bool) -> str:
+        """Returns the schema as torch.library defines it, without the op's name."""
         arguments = (
             f"{'Tensor' if floats_as_tensors and i in self.floats else kind} {self.flat_names[i]}"
             for i, kind in enumerate(self._types)
@@ -47,6 +53,8 @@ class Schema:
         return f"({', '.join(arguments)}) -> {self._returns}"
 
     def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
-        if (at := self.layout_at) is not None:
+        """Returns flat arguments by name, with the layout as one again."""
+        at = self.layout_at
+        if at is not None:
             flat = (*flat[:at], Layout(*flat[at : at + 4]), *flat[at + 4 :])
         return dict(zip(self.names, flat, strict=True))
