@@ -16,7 +16,7 @@ import tailrl_kernels as tk
 from tailrl_kernels import objectives
 from tailrl_kernels._pipeline import registry
 from tailrl_kernels.objectives import (
-    _kept,
+    _cache,
     best_of,
     bottom_mean,
     order_statistic,
@@ -281,10 +281,10 @@ def test_a_term_of_weight_zero_needs_no_group_size():
 
 
 def test_kept_tables_are_bounded_and_not_built_twice(monkeypatch):
-    monkeypatch.setattr(_kept, "_terms", _kept._Cache(2**20))
-    monkeypatch.setattr(_kept, "_tables", tables := _kept._Cache(2**18))
+    monkeypatch.setattr(_cache, "_terms", _cache._Cache(2**20))
+    monkeypatch.setattr(_cache, "_tables", tables := _cache._Cache(2**18))
     rewards, ids = torch.rand(300), torch.arange(300) % 20
-    with mock.patch.object(_kept, "_weights", wraps=_kept._weights) as built:
+    with mock.patch.object(_cache, "_weights", wraps=_cache._weights) as built:
         for step in range(1, 30):
             got = tk.rank_advantage(rewards, best_of(1) + best_of(4) / step, group_ids=ids)
     assert (built.call_count, len(tables._items)) == (2, 3)

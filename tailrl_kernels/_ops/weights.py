@@ -23,7 +23,7 @@ from .._dispatch import batching
 from .._dispatch.internals import is_exporting, is_static
 from .._dispatch.private import fused_in_rewards, private_op
 from .._dispatch.public import GROUP_KEYWORDS, public_op
-from ..objectives import Objective, _kept
+from ..objectives import Objective, _cache
 from .checks import warn_of_a_column
 
 # Up to this size, tabulating every size is cheaper than finding those that occur.
@@ -192,7 +192,7 @@ def objective_rank(
 ) -> Tensor:
     """With a kept table wherever the host knows, or may guess, which rows that needs."""
     warn_of_a_column(rewards, layout)
-    place, rank = _kept.place_of(rewards), on_backend(cpu.rank, rewards)
+    place, rank = _cache.place_of(rewards), on_backend(cpu.rank, rewards)
     sizes: Any = None
     is_sure = True
     if not rewards.numel():
@@ -207,14 +207,14 @@ def objective_rank(
     while sizes is not None or tables.may_wait(rewards):
         if sizes is None:
             sizes, is_sure = tuple(distinct_sizes.body(rewards.detach(), layout)[0].tolist()), True
-        options = RankOptions(_kept.table(terms, factors, sizes, place), True, scale)
+        options = RankOptions(_cache.table(terms, factors, sizes, place), True, scale)
         result, bad = rank(rewards, layout, options, grad, validate or not is_sure)
         if is_sure and validate and bad:
-            _explain(rewards, layout, *_kept.rows(terms, factors, sizes, place))
+            _explain(rewards, layout, *_cache.rows(terms, factors, sizes, place))
         if is_sure or not bad:
             return result
         sizes = None
-    rows = _tabulate(_kept.objective(terms, factors), rewards, layout, is_in_an_op=True)
+    rows = _tabulate(_cache.objective(terms, factors), rewards, layout, is_in_an_op=True)
     return _with_rows(rewards, layout, *rows, True, scale, validate, grad)
 
 

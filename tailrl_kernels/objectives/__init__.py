@@ -41,6 +41,7 @@ _SHORT_ROW = 128
 
 
 def _is_readable(values: Tensor) -> bool:
+    """Whether a tensor's values can be read without a wait or a break in a traced graph."""
     return values.is_cpu and type(values) is Tensor and not torch.compiler.is_compiling()
 
 
@@ -53,11 +54,17 @@ class _Statistic(NamedTuple):
     k: int
 
     def fewest(self) -> int:
+        """Returns the smallest group that it can be estimated from."""
         return self.k + 1
 
     def weights(self, s: Tensor, others: Tensor) -> Tensor:
-        """The chance that the s-th best of the others is drawn, and then has one of those ranks."""
-        total, k = torch.zeros_like(s), self.k
+        """Returns the weight of a gap with s survivors, in a group of `others` + 1.
+
+        That is the chance that the s-th best of the others is drawn, and then has one of those
+        ranks.
+        """
+        total = torch.zeros_like(s)
+        k = self.k
         if self.last - self.first > _SHORT_ROW and _is_readable(s) and not (others >= k).any():
             return total + math.nan
         for first in range(self.first, self.last + 1, _RANKS_AT_ONCE):
@@ -68,12 +75,14 @@ class _Statistic(NamedTuple):
         return weights.where(others >= k, math.nan)
 
     def row(self, s: Tensor) -> Tensor:
-        """The same for s from 1 to n, in a time that does not grow with the number of ranks.
+        """Returns `weights` for s from 1 to n, in a time that does not grow with the number of
+        ranks.
 
         Given that the s-th best is drawn, its rank is at most t unless the t-th best of the other
         k - 1 comes before it. That is a running sum of one order statistic's weights.
         """
-        (_, first, last, k), others = self, torch.full_like(s, len(s) - 1)
+        (_, first, last, k) = self
+        others = torch.full_like(s, len(s) - 1)
         if len(s) <= max(_SHORT_ROW, k) or first == last:
             return self.weights(s, others) if len(s) > k else s * math.nan
         if last - first + 1 == k:
@@ -92,14 +101,16 @@ class _Truncated(NamedTuple):
     order: int
 
     def fewest(self) -> int:
+        """Returns the smallest group that it can be estimated from."""
         return 1
 
     def weights(self, s: Tensor, others: Tensor) -> Tensor:
-        """1 / s, times the chance that `order` draws take at least one of the best s."""
+        """Returns 1 / s, times the chance that `order` draws take at least one of the best s."""
         order = others.clamp(max=self.order)
         return -log_probability(torch.zeros_like(s), s, order, others - s - order).expm1() / s
 
     def row(self, s: Tensor) -> Tensor:
+        """Returns `weights` for s from 1 to n."""
         return self.weights(s, torch.full_like(s, len(s) - 1))
 
 
@@ -123,7 +134,7 @@ class Objective:
 
     @cached_property
     def _spelt_out(self) -> tuple[str, list[float]]:
-        """For an op, which takes no objects: the terms that count, and their factors."""
+        """The texts of the terms that count, and their factors, for an op, which takes no objects."""
         terms = [(term.text, factor) for factor, term in self._terms if factor != 0]
         return ";".join(text for text, _ in terms), [factor for _, factor in terms]
 
@@ -187,6 +198,7 @@ class Objective:
 
 
 def _statistic(text: str, first: int, last: int, k: int) -> Objective:
+    """Returns the objective that is one `_Statistic`."""
     return Objective(((1.0, _Statistic(text, first, last, k)),))
 
 
@@ -288,6 +300,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 
 def _read(node: ast.expr) -> Any:
+    """Evaluates a node of an objective's text, which may hold only numbers, arithmetic and
+    objectives.
+    """
     match node:
         case ast.Constant(value=int() | float() as number):
             return number
@@ -307,7 +322,7 @@ def _read(node: ast.expr) -> Any:
 
 
 def _parse(text: str) -> Objective:
-    """From a config's text. It is only parsed, and can call nothing but the functions above."""
+    """Returns the objective for a config's text, which can call nothing but the functions above."""
     if len(text) > LONGEST_OBJECTIVE:
         raise ValueError(
             f"an objective's text may have at most {LONGEST_OBJECTIVE:,} characters, "

@@ -15,8 +15,9 @@ _SERIES_FROM = 16
 
 
 def _remainder(x: Tensor) -> Tensor:
-    """What Stirling's formula leaves of log x!, and 0 for 0."""
-    is_zero, x = x == 0, x.clamp(min=1)
+    """Returns what Stirling's formula leaves of log x!, and 0 for 0."""
+    is_zero = x == 0
+    x = x.clamp(min=1)
     y = 1 / (x * x)
     series = (1 / 12 - y * (1 / 360 - y * (1 / 1260 - y * (1 / 1680 - y / 1188)))) / x
     direct = torch.lgamma(x + 1) - (x + 0.5) * x.log() + x - _HALF_LOG_2PI
@@ -24,7 +25,7 @@ def _remainder(x: Tensor) -> Tensor:
 
 
 def log_probability(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
-    """That a + c draws take a from a + b items of one kind, and c from c + d of the other.
+    """Returns the log of the chance that a + c draws take a of a + b items, and c of c + d others.
 
     The counts are float64. It is -inf where one is negative.
     """
@@ -39,7 +40,8 @@ def log_probability(a: Tensor, b: Tensor, c: Tensor, d: Tensor) -> Tensor:
     margins, below = margins.clamp(min=1), below.clamp(min=1)
 
     # A cell exceeds its expectation, row * column / total, by +-(ad - bc) / total.
-    (top, bottom, left, right), excess = margins, a * d - b * c
+    (top, bottom, left, right) = margins
+    excess = a * d - b * c
     shares = torch.stack([top * left, -top * right, -bottom * left, bottom * right])
     deviance = torch.special.xlog1py(cells, excess / shares).sum(0)
     over, under = margins.prod(0), below.prod(0)
