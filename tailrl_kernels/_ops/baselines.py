@@ -40,7 +40,12 @@ def reinforce_advantage(
         tensor([[-2., -1.,  3.]])
     """
     return _mean_based(
-        "REINFORCE", rewards, (offsets, group_ids, mask, max_group_size), validate, 0.0, 0.0
+        "REINFORCE",
+        rewards,
+        groups=(offsets, group_ids, mask, max_group_size),
+        validate=validate,
+        eps=0.0,
+        correction=0.0,
     )
 
 
@@ -68,7 +73,12 @@ def rloo_advantage(
         tensor([[-3.0000, -1.5000,  4.5000]])
     """
     return _mean_based(
-        "RLOO", rewards, (offsets, group_ids, mask, max_group_size), validate, 0.0, 0.0
+        "RLOO",
+        rewards,
+        groups=(offsets, group_ids, mask, max_group_size),
+        validate=validate,
+        eps=0.0,
+        correction=0.0,
     )
 
 
@@ -102,7 +112,12 @@ def grpo_advantage(
     """
     eps, correction = check.number("eps", eps), check.number("correction", correction)
     return _mean_based(
-        "GRPO", rewards, (offsets, group_ids, mask, max_group_size), validate, eps, correction
+        "GRPO",
+        rewards,
+        groups=(offsets, group_ids, mask, max_group_size),
+        validate=validate,
+        eps=eps,
+        correction=correction,
     )
 
 
@@ -130,7 +145,12 @@ def maxrl_advantage(
         tensor([[-1., -1., -1.,  3.]])
     """
     return _mean_based(
-        "MAXRL", rewards, (offsets, group_ids, mask, max_group_size), validate, 0.0, 0.0
+        "MAXRL",
+        rewards,
+        groups=(offsets, group_ids, mask, max_group_size),
+        validate=validate,
+        eps=0.0,
+        correction=0.0,
     )
 
 
@@ -142,6 +162,7 @@ def _mean_based(
     eps: float,
     correction: float,
 ) -> Tensor:
+    """Checks the arguments that the four estimators share, and runs the one with this `divisor`."""
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, *groups)
     return moments(rewards, layout, divisor, eps, correction, check.flag("validate", validate))
@@ -157,6 +178,7 @@ def moments(
     validate: bool,
     grad: Tensor | None = None,
 ) -> Tensor:
+    """Runs the kernel for (reward - mean) / divisor, or with `grad` for its gradient."""
     warn_of_a_column(rewards, layout)
     options = MomentOptions(Divisor[divisor], eps, correction)
     result, bad = on_backend(cpu.moments, rewards)(rewards, layout, options, grad, validate)

@@ -41,10 +41,11 @@ def _fake_masses(log_probs: Tensor, thresholds: Tensor, **_: Any) -> tuple[Tenso
 def bin_masses(
     log_probs: Tensor, rewards: Tensor, thresholds: Tensor, validate: bool
 ) -> tuple[Tensor, Tensor]:
-    """NaN for a row with a bad value. Also the thresholds, sorted."""
+    """Returns the log-probability of each bin, or NaN for a bad row; and the thresholds, sorted."""
     domain = Domain("thresholds", thresholds)
     bad_edges = domain.violations()
-    edges, is_bad = thresholds.masked_fill(bad_edges, 0).sort().values, bad_edges.any()
+    edges = thresholds.masked_fill(bad_edges, 0).sort().values
+    is_bad = bad_edges.any()
     if log_probs.numel():
         masses = on_backend(cpu.bin_masses, log_probs)(log_probs, rewards, Bins(edges), validate)[0]
         is_bad = is_bad | is_unnormalised(masses.logsumexp(-1, keepdim=True), log_probs.shape[-1])
@@ -56,15 +57,18 @@ def bin_masses(
 
 
 def _by_bin(values: Tensor, masses: Tensor, rewards: Tensor, edges: Tensor) -> Tensor:
+    """Adds up the outcomes' values in each bin."""
     bins = bins_of(rewards, edges, values)
     return torch.zeros_like(masses).scatter_add(-1, bins, values.double())
 
 
 def _spread(numbers: Tensor, **named: Any) -> Tensor:
+    """Calls `spread`, which is defined only after the op whose gradient it is."""
     return spread(numbers, **named)
 
 
 def _bin_means(direction: Tensor, log_probs: Tensor, **named: Any) -> Tensor:
+    """Returns the mean of a direction in each bin, weighted by the outcomes' probabilities."""
     shares = spread(torch.ones_like(named["masses"]), log_probs=log_probs, **named)
     return _by_bin(shares * direction, **named)
 
@@ -75,12 +79,14 @@ def _bin_means(direction: Tensor, log_probs: Tensor, **named: Any) -> Tensor:
     gradient=[Gradient("log_probs", _spread, _bin_means)],
 )
 def tracked_masses(masses: Tensor, log_probs: Tensor, rewards: Tensor, edges: Tensor) -> Tensor:
+    """Returns the masses as they are, and ties them to `log_probs` for autograd."""
     return masses.clone(memory_format=torch.contiguous_format)
 
 
 def _curvature(direction: Tensor, per_bin: Tensor, **named: Any) -> Tensor:
-    own = spread(per_bin, **named) * direction
-    return own - spread(per_bin * _bin_means(direction, **named), **named)
+    """Returns the derivative of `spread` in the log-probabilities, times a direction."""
+    direct = spread(per_bin, **named) * direction
+    return direct - spread(per_bin * _bin_means(direction, **named), **named)
 
 
 def _fake_spread(log_probs: Tensor, rewards: Tensor, **_: Any) -> Tensor:
@@ -102,7 +108,7 @@ def _fake_spread(log_probs: Tensor, rewards: Tensor, **_: Any) -> Tensor:
 def spread(
     per_bin: Tensor, masses: Tensor, log_probs: Tensor, rewards: Tensor, edges: Tensor
 ) -> Tensor:
-    """Each outcome's share of its bin's probability, times that bin's number."""
+    """Returns each outcome's share of its bin's probability, times that bin's number."""
     if not log_probs.numel():
         return _fake_spread(log_probs, rewards)
     by_bin = Bins(edges.contiguous()), masses.contiguous(), per_bin.contiguous()

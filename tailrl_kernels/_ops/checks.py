@@ -7,7 +7,10 @@ from .._core.types import Layout
 
 
 def warn_of_a_column(rewards: Tensor, layout: Layout) -> None:
-    """Here, where torch.compile does not look."""
+    """Warns about ``[B, 1]`` rewards.
+
+    It is called inside the private op, to avoid a graph break.
+    """
     if rewards.shape[-1] == 1 and layout.is_dense and rewards.numel() > 1:
         warn_once(
             "rewards has a last dimension of 1, so every group has one rollout and gets an "

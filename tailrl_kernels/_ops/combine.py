@@ -80,11 +80,15 @@ def deviations_beyond_rounding(rewards: Tensor, weights: Tensor, layout: Layout)
 
 
 def _column(present: Tensor | None, i: int) -> Tensor | None:
+    """Returns the mask of function i, or None if all values are present."""
     return None if present is None else present[..., i]
 
 
 class Combining(NamedTuple):
-    """The layout has no mask: `present` stands for it."""
+    """A call of `combine_rewards`, in steps between which ranks can join their totals.
+
+    The layout has no mask: `present` stands for it.
+    """
 
     rewards: Tensor
     layout: Layout
@@ -98,28 +102,38 @@ class Combining(NamedTuple):
     def checked(
         rewards: Any, weights: Any = None, center: Any = True, validate: Any = True, **groups: Any
     ) -> "Combining":
+        """Checks the public function's arguments, and turns wide integers into floats without loss."""
         rewards, weights, layout, present = check.several_rewards(
             rewards, weights, Layout(**groups)
         )
-        center, dtype = check.flag("center", center), result_dtype(rewards)
+        center = check.flag("center", center)
+        dtype = result_dtype(rewards)
         if rewards.dtype in (torch.int32, torch.int64) and center:  # Subtracted, then rounded.
             layouts = (layout._replace(mask=_column(present, i)) for i in range(rewards.shape[-1]))
             columns = [
-                moments(rewards[..., i], own, "REINFORCE", 0.0, 0.0, False)
-                for i, own in enumerate(layouts)
+                moments(rewards[..., i], column_layout, "REINFORCE", 0.0, 0.0, False)
+                for i, column_layout in enumerate(layouts)
             ]
             rewards = torch.stack(columns, -1)
         elif rewards.dtype in (torch.int32, torch.int64):
             rewards = rewards.to(float64_device(rewards)).double()
         validate = check.flag("validate", validate)
         return Combining(
-            rewards, layout._replace(mask=None), present, weights, center, validate, dtype
+            rewards,
+            layout=layout._replace(mask=None),
+            present=present,
+            weights=weights,
+            center=center,
+            validate=validate,
+            dtype=dtype,
         )
 
     def totals(self) -> Tensor:
+        """Returns the totals of this shard's squared deviations, a row for each function."""
         return deviation_totals(self.rewards.detach(), self.layout, self.present, self.validate)
 
     def finish(self, totals: Tensor) -> Tensor:
+        """Returns the result, given the totals of the whole batch."""
         rewards, layout, present, weights, center, validate, dtype = self
         scales = inverse_scales(totals, 4)
         return combine(rewards, layout, present, weights, scales, center, validate).to(dtype)
@@ -134,27 +148,35 @@ class Combining(NamedTuple):
 def deviation_totals(
     rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
 ) -> Tensor:
+    """Returns a row of totals for each function: its squared deviations from its groups' means."""
     return on_backend(cpu.deviation_totals, rewards)(rewards, layout, present, validate)[0]
 
 
 def _alone(
     i: int, rewards: Tensor, layout: Layout, present: Tensor | None, scales: Tensor
 ) -> tuple[Tensor, Layout, Tensor | None, Tensor, Tensor]:
-    """The arguments for function i at a weight of 1. A second one keeps the rollouts it lacks."""
-    own, one = rewards[..., i], torch.ones_like(scales[0, 0])
+    """Returns the arguments of `combine` that give function i alone, at a weight of 1.
+
+    A second function, of weight 0, keeps in the rollouts that the first lacks.
+    """
+    column = rewards[..., i]
+    one = torch.ones_like(scales[0, 0])
     pair = None if present is None else torch.stack([present[..., i], present.any(-1)], -1)
-    both, weights = torch.stack([own, torch.zeros_like(own)], -1), torch.stack([one, one * 0])
+    both = torch.stack([column, torch.zeros_like(column)], -1)
+    weights = torch.stack([one, one * 0])
     return both, layout, pair, weights, scales[i] * weights[:, None]
 
 
 def _backward_in_weights(
     grad: Tensor, rewards: Tensor, weights: Tensor, center: bool, validate: bool, **named: Any
 ) -> Tensor:
+    """Returns the gradient in the weights: each function's own result, summed against `grad`."""
     parts = (combine(*_alone(i, rewards, **named), center, False) for i in range(rewards.shape[-1]))
     return torch.stack([total_of(grad.double() * part) for part in parts])
 
 
 def _jvp_in_weights(tangent: Tensor, weights: Tensor, validate: bool, **named: Any) -> Tensor:
+    """Returns the forward-mode derivative. The result is linear in the weights."""
     return combine(**named, weights=tangent, validate=False)
 
 
@@ -172,7 +194,10 @@ def combine_backward(
     scales: Tensor,
     center: bool,
 ) -> Tensor:
-    """One term goes through a function's deviations and means, and one through its scale."""
+    """Returns the gradient in the rewards.
+
+    One term goes through a function's deviations and means, and one through its scale.
+    """
 
     def centred(values: Tensor, mask: Tensor | None) -> Tensor:
         return moments.body(values, layout._replace(mask=mask), "REINFORCE", 0.0, 0.0, False)
@@ -181,17 +206,21 @@ def combine_backward(
     grad = grad.double() if kept is None else grad.double().where(kept, 0)
     result = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
     for i, (unit, gain) in enumerate(scales):
-        own, alone = _column(present, i), _alone(i, rewards, layout, present, scales)
+        has_value = _column(present, i)
+        alone = _alone(i, rewards, layout, present, scales)
         part = deviations = combine.body(*alone, True, False)
-        direct = centred(grad, own)
+        direct = centred(grad, has_value)
         if not center:
-            part, mean = combine.body(*alone, False, False), grad - centred(grad, kept)
-            if own is not None:  # The rewards that are there share that of the whole group.
-                mean = (mean / (1 - centred(own.double(), kept))).where(own, 0)
+            part = combine.body(*alone, False, False)
+            mean = grad - centred(grad, kept)
+            if has_value is not None:  # The rewards that are there share that of the whole group.
+                mean = (mean / (1 - centred(has_value.double(), kept))).where(has_value, 0)
             direct += mean
-        count = max(grad.numel(), 1) if own is None else own.sum().clamp(min=1)
-        across = direct - deviations * (total_of(grad * part) / count).reshape([1] * grad.dim())
-        result[..., i] = across * unit * (gain * weights[i])
+
+        # Take out the part that only changes the function's scale.
+        count = max(grad.numel(), 1) if has_value is None else has_value.sum().clamp(min=1)
+        gradient = direct - deviations * (total_of(grad * part) / count).reshape([1] * grad.dim())
+        result[..., i] = gradient * unit * (gain * weights[i])
     return result
 
 
@@ -212,10 +241,12 @@ def combine(
     center: bool,
     validate: bool,
 ) -> Tensor:
+    """Returns the weighted sum of the functions, each multiplied by both factors of its scale."""
     how = Combination(scales.contiguous(), weights.contiguous(), center)
     result, bad = on_backend(cpu.combine, rewards)(rewards, layout, present, how, validate)
     if validate and bad:
-        if fault := layout_fault(layout, result.numel()):
+        fault = layout_fault(layout, result.numel())
+        if fault:
             raise fault
         check_domain(Domain("rewards", rewards), present)
         explain(Layout(), Domain("weights", weights, -LARGEST_FLOAT32, LARGEST_FLOAT32))

@@ -1,4 +1,4 @@
-"""A few figures that tell whether a batch's advantages can teach anything."""
+"""A few metrics that tell whether a batch's advantages can teach anything."""
 
 import math
 
@@ -52,26 +52,31 @@ def diagnostics(
     advantages = check.values("advantages", advantages).detach()
     layout = check.layout(advantages, offsets, group_ids, mask, max_group_size)
     shaped, base = check.shaped_rewards(rewards, base_rewards, advantages)
-    figures = summarize(advantages, layout, shaped, base, check.flag("validate", validate))
-    return Diagnostics(*figures.unbind())
+    metrics = summarize(advantages, layout, shaped, base, check.flag("validate", validate))
+    return Diagnostics(*metrics.unbind())
 
 
-def _figures(total: Summary) -> list[float]:
-    """On the host. NaN stands for a figure that is not defined, and for all if a value is bad."""
+def _metrics(total: Summary) -> list[float]:
+    """Returns the first three metrics, from totals on the host.
+
+    NaN stands for one that is not defined, and for all if a value is bad.
+    """
     if not total.rollouts or not math.isfinite(total.norm):
         return [math.nan] * 3
     effective = total.effective / total.with_signal if total.with_signal else 0.0
     return [1 - total.with_signal / total.groups, effective, total.norm / math.sqrt(total.rollouts)]
 
 
-def _figures_on_the_device(total: Summary) -> Tensor:
+def _metrics_on_the_device(total: Summary) -> Tensor:
+    """Returns the same from totals on a GPU, without waiting for them."""
     rollouts, groups, with_signal, effective, norm = (x.double() for x in total)
     rms = norm / rollouts.sqrt()
-    figures = torch.stack([1 - with_signal / groups, effective / with_signal.clamp(min=1), rms])
-    return figures.where(rms.isfinite(), math.nan)
+    metrics = torch.stack([1 - with_signal / groups, effective / with_signal.clamp(min=1), rms])
+    return metrics.where(rms.isfinite(), math.nan)
 
 
 def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns the float64 mean of the values that the mask keeps."""
     kept = values if mask is None else values.where(mask, 0)
     return row_sums(kept.double().reshape(-1)) / (values.numel() if mask is None else mask.sum())
 
@@ -84,17 +89,20 @@ def _mean(values: Tensor, mask: Tensor | None) -> Tensor:
 def summarize(
     advantages: Tensor, layout: Layout, shaped: Tensor | None, base: Tensor | None, validate: bool
 ) -> Tensor:
-    """The fields of Diagnostics. `shaped` and `base` are rewards after and before the gate."""
+    """Returns the fields of Diagnostics.
+
+    `shaped` and `base` are after and before the length penalty.
+    """
     total, bad = on_backend(cpu.summarize, advantages)(advantages, layout, validate)
     if validate and bad:
         explain(layout, Domain("advantages", advantages))
     dtype = result_dtype(advantages)
     if isinstance(total.norm, Tensor):
-        figures = pad(_figures_on_the_device(total), (0, 2), value=math.nan).to(dtype)
+        metrics = pad(_metrics_on_the_device(total), (0, 2), value=math.nan).to(dtype)
     else:
-        figures = advantages.new_tensor([*_figures(total), math.nan, math.nan], dtype=dtype)
+        metrics = advantages.new_tensor([*_metrics(total), math.nan, math.nan], dtype=dtype)
     if shaped is not None:
-        figures[3] = _mean(shaped, layout.mask)
+        metrics[3] = _mean(shaped, layout.mask)
         if base is not None:
-            figures[4] = _mean(base - shaped, layout.mask)
-    return figures
+            metrics[4] = _mean(base - shaped, layout.mask)
+    return metrics

@@ -39,6 +39,7 @@ def entropy_cdf(entropies: Tensor, *, validate: bool = True) -> Tensor:
     gradient=None,
 )
 def cdf(entropies: Tensor, validate: bool) -> Tensor:
+    """Runs the back end's `entropy_cdf`."""
     result, bad = on_backend(cpu.entropy_cdf, entropies)(entropies, validate)
     if validate and bad:
         explain(Layout(), Domain("entropies", entropies, 0))
@@ -74,6 +75,7 @@ def entropy_bins(
     gradient=None,
 )
 def bins(entropies: Tensor, quantiles: list[float], validate: bool) -> Tensor:
+    """Runs the back end's `entropy_bins`."""
     result, bad = on_backend(cpu.entropy_bins, entropies)(entropies, quantiles, validate)
     if validate and bad:
         explain(Layout(), Domain("entropies", entropies, 0))
@@ -120,6 +122,7 @@ def retention_probabilities(
 def retention(
     entropies: Tensor, quantiles: list[float], filter_rates: list[float], validate: bool
 ) -> Tensor:
+    """Runs the back end for `retention_probabilities`."""
     result, bad = on_backend(cpu.retention, entropies)(entropies, quantiles, filter_rates, validate)
     if validate and bad:
         check_domain(Domain("entropies", entropies, 0))

@@ -64,7 +64,8 @@ def tail_likelihood(
     log_probs = check.values("log_probs", log_probs)
     rewards = check.broadcast_to("rewards", rewards, log_probs).detach()
     floor = check.number("min_tail_probability", min_tail_probability, high=1.0)
-    validate, dtype = check.flag("validate", validate), result_dtype(log_probs, rewards)
+    validate = check.flag("validate", validate)
+    dtype = result_dtype(log_probs, rewards)
     if lacks_kernels(log_probs):
         return reference.tail_likelihood(
             log_probs, rewards, thresholds=thresholds, min_tail_probability=floor, validate=validate
@@ -72,7 +73,8 @@ def tail_likelihood(
     outcomes = log_probs.shape[-1]
     if thresholds is not None:
         edges = check.bin_edges(thresholds, rewards)
-        (log_probs, rewards), validate = binned(log_probs, rewards, edges, validate), False
+        (log_probs, rewards) = binned(log_probs, rewards, edges, validate)
+        validate = False
     value, slopes = value_and_slopes(log_probs.detach(), rewards, floor, outcomes, validate)
     # With as many dimensions, both gain the same one under vmap.
     rewards = rewards.reshape((1,) * (log_probs.dim() - rewards.dim()) + rewards.shape)
@@ -85,6 +87,7 @@ def _fake(log_probs: Tensor, rewards: Tensor, **_: Any) -> tuple[Tensor, Tensor]
 
 
 def _as_more_rows(call: batching.BatchedCall) -> tuple[Any, Any]:
+    """The rule for vmap: samples are further rows, unless each has rewards of its own."""
     if call.is_batched("rewards"):
         return batching.one_by_one(call)
     return call.run_with_leading(("log_probs",)), 0
@@ -94,7 +97,7 @@ def _as_more_rows(call: batching.BatchedCall) -> tuple[Any, Any]:
 def value_and_slopes(
     log_probs: Tensor, rewards: Tensor, floor: float, outcomes: int, validate: bool
 ) -> tuple[Tensor, Tensor]:
-    """`outcomes` is how many there were before any binning."""
+    """Returns each row's objective, and its gradient. `outcomes` counts them before any binning."""
     if not log_probs.numel() or not outcomes:
         value, slopes = _fake(log_probs, rewards)
         return value.zero_(), slopes.zero_()
@@ -108,11 +111,12 @@ def value_and_slopes(
 
 
 def _scaled(factor: Tensor, **named: Any) -> Tensor:
+    """Calls `scaled_slopes`, which is defined only after the op whose gradient it is."""
     return scaled_slopes(factor, **named)
 
 
 def _along(direction: Tensor, log_probs: Tensor, **named: Any) -> Tensor:
-    """The objective's derivative in a direction."""
+    """Returns the objective's derivative in a direction."""
     ones = log_probs.new_ones(log_probs.shape[:-1], dtype=torch.float64)
     return row_sums(scaled_slopes(ones, log_probs, **named) * direction).double()
 
@@ -134,6 +138,7 @@ _PER_ROW = "log_probs", "rewards", "slopes"
 def tracked_value(
     value: Tensor, log_probs: Tensor, rewards: Tensor, slopes: Tensor, floor: float
 ) -> Tensor:
+    """Returns the value as it is, and ties it to `log_probs` for autograd."""
     return value.clone(memory_format=torch.contiguous_format)
 
 
@@ -145,7 +150,7 @@ def _curvature(
     slopes: Tensor,
     floor: Any,
 ) -> Tensor:
-    """The Hessian times a direction. torch.logcumsumexp would give NaN at tied rewards.
+    """Returns the Hessian times a direction. torch.logcumsumexp would give NaN at tied rewards.
 
     Sums over tails are taken with the weights that the outcomes have now, which makes them linear.
     `growth` and `shrink` are 1, and carry the derivatives of those weights.
@@ -153,7 +158,8 @@ def _curvature(
     gaps, order = tails.gaps_and_order(rewards, log_probs)
     logs, sorted_direction = (x.double().gather(-1, order) for x in (log_probs, direction))
     fixed = logs.detach()
-    totals, growth = fixed.logcumsumexp(-1), (logs - fixed).exp()
+    totals = fixed.logcumsumexp(-1)
+    growth = (logs - fixed).exp()
     gaps = gaps * (totals >= (torch.ones_like(totals) * floor).log())
     shrink = 1 / weighted_sums(growth, fixed, -totals, False)
 
@@ -180,6 +186,7 @@ def _curvature(
 def scaled_slopes(
     factor: Tensor, log_probs: Tensor, rewards: Tensor, slopes: Tensor, floor: float
 ) -> Tensor:
+    """Returns each row's gradient times its factor, in a form that can be differentiated again."""
     return (factor.to(slopes.dtype)[..., None] * slopes).contiguous()
 
 
@@ -197,4 +204,5 @@ def _jvp(tangent: Tensor, inner: Tensor, outer: Tensor, reverse: bool, **_: Any)
     gradient=[Gradient("values", _backward, _jvp)],
 )
 def weighted_sums(values: Tensor, inner: Tensor, outer: Tensor, reverse: bool) -> Tensor:
+    """`tails.weighted_sums` as an op, whose derivative in `values` is the same op in reverse."""
     return tails.weighted_sums(values, inner, outer, reverse)

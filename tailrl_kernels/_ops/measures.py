@@ -16,7 +16,7 @@ from .._dispatch.public import GROUP_KEYWORDS, public_op
 
 
 def _when_validating_or_by_id(layout: Layout, validate: bool, **_: Any) -> bool:
-    """The number of distinct ids is the shape of the result."""
+    """Whether a call synchronises. With ids it must, since their number is its result's shape."""
     return validate or layout.group_ids is not None
 
 
@@ -63,6 +63,7 @@ def best_of_k(
     synchronizes=_when_validating_or_by_id,
 )
 def best_of_ks(rewards: Tensor, layout: Layout, ks: list[int], validate: bool) -> Tensor:
+    """Runs the rank kernel for Best-of-k, and returns a row for each group and a column for each k."""
     result, bad = on_backend(cpu.best_of_k, rewards)(rewards, layout, ks, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=max(ks), empty_is_bad=True)
@@ -120,6 +121,7 @@ def _fake_shares(rewards: Tensor, layout: Layout, thresholds: Tensor, **_: Any) 
     synchronizes=_when_validating_or_by_id,
 )
 def shares_above(rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool) -> Tensor:
+    """Runs the kernel of `tail_probability`: a row for each group, a column for each threshold."""
     result, bad = on_backend(cpu.tail_probability, rewards)(rewards, layout, thresholds, validate)
     if validate and bad:
         bad_values.check(layout, Domain("rewards", rewards))

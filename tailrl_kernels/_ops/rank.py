@@ -66,6 +66,7 @@ def harmonic_rank(
     validate: bool,
     grad: Tensor | None = None,
 ) -> Tensor:
+    """Runs the rank kernel with TailRL's weights, or with `grad` for their gradient."""
     if center:
         warn_of_a_column(rewards, layout)
     options = RankOptions(Harmonic(floor), center, scale)
@@ -115,6 +116,7 @@ def pkpo_advantage(
 def binomial_rank(
     rewards: Tensor, layout: Layout, k: int, scale: bool, validate: bool, grad: Tensor | None = None
 ) -> Tensor:
+    """Runs the rank kernel with PKPO's weights, or with `grad` for their gradient."""
     options = RankOptions(Binomial(k), center=False, scale_by_group_size=scale)
     result, bad = on_backend(cpu.rank, rewards)(rewards, layout, options, grad, validate)
     if validate and bad:

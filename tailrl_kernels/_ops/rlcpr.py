@@ -17,6 +17,7 @@ from .._dispatch.public import GROUP_KEYWORDS, public_op
 
 
 def _schema(overload: str, length_type: str, range_type: str) -> str:
+    """Returns the schema of one overload. They differ in the types of the two thresholds."""
     return (
         f"{overload}(Tensor posteriors, Tensor lengths, *, float length_quantile=0.5, "
         f"float range_quantile=0.5, float strength=1.0, {length_type}? length_threshold=None, "
@@ -121,6 +122,7 @@ def gate(
     range_threshold: Tensor | None,
     validate: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Runs the back end for `rlcpr_rewards`, and returns the fields of RLCPRResult."""
     thresholds = length_threshold, range_threshold
     options = GateOptions(length_quantile, range_quantile, strength, *thresholds)
     result, bad = on_backend(cpu.rlcpr, posteriors)(
@@ -177,7 +179,9 @@ def _fake_means(log_probs: Tensor, **_: Any) -> Tensor:
 def mean_probability(
     log_probs: Tensor, mask: Tensor, baseline: Tensor | None, validate: bool
 ) -> Tensor:
-    layout, floor = Layout(mask=mask), Domain("baseline", baseline, 0, 1)
+    """Runs the back end for `probability_reward`, and subtracts any baseline."""
+    layout = Layout(mask=mask)
+    floor = Domain("baseline", baseline, 0, 1)
     if log_probs.numel():
         scores, bad = on_backend(cpu.mean_probability, log_probs)(log_probs, layout, validate)
         if validate and bad:

@@ -23,6 +23,7 @@ from .._dispatch.public import public_op
 
 
 def fake_totals(like: Tensor, rows: int) -> Tensor:
+    """Returns empty totals of squares, for tracing."""
     return like.new_empty((rows, squares.LENGTH), dtype=torch.int64)
 
 
@@ -32,10 +33,12 @@ def _fake_scales(totals: Tensor, **_: Any) -> Tensor:
 
 @private_op(fake=_fake_scales, vmap=batching.one_by_one, gradient=None)
 def inverse_scales(totals: Tensor, limbs: int) -> Tensor:
+    """Turns each row of totals into two factors, whose product is 1 / the root mean square."""
     return on_backend(cpu.inverse_scales, totals)(totals.contiguous(), limbs, False)[0]
 
 
 def total_of(values: Tensor) -> Tensor:
+    """Adds up a whole tensor, to the same bits with any number of threads."""
     return row_sums(values.reshape(-1))
 
 
@@ -67,20 +70,25 @@ def normalize_advantages(
 
 
 class Normalization(NamedTuple):
+    """A call of `normalize_advantages`, in steps between which ranks can join their totals."""
+
     advantages: Tensor
     mask: Tensor | None
     validate: bool
 
     @staticmethod
     def checked(advantages: Any, mask: Any = None, validate: Any = True) -> "Normalization":
+        """Checks the public function's arguments."""
         advantages = check.values("advantages", advantages)
         check.layout(advantages, None, None, mask, None)
         return Normalization(advantages, mask, check.flag("validate", validate))
 
     def totals(self) -> Tensor:
+        """Returns the totals of this shard's squares."""
         return square_totals(self.advantages.detach(), self.mask)
 
     def finish(self, totals: Tensor) -> Tensor:
+        """Returns the result, given the totals of the whole batch."""
         scales = inverse_scales(totals, squares.limbs_for(self.advantages.dtype))
         return rescale(self.advantages, self.mask, scales, self.validate)
 
@@ -89,17 +97,23 @@ class Normalization(NamedTuple):
     fake=lambda values, **_: fake_totals(values, 1), vmap=batching.one_by_one, gradient=None
 )
 def square_totals(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns one row of totals for the squares of the values that the mask keeps."""
     return on_backend(cpu.square_totals, values)(values, mask, False)[0]
 
 
 def _rescaled_direction(
     direction: Tensor, values: Tensor, mask: Tensor | None, scales: Tensor, **_: Any
 ) -> Tensor:
-    """Both derivatives, since the Jacobian is symmetric. Its own ops give those of higher order."""
+    """Multiplies a direction by the Jacobian, which is symmetric and so serves both modes.
+
+    It is written in PyTorch's ops, and those give the derivatives of higher order.
+    """
     unit, gain = scales[0].to(result_dtype(values))
     count: Any = values.numel()
     if mask is not None:
-        values, direction, count = values.where(mask, 0), direction.where(mask, 0), mask.sum()
+        values = values.where(mask, 0)
+        direction = direction.where(mask, 0)
+        count = mask.sum()
     near = values.to(unit.dtype) * unit * gain  # The result, with the scale held still.
     total = total_of(near.square()) + (gain == 0)
     across = torch.addcmul(direction, near, -total_of(near * direction) / total)
@@ -112,6 +126,7 @@ def _rescaled_direction(
     gradient=[Gradient("values", _rescaled_direction, _rescaled_direction)],
 )
 def rescale(values: Tensor, mask: Tensor | None, scales: Tensor, validate: bool) -> Tensor:
+    """Multiplies the values by both factors of the scale."""
     result, bad = on_backend(cpu.rescale, values)(values, mask, scales.contiguous(), validate)
     if validate and bad:
         explain(Layout(mask=mask), Domain("advantages", values))

@@ -46,10 +46,12 @@ def _fake(advantages: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
 
 
 def _backward(grad: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
+    """Returns the gradient in the advantages: each row's masked sum."""
     return row_sums(torch.where(response_mask != 0, grad * response_mask.to(grad.dtype), 0))
 
 
 def _jvp(tangent: Tensor, advantages: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
+    """Returns the forward-mode derivative, which is the tangent's own broadcast."""
     dtype = result_dtype(advantages)
     return torch.where(response_mask != 0, tangent.to(dtype)[:, None] * response_mask.to(dtype), 0)
 
@@ -60,6 +62,7 @@ def _jvp(tangent: Tensor, advantages: Tensor, response_mask: Tensor, **_: Any) -
     gradient=[Gradient("advantages", _backward, _jvp)],
 )
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> Tensor:
+    """Runs the back end for `broadcast_to_tokens`."""
     result, bad = on_backend(cpu.broadcast, advantages)(advantages, response_mask, validate)
     if validate and bad:
         explain(Layout(), *token_domains(advantages, response_mask))

@@ -31,13 +31,17 @@ _ALL_SIZES_UP_TO = 128
 
 
 def _undefined(survivors: Tensor, n: Tensor) -> Tensor:
+    """The weight function of an objective that needs larger groups: NaN throughout."""
     return survivors * math.nan
 
 
 def _tabulate(
     weights: WeightFunction, rewards: Tensor, layout: Layout, is_in_an_op: bool = False
 ) -> tuple[Tensor, Tensor | None]:
-    """A table and its sizes."""
+    """Evaluates a weight function for the sizes that the groups may have.
+
+    Returns the table, and the size of each of its rows, or None if it has one row.
+    """
     width = rewards.shape[-1]
     if (
         isinstance(weights, Objective)
@@ -45,7 +49,8 @@ def _tabulate(
         and weights._fewest > width
     ):
         weights = _undefined
-    device, bound = float64_device(rewards), layout.size_bound(rewards)
+    device = float64_device(rewards)
+    bound = layout.size_bound(rewards)
     if layout.is_dense and layout.mask is None:
         survivors = torch.arange(1, rewards.shape[-1] + 1, dtype=torch.float64, device=device)
         return tables.evaluate(
@@ -54,23 +59,28 @@ def _tabulate(
     room: Any
     # An export whose width may vary cannot branch on it.
     if bound is not None and (not is_exporting() or is_static(bound)) and bound <= _ALL_SIZES_UP_TO:
-        sizes, room = torch.arange(1, bound + 1, device=device), bound * (bound + 1) // 2
+        sizes = torch.arange(1, bound + 1, device=device)
+        room = bound * (bound + 1) // 2
     elif is_exporting():
-        sizes, room = tables.traceable_sizes(rewards, layout).to(device), rewards.numel()
+        sizes = tables.traceable_sizes(rewards, layout).to(device)
+        room = rewards.numel()
     else:
         sizes, spare = (distinct_sizes.body if is_in_an_op else distinct_sizes)(
             rewards.detach(), layout
         )
-        sizes, room = sizes.to(device), spare.shape[0]
+        sizes = sizes.to(device)
+        room = spare.shape[0]
     return tables.evaluate(weights, *tables.entries(sizes, room)), sizes
 
 
 def _check_centring(weights: Any, center: Any) -> None:
+    """Refuses ``center=False`` for an objective."""
     if isinstance(weights, Objective) and center is False:
         raise ValueError(f"center must be True for {weights!r}, or its gradient would be biased")
 
 
 def _exported(rewards: Tensor, weights: Any, **named: Any) -> Tensor:
+    """Stands in for `rank_advantage` under torch.export, where the op takes only a table."""
     if not isinstance(weights, Tensor):
         layout = check.layout(rewards, *(named.get(name) for name in Layout._fields))
         check.weight_function(weights, named.get("table_sizes"))
@@ -151,6 +161,7 @@ def table_rank(
     validate: bool,
     grad: Tensor | None = None,
 ) -> Tensor:
+    """Runs the rank kernel with a table of weights, or with `grad` for its gradient."""
     if center:
         warn_of_a_column(rewards, layout)
     return _with_rows(rewards, layout, weights, table_sizes, center, scale, validate, grad)
@@ -166,6 +177,7 @@ def _with_rows(
     validate: bool,
     grad: Tensor | None,
 ) -> Tensor:
+    """Indexes a table's rows by size, and runs the rank kernel with them."""
     table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
     options = RankOptions(table, center, scale)
     result, bad = on_backend(cpu.rank, rewards)(rewards, layout, options, grad, validate)
@@ -175,6 +187,7 @@ def _with_rows(
 
 
 def _explain(rewards: Tensor, layout: Layout, weights: Tensor, sizes: Tensor | None) -> NoReturn:
+    """Raises for what the kernel has flagged: a bad layout, reward or row of weights."""
     bad_values.check(layout, Domain("rewards", rewards))
     tables.check_rows(rewards, layout, weights, sizes)
     explain(layout, Domain("rewards", rewards))
@@ -190,9 +203,15 @@ def objective_rank(
     validate: bool,
     grad: Tensor | None = None,
 ) -> Tensor:
-    """With a kept table wherever the host knows, or may guess, which rows that needs."""
+    """Runs the rank kernel with an objective's weights, or with `grad` for their gradient.
+
+    The table comes from the cache wherever the host knows, or may guess, which rows it needs.
+    """
     warn_of_a_column(rewards, layout)
-    place, rank = _cache.place_of(rewards), on_backend(cpu.rank, rewards)
+    place = _cache.place_of(rewards)
+    rank = on_backend(cpu.rank, rewards)
+
+    # Choose the sizes to tabulate, if that is possible without reading the batch.
     sizes: Any = None
     is_sure = True
     if not rewards.numel():
@@ -203,23 +222,31 @@ def objective_rank(
         sizes = range(1, 1 + (1 << (largest - 1).bit_length()))
     elif layout.size_bound(rewards) is None and (validate or tables.may_wait(rewards)):
         # Finding the sizes may cost as much as the call, and most groups are small.
-        sizes, is_sure = range(1, 1 + _ALL_SIZES_UP_TO), False
+        sizes = range(1, 1 + _ALL_SIZES_UP_TO)
+        is_sure = False
+
+    # Run with the cached table. After a wrong guess, find the real sizes and run again.
     while sizes is not None or tables.may_wait(rewards):
         if sizes is None:
-            sizes, is_sure = tuple(distinct_sizes.body(rewards.detach(), layout)[0].tolist()), True
-        options = RankOptions(_cache.table(terms, factors, sizes, place), True, scale)
+            sizes = tuple(distinct_sizes.body(rewards.detach(), layout)[0].tolist())
+            is_sure = True
+        options = RankOptions(
+            _cache.table(terms, factors, sizes, place), center=True, scale_by_group_size=scale
+        )
         result, bad = rank(rewards, layout, options, grad, validate or not is_sure)
         if is_sure and validate and bad:
             _explain(rewards, layout, *_cache.rows(terms, factors, sizes, place))
         if is_sure or not bad:
             return result
         sizes = None
+
+    # On a GPU that must not be waited for, compute the table in every call.
     rows = _tabulate(_cache.objective(terms, factors), rewards, layout, is_in_an_op=True)
     return _with_rows(rewards, layout, *rows, True, scale, validate, grad)
 
 
 def _sizes_of_all(call: batching.BatchedCall) -> tuple[Any, Any]:
-    """Under vmap, one table has the rows of every sample."""
+    """The rule for vmap: one table gets the rows of every sample."""
     samples = call.size if any(map(call.is_batched, Layout._fields)) else 1
     found = [call.run_sample(i) for i in range(samples)]
     return tuple(map(torch.cat, zip(*found, strict=True))), (None, None)
@@ -231,5 +258,5 @@ def _sizes_of_all(call: batching.BatchedCall) -> tuple[Any, Any]:
     gradient=None,
 )
 def distinct_sizes(rewards: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """The N that the batch's groups have, and a tensor as long as their table."""
+    """Returns the N that the batch's groups have, and a tensor as long as their table."""
     return tables.distinct_sizes(rewards, layout, on_backend(cpu.group_by_id, rewards))
