@@ -29,16 +29,23 @@ __all__ = [
 def _groups(
     rewards: Tensor, layout: tuple[Any, ...], validate: bool, low: float = -math.inf, k: int = 0
 ) -> Groups:
+    """Checks the rewards and their layout.
+
+    `low` is the lowest good reward, and k the least group.
+    """
     return Groups(layout, validate, Domain("rewards", check.values("rewards", rewards), low), k=k)
 
 
 def _from_lowest(rows: Tensor) -> Tensor:
-    """A centred result ignores a constant, so it is taken out before it can cost accuracy."""
+    """Subtracts each row's lowest reward, which a centred result ignores and which costs accuracy."""
     return minus(rows, rows.detach().amin(-1, keepdim=True))
 
 
 def _omega(rows: Tensor, weights: list[float] | Tensor, center: bool = False) -> Tensor:
-    """`weights` go from the lowest rank to the highest."""
+    """Returns each rollout's sum of gap * weight over the gaps below it.
+
+    `weights` go from the lowest rank to the highest.
+    """
     ascending, order = rows.sort(stable=True)
     c = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
     if center:  # The first term is the same for all, and would only cost accuracy.
@@ -110,6 +117,7 @@ def with_table(
     validate: bool,
     **layout: Any,
 ) -> Tensor:
+    """`rank_advantage`, for a table whose rows are already indexed by size."""
     values, starts = table.values.cpu(), table.starts.tolist()
 
     def formula(rows: Tensor) -> Tensor:
@@ -160,12 +168,13 @@ def rank_advantage(
 
 
 def _deviations(rows: Tensor) -> Tensor:
+    """Returns each reward less its row's mean."""
     shifted = _from_lowest(rows)
     return shifted - shifted.mean(-1, keepdim=True)
 
 
 def _over(divisor_of: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The formula deviation / divisor, which is 0 where the divisor is."""
+    """Returns the formula deviation / divisor, which is 0 where the divisor is."""
 
     def formula(rows: Tensor) -> Tensor:
         divisor = divisor_of(rows)
@@ -200,7 +209,8 @@ def rloo_advantage(
     """r - the mean of the others."""
 
     def formula(rows: Tensor) -> Tensor:
-        shifted, others = _from_lowest(rows), rows.shape[-1] - 1
+        shifted = _from_lowest(rows)
+        others = rows.shape[-1] - 1
         if others == 0:
             return shifted - shifted
         return shifted - (shifted.sum(-1, keepdim=True) - shifted) / others
@@ -224,7 +234,8 @@ def grpo_advantage(
     eps, correction = check.number("eps", eps), check.number("correction", correction)
 
     def divisor(rows: Tensor) -> Tensor:
-        deviations, freedom = _deviations(rows), rows.shape[-1] - correction
+        deviations = _deviations(rows)
+        freedom = rows.shape[-1] - correction
         if freedom <= 0:
             return deviations.new_zeros(())
         # In this unit, no square overflows.

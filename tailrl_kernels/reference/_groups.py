@@ -15,25 +15,28 @@ from .._core.types import result_dtype
 
 
 def exact(values: Tensor) -> Tensor:
-    """On the CPU, in the 64-bit type that holds the values without rounding."""
+    """Returns the values on the CPU, in the 64-bit type that holds them without rounding."""
     return values.cpu().to(torch.float64 if values.is_floating_point() else torch.int64)
 
 
 def minus(a: Tensor, b: Tensor) -> Tensor:
-    """a - b in float64. Integers are subtracted in halves, which neither round nor overflow."""
+    """Returns a - b in float64.
+
+    Integers are subtracted in halves, which neither round nor overflow.
+    """
     if a.is_floating_point():
         return a - b
     return ((a >> 32) - (b >> 32)).double() * 2**32 + ((a & 0xFFFFFFFF) - (b & 0xFFFFFFFF))
 
 
 def gaps(ascending: Tensor) -> Tensor:
-    """r(j) - r(j - 1), with r(0) = 0."""
+    """Returns r(j) - r(j - 1), with r(0) = 0."""
     return minus(ascending, torch.nn.functional.pad(ascending, (1, 0))[..., :-1])
 
 
 @contextmanager
 def naming(group_ids: Any) -> Iterator[None]:
-    """Errors about a group name it by the caller's own id."""
+    """Makes errors about a group name it by the caller's own id."""
     try:
         yield
     except bad_values.GroupError as error:
@@ -48,13 +51,15 @@ class Groups:
     ) -> None:
         values = domains[0].values
         assert values is not None
-        self.values, self.domain = values, domains[0]
+        self.values = values
+        self.domain = domains[0]
         self.layout = layout = check.layout(values, *arguments)
         if check.flag("validate", validate):
             with naming(arguments[1]):
                 bad_values.check(layout, *domains, **size_rule)
         self.is_broken = bad_values.layout_fault(layout, values.numel()) is not None
 
+        # Number each rollout's group.
         if layout.group_ids is not None:
             ids, number = layout.group_ids.cpu().unique(return_inverse=True)
             self.count = len(ids)
@@ -65,28 +70,32 @@ class Groups:
         else:
             self.count = math.prod(values.shape[:-1])
             number = torch.arange(self.count).repeat_interleave(values.shape[-1])
+
+        # List the positions of the rollouts that count, group by group.
         self._positions = number.argsort(stable=True)
         if layout.mask is not None:
             self._positions = self._positions[layout.mask.cpu().reshape(-1)[self._positions]]
         self.sizes = torch.bincount(number[self._positions], minlength=self.count)
 
     def by_size(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each size above 0: the groups' numbers, and a row of flat positions for each."""
+        """Yields, for each size above 0, the groups' numbers and a row of flat positions for each."""
         starts = self.sizes.cumsum(0) - self.sizes
         for size in self.sizes[self.sizes > 0].unique().tolist():
             numbers = (self.sizes == size).nonzero()[:, 0]
             yield numbers, self._positions[starts[numbers, None] + torch.arange(size)]
 
     def bad(self, domain: Domain) -> Tensor:
-        """Flat flags for the kept rollouts whose values are bad."""
+        """Returns flat flags for the kept rollouts whose values are bad."""
         return domain.violations(self.layout.mask).cpu().reshape(-1)
 
     def _apply(self, formula: Callable[[Tensor], Tensor], fewest: int) -> Iterator[Any]:
-        flat, bad = exact(self.values).reshape(-1), self.bad(self.domain)
+        """Yields what `by_size` does, and the formula's result: NaN for a bad or too small group."""
+        flat = exact(self.values).reshape(-1)
+        bad = self.bad(self.domain)
         for numbers, positions in self.by_size():
-            spoilt = bad[positions].any(-1, keepdim=True) | (positions.shape[1] < fewest)
+            is_bad = bad[positions].any(-1, keepdim=True) | (positions.shape[1] < fewest)
             # Multiplying, where filling would not, gives a bad group NaN for its gradient too.
-            factor = torch.where(spoilt, math.nan, 1.0)
+            factor = torch.where(is_bad, math.nan, 1.0)
             rows = flat[positions]
             result = formula(rows) if positions.shape[1] >= fewest else rows[:, :1].double()
             if rows.requires_grad:
@@ -94,6 +103,10 @@ class Groups:
             yield numbers, positions, result * factor
 
     def _deliver(self, result: Tensor) -> Tensor:
+        """Returns a result in its documented type, on the input's device.
+
+        A bad layout makes it NaN.
+        """
         if self.is_broken:
             result = result * math.nan
         return result.to(result_dtype(self.values)).to(self.values.device)

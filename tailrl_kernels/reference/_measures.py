@@ -67,7 +67,8 @@ def tail_probability(
     numbers = exact(levels).reshape(-1).tolist()
 
     def formula(rows: Tensor) -> Tensor:
-        n, ascending = rows.shape[-1], rows.sort().values.tolist()
+        n = rows.shape[-1]
+        ascending = rows.sort().values.tolist()
         shares = [[(n - bisect.bisect_right(row, t)) / n for t in numbers] for row in ascending]
         return torch.tensor(shares, dtype=torch.float64)
 
@@ -76,18 +77,23 @@ def tail_probability(
 
 
 def _log_tails(logs: Tensor) -> Tensor:
-    """The log of each suffix's sum of exponentials, by doubling the reach of each entry.
+    """Returns the log of each suffix's sum of exponentials, by doubling the reach of each entry.
 
     torch.logcumsumexp would do, but its second derivative is wrong where a gap is 0.
     """
     reach = 1
     while reach < logs.shape[-1]:
         joined = torch.stack([logs[..., :-reach], logs[..., reach:]]).logsumexp(0)
-        logs, reach = torch.cat([joined, logs[..., -reach:]], -1), 2 * reach
+        logs = torch.cat([joined, logs[..., -reach:]], -1)
+        reach = 2 * reach
     return logs
 
 
 def _rounded_down(rewards: Tensor, thresholds: Tensor) -> Tensor:
+    """Rounds each reward down to a threshold.
+
+    Below all, it is 0, or the lowest if that is negative.
+    """
     rounded = torch.zeros_like(rewards, dtype=torch.float64) + thresholds.min().clamp(max=0)
     for level in thresholds.sort().values:
         rounded = rounded.where(rewards.double() < level, level)
@@ -122,6 +128,7 @@ def tail_likelihood(
 
 
 def totals(advantages: Tensor, layout: tuple[Any, ...], validate: bool) -> Summary:
+    """Returns the sums over a batch from which `diagnostics` follows."""
     groups = Groups(layout, validate, Domain("advantages", advantages))
     flat = exact(advantages.detach()).double().reshape(-1)
     rows = [row for _, positions in groups.by_size() for row in flat[positions]]
@@ -130,7 +137,13 @@ def totals(advantages: Tensor, layout: tuple[Any, ...], validate: bool) -> Summa
     effective = sum(float(row.abs().sum() ** 2 / row.square().sum()) for row in units)
     norm = math.hypot(*(math.hypot(*row.tolist()) for row in moving))
     norm = math.nan if groups.is_broken or groups.bad(groups.domain).any() else norm
-    return Summary(sum(map(len, rows)), len(rows), len(moving), effective, norm)
+    return Summary(
+        sum(map(len, rows)),
+        groups=len(rows),
+        with_signal=len(moving),
+        effective=effective,
+        norm=norm,
+    )
 
 
 def diagnostics(
@@ -153,11 +166,11 @@ def diagnostics(
         kept = exact(values if mask is None else values[mask]).double().reshape(-1)
         return float(row_sums(kept) / len(kept))
 
-    figures = [math.nan] * 5
+    metrics = [math.nan] * 5
     if total.rollouts and math.isfinite(total.norm):
-        figures[0] = (total.groups - total.with_signal) / total.groups
-        figures[1] = total.effective / max(total.with_signal, 1)
-        figures[2] = total.norm / math.sqrt(total.rollouts)
+        metrics[0] = (total.groups - total.with_signal) / total.groups
+        metrics[1] = total.effective / max(total.with_signal, 1)
+        metrics[2] = total.norm / math.sqrt(total.rollouts)
     if shaped is not None:
-        figures[3:] = mean(shaped), math.nan if base is None else mean(base) - mean(shaped)
-    return Diagnostics(*advantages.new_tensor(figures, dtype=result_dtype(advantages)))
+        metrics[3:] = mean(shaped), math.nan if base is None else mean(base) - mean(shaped)
+    return Diagnostics(*advantages.new_tensor(metrics, dtype=result_dtype(advantages)))

@@ -23,6 +23,7 @@ __all__ = [
 
 
 def _quantile(parts: list[Tensor], q: float) -> Fraction | float:
+    """Returns the exact quantile of all the parts' values, or NaN if there are none."""
     if not parts:
         return math.nan
     ascending = torch.cat([part.reshape(-1) for part in parts]).sort().values
@@ -63,13 +64,15 @@ def rlcpr_rewards(
     strength = check.number("strength", strength)
     domains = bad_values.rlcpr_domains(posteriors, lengths, base, *given)
     groups = Groups((offsets, group_ids, mask, max_group_size), validate, *domains)
-    bad_gate, bad_base = groups.bad(domains[0]) | groups.bad(domains[1]), groups.bad(domains[2])
+    bad_gate = groups.bad(domains[0]) | groups.bad(domains[1])
+    bad_base = groups.bad(domains[2])
     all_bad = (
         groups.is_broken
         or any(d.values is not None and bool(d.violations()) for d in domains[3:])
         or (any(t is None for t in given) and bool(bad_gate.any()))
     )
 
+    # The thresholds: delta for lengths, and alpha for ranges.
     dtype = result_dtype(posteriors, base)
     flat_p, flat_lengths, flat_base = (exact(x).reshape(-1) for x in (posteriors, lengths, base))
     members = [positions for _, positions in groups.by_size()]
@@ -81,6 +84,7 @@ def rlcpr_rewards(
         )
     )
 
+    # The penalty, for the groups of each size.
     rewards = torch.full(flat_p.shape, math.nan if groups.is_broken else 0.0, dtype=torch.float64)
     gated = torch.zeros_like(rewards, dtype=torch.bool)
     for at, spread in zip(members, ranges, strict=True):
@@ -90,8 +94,8 @@ def rlcpr_rewards(
         gate &= ~bad_gate[at].any(-1, keepdim=True)
         excess = (flat_lengths[at] - shortest).double()
         penalty = strength * gate * excess / excess.amax(-1, keepdim=True).clamp(min=1)
-        spoilt = (bad_gate | bad_base)[at].any(-1, keepdim=True) | all_bad
-        rewards[at] = (flat_base[at] - penalty).masked_fill(spoilt, math.nan)
+        is_bad = (bad_gate | bad_base)[at].any(-1, keepdim=True) | all_bad
+        rewards[at] = (flat_base[at] - penalty).masked_fill(is_bad, math.nan)
         gated[at] = gate
     results = (
         rewards.to(dtype).view(posteriors.shape),
@@ -127,7 +131,7 @@ def probability_reward(
 
 
 def _count_below(entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
-    """#{j : h(j) < h(i)}, and whether any entropy is bad."""
+    """Returns #{j : h(j) < h(i)}, and whether any entropy is bad."""
     entropies = check.values("entropies", entropies, dims=1).detach()
     domain = Domain("entropies", entropies, 0)
     if check.flag("validate", validate):

@@ -19,7 +19,7 @@ __all__ = ["combine_rewards", "normalize_advantages"]
 
 
 def _rms(values: Tensor) -> Tensor:
-    """Infinity for zeros, which dividing then leaves as they are."""
+    """Returns the root mean square, or infinity for zeros, which dividing then leaves as they are."""
     if not values.any():
         return torch.tensor(math.inf, dtype=torch.float64)
     unit = values.detach().abs().max()
@@ -49,12 +49,12 @@ def _range_and_noise(rows: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _zero_unless(is_kept: Tensor, values: Tensor) -> Tensor:
-    """With the derivative that the values have where they are exactly 0."""
+    """Zeroes the values that are not kept, but leaves them their derivative."""
     return torch.where(is_kept, values, values - values.detach())
 
 
 class Parts(NamedTuple):
-    """Of one reward function, for each rollout."""
+    """What one reward function is made of, with an entry for each rollout."""
 
     mean: Tensor
     deviation: Tensor
@@ -69,6 +69,7 @@ class Parts(NamedTuple):
 
 
 def parts_of(rewards: Tensor, present: Tensor | None, groups: Groups) -> list[Parts]:
+    """Splits each reward function into its groups' means and the deviations from those."""
     values = exact(rewards).flatten(0, -2)
     has = torch.ones_like(values).bool() if present is None else present.cpu().flatten(0, -2)
     parts = []
@@ -76,22 +77,23 @@ def parts_of(rewards: Tensor, present: Tensor | None, groups: Groups) -> list[Pa
         mean = deviation = torch.where(torch.tensor(False), column.double(), 0.0)
         width = noise = torch.zeros_like(mean)
         for _, positions in groups.by_size():
-            rows, own = column[positions].where(kept[positions], 0), kept[positions]
-            first = rows.gather(1, own.int().argmax(1, keepdim=True))
-            shifted = minus(rows, first).where(own, 0)
-            middle = shifted.sum(1, keepdim=True) / own.sum(1, keepdim=True).clamp(min=1)
-            widths, noises = _range_and_noise(rows, own)
-            found = _zero_unless(widths > 0, (shifted - middle).where(own, 0))
+            rows = column[positions].where(kept[positions], 0)
+            has_value = kept[positions]
+            first = rows.gather(1, has_value.int().argmax(1, keepdim=True))
+            shifted = minus(rows, first).where(has_value, 0)
+            middle = shifted.sum(1, keepdim=True) / has_value.sum(1, keepdim=True).clamp(min=1)
+            widths, noises = _range_and_noise(rows, has_value)
+            found = _zero_unless(widths > 0, (shifted - middle).where(has_value, 0))
             mean = mean.index_put((positions,), first + middle)
             deviation = deviation.index_put((positions,), found)
             width = width.index_put((positions,), widths)
             noise = noise.index_put((positions,), noises)
-        parts.append(Parts(mean, deviation, width, noise, kept))
+        parts.append(Parts(mean, deviation, width, noise, is_present=kept))
     return parts
 
 
 def weighted_sum(parts: list[Parts], weights: Tensor, groups: Groups, center: bool) -> Tensor:
-    """Of parts that are already scaled. Functions may cancel, and leave only their rounding."""
+    """Adds up parts that are already scaled. A sum that is only their rounding becomes 0."""
     means, deviations, widths, noises, _ = (torch.stack(x, -1) for x in zip(*parts, strict=True))
     total = (deviations * weights).sum(-1)
     widths = (widths * weights.abs()).detach()
@@ -105,6 +107,7 @@ def weighted_sum(parts: list[Parts], weights: Tensor, groups: Groups, center: bo
 
 
 def _is_bad(validate: bool, *checks: tuple[Domain, Tensor | None]) -> bool:
+    """Whether any of the arguments has a bad value under its mask. With `validate`, that raises."""
     if check.flag("validate", validate):
         for domain, mask in checks:
             bad_values.check_domain(domain, mask)
