@@ -17,8 +17,8 @@ from .._core import arguments as check
 from .._core.docstrings import with_shared_arguments
 from .._core.limits import MOST_COUNTED_SAMPLES
 from .._pipeline.metrics import doubling
-from . import _bands, _inputs, _plots, _signal, _tables
-from ._bands import Range
+from . import _inputs, _intervals, _plots, _signal, _tables
+from ._intervals import Range
 from ._logs import Log, read_log
 from ._runs import Run, Runs, pair
 from ._signal import Preview
@@ -90,12 +90,14 @@ class Comparison(NamedTuple):
 
 
 def _ks(given: Any, fewest: int) -> list[int]:
+    """Returns the user's k as a list, or by default those that double up to the fewest samples."""
     if given is None:
         return doubling(fewest)
     return check.ks(given.tolist() if hasattr(given, "tolist") else given)
 
 
 def _confidence(given: float, run: Run) -> float:
+    """Checks the confidence level, and warns if one problem leaves the interval undefined."""
     confidence = check.number("confidence", given, high=1.0)
     if confidence in (0, 1):
         raise ValueError(f"confidence must be above 0 and below 1, got {given}")
@@ -108,6 +110,7 @@ def _confidence(given: float, run: Run) -> float:
 
 
 def _is_standard_error(interval: Any, confidence: float, bounds: Any) -> bool:
+    """Whether the user asks for standard errors, and has then passed no option that they ignore."""
     if interval not in _INTERVALS:
         raise ValueError(f"interval must be one of {_INTERVALS}, got {interval!r}")
     if interval == "standard_error" and (confidence != 0.95 or bounds is not None):
@@ -116,16 +119,18 @@ def _is_standard_error(interval: Any, confidence: float, bounds: Any) -> bool:
 
 
 def _standard_error(scores: Tensor, *sides: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return _bands.with_seeds(_bands.standard_error(scores), sides, None, Range(0, 0, False))
+    """Returns the mean, and that less and plus its standard error over problems and seeds."""
+    return _intervals.with_seeds(
+        _intervals.standard_error(scores), sides, None, Range(0, 0, is_firm=False)
+    )
 
 
 def _curve(scores: Tensor, ks: list[int], possible: Range, confidence: float) -> Curve:
-    over_problems = _bands.band(scores.mean(0), possible, confidence)
-    k, (mean, low, high) = (
-        torch.tensor(ks),
-        _bands.with_seeds(over_problems, [scores], confidence, possible),
-    )
-    return Curve(k, mean, *_bands.rising(k, low, high))
+    """Returns the curve of ``[seeds, problems, ks]`` scores, with its confidence interval."""
+    over_problems = _intervals.over_problems(scores.mean(0), possible, confidence)
+    k = torch.tensor(ks)
+    (mean, low, high) = _intervals.with_seeds(over_problems, [scores], confidence, possible)
+    return Curve(k, mean, *_intervals.rising(k, low, high))
 
 
 @with_shared_arguments
@@ -172,11 +177,12 @@ def best_of_k_curve(
     runs = Runs("rewards", seeds, (rewards, offsets, group_ids, mask), max_group_size, validate)
     pair(runs.each)
     runs.each[0].report_unused("rewards")
-    chosen, confidence = _ks(ks, runs.fewest), _confidence(confidence, runs.each[0])
+    chosen = _ks(ks, runs.fewest)
+    confidence = _confidence(confidence, runs.each[0])
     scores = runs.scores(chosen)
     if _is_standard_error(interval, confidence, bounds):
         return Curve(torch.tensor(chosen), *_standard_error(scores.mean(0), scores))
-    return _curve(scores, chosen, _bands.reward_range(runs.each, bounds), confidence)
+    return _curve(scores, chosen, _intervals.reward_range(runs.each, bounds), confidence)
 
 
 @with_shared_arguments
@@ -223,25 +229,29 @@ def compare_runs(
     rival = Runs("other", seeds, (other, other_offsets, other_group_ids, other_mask))
     pair(every := run.each + rival.each)
     every[0].report_unused("one of the runs")
-    chosen, confidence = _ks(ks, min(run.fewest, rival.fewest)), _confidence(confidence, every[0])
-    own, theirs = run.scores(chosen), rival.scores(chosen)
+    chosen = _ks(ks, min(run.fewest, rival.fewest))
+    confidence = _confidence(confidence, every[0])
+    ours, theirs = run.scores(chosen), rival.scores(chosen)
 
     is_standard_error = _is_standard_error(interval, confidence, bounds)
     with warnings.catch_warnings():
         if is_standard_error:  # The range then only tells where the other curve is flat.
             warnings.simplefilter("ignore")
-        possible = _bands.reward_range(every, "observed" if is_standard_error else bounds)
-    span, leads = possible.high - possible.low, own.mean(0) - theirs.mean(0)
+        possible = _intervals.reward_range(every, "observed" if is_standard_error else bounds)
+
+    # The difference, paired by problem.
+    span = possible.high - possible.low
+    leads = ours.mean(0) - theirs.mean(0)
     if is_standard_error:
-        difference = _standard_error(leads, own, theirs)
+        difference = _standard_error(leads, ours, theirs)
     else:
         both_ways = possible._replace(low=-span, high=span)
-        over_problems = _bands.band(leads, both_ways, confidence)
-        difference = _bands.with_seeds(over_problems, [own, theirs], confidence, both_ways)
-    curve, lowest = (
-        _curve(theirs, chosen, possible, confidence),
-        min(x.extremes[0] for x in rival.each),
-    )
+        over_problems = _intervals.over_problems(leads, both_ways, confidence)
+        difference = _intervals.with_seeds(over_problems, [ours, theirs], confidence, both_ways)
+
+    # The samples that each run needs for the other's score.
+    curve = _curve(theirs, chosen, possible, confidence)
+    lowest = min(x.extremes[0] for x in rival.each)
     slack = (curve.mean - curve.low).fmax(_FLAT_SHARE * (curve.mean - lowest))
     other_samples = rival.samples_to_reach(curve.mean - slack)
     level = rival.means(other_samples.long())
@@ -250,6 +260,7 @@ def compare_runs(
 
 
 def _counts(name: str, given: Any) -> tuple[list[int], list[Any] | None]:
+    """Returns a column's whole numbers, and their problems' ids if it has any."""
     values, ids = _inputs.by_problem(given.tolist() if isinstance(given, Tensor) else given)
     whole = (int(x) if isinstance(x, float) and x.is_integer() else x for x in values)
     return [check.integer(name, count, 0) for count in whole], ids

@@ -33,6 +33,7 @@ _HELP = {
 
 
 def _weight(text: str) -> tuple[str, float]:
+    """Parses NAME=WEIGHT."""
     name, _, value = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"expected NAME=WEIGHT, got {text!r}")
@@ -40,12 +41,14 @@ def _weight(text: str) -> tuple[str, float]:
 
 
 def _level(text: str) -> float:
+    """Parses a finite number."""
     if not math.isfinite(float(text)):
         raise argparse.ArgumentTypeError(f"expected a finite number, got {text!r}")
     return float(text)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Builds the parser of all three commands."""
     parser = argparse.ArgumentParser(
         "python -m tailrl_kernels", description="Without a command, checks the installation."
     )
@@ -96,29 +99,35 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _at(ks: Tensor) -> str:
+    """Returns "at k = ..." for a verdict."""
     return f"at k = {', '.join(map(str, ks.tolist()))}"
 
 
 def _verdict_on_curve(curve: Curve) -> str:
+    """Returns a sentence on the curve's first and last point."""
     first, last = (
         f"{curve.mean[i]:.3g} ({curve.low[i]:.3g} to {curve.high[i]:.3g}) {_at(curve.k[i, None])}"
         for i in (curve.k.argmin(), curve.k.argmax())
     )
-    return f"Best-of-k is {first}{f', and {last}' * (first != last)}."
+    return f"Best-of-k is {first}." if first == last else f"Best-of-k is {first}, and {last}."
 
 
 def _verdict_on_comparison(result: Comparison, first: str, other: str) -> str:
-    ahead, behind = result.low > 0, result.high < 0
+    """Returns sentences on the k at which the first run is ahead, behind, or not told apart."""
+    ahead = result.low > 0
+    behind = result.high < 0
     parts = {
         f"{first} is ahead of {other}": ahead,
         f"{first} is behind {other}": behind,
         "These problems do not tell the two apart": ~(ahead | behind),
     }
-    return " ".join(f"{text} {_at(result.k[own])}." for text, own in parts.items() if own.any())
+    return " ".join(
+        f"{text} {_at(result.k[holds])}." for text, holds in parts.items() if holds.any()
+    )
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Returns a result as JSON's values, with None for NaN and infinity, which JSON lacks."""
     value = value.tolist() if isinstance(value, Tensor) else value
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
@@ -128,10 +137,12 @@ def _plain(value: Any) -> Any:
 
 
 def _figure() -> Any:
+    """Returns an empty figure for --plot."""
     return pyplot("--plot").Figure(figsize=(9, 4), layout="constrained")
 
 
 def _sides(options: argparse.Namespace) -> list[list[str]]:
+    """Returns the paths of each side's seeds. Only `compare` has two sides."""
     if options.command != "compare":
         return [options.runs]
     if options.against is None and len(options.runs) != 2:
@@ -142,7 +153,7 @@ def _sides(options: argparse.Namespace) -> list[list[str]]:
 def _measure(
     options: argparse.Namespace, names: list[str], logs: list[list[Log]], figure: Any
 ) -> tuple[Any, str]:
-    """The result, and a verdict if it has none of its own."""
+    """Runs the command, draws any figure, and returns the result with a verdict, if it needs one."""
     if options.command == "preview":
         log = logs[0][0]
         report = preview(log.rewards, options.estimators, group_ids=log.group_ids)
@@ -167,7 +178,8 @@ def _measure(
     if figure is not None:
         shared["ks"] = result.k
         curves = (
-            best_of_k_curve(x, group_ids=own, **shared) for x, own in zip(rewards, ids, strict=True)
+            best_of_k_curve(x, group_ids=problems, **shared)
+            for x, problems in zip(rewards, ids, strict=True)
         )
         plot_curves(dict(zip(names, curves, strict=True)), figure.subplots())
     scope = (
@@ -181,7 +193,10 @@ def _measure(
 def _steps_to_reach(
     levels: list[float], paths: list[str], logs: list[Log], named: dict[str, Any]
 ) -> _reach.Steps:
-    """Each run is read again, for its steps before the one in `logs`."""
+    """Returns the step at which each run reaches each level.
+
+    Its earlier steps are read for that.
+    """
     named = named | {"step": None, "prefers_training": False}
     seeds = [
         _reach.scores_by_step(path, read_steps(Path(path), **named), int(log.steps[0]))
@@ -191,7 +206,9 @@ def _steps_to_reach(
 
 
 def _run(options: argparse.Namespace) -> None:
-    sides, figure = _sides(options), _figure() if options.plot else None
+    """Reads the logs, measures them, and prints the result."""
+    sides = _sides(options)
+    figure = _figure() if options.plot else None
     step = "last" if options.step is None and options.command != "preview" else options.step
     named = {name: getattr(options, name) for name in ("reward", "group", "split")}
     named |= {
@@ -205,11 +222,12 @@ def _run(options: argparse.Namespace) -> None:
         for pair in zip(sides, logs, strict=True)
         for path, log in zip(*pair, strict=True)
     ]
-    names = [side[0] + f" and {len(side) - 1} more" * (len(side) > 1) for side in sides]
+    names = [f"{first} and {len(rest)} more" if rest else first for first, *rest in sides]
     result, verdict = _measure(options, names, logs, figure)
-    texts = [str(result), *[verdict] * bool(verdict)]
+    texts = [str(result), verdict] if verdict else [str(result)]
     more: dict[str, Any] = {"read": read}
-    if levels := getattr(options, "reach", None):
+    levels = getattr(options, "reach", None)
+    if levels:
         steps = [_steps_to_reach(levels, *side, named) for side in zip(sides, logs, strict=True)]
         texts.append(_reach.table(levels, names, steps))
         more |= {"reach": levels, **dict(zip(("steps", "other_steps"), steps, strict=False))}
@@ -223,6 +241,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def main(arguments: list[str]) -> int:
+    """Runs a command, and returns its exit status. Errors and warnings get one line each."""
     options = _parser().parse_args(arguments)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(

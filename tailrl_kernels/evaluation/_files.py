@@ -11,12 +11,14 @@ from typing import Any, TextIO
 Row = tuple[str, dict[str, Any]]  # Where it stands in its file, and its values.
 Progress = Callable[[int], Any]  # Is told of bytes that were read.
 
-_BLOCK, _TITLE_LINES = 2**20, 50
+_BLOCK = 2**20
+_TITLE_LINES = 50
 _TOTALS = "total", "grand total", "sum", "average", "mean"  # A spreadsheet's last row.
 _LONGEST_ROW = 2**28  # Characters.
 
 
 def _lines(file: TextIO, columns: Sequence[str]) -> Iterator[Row]:
+    """Yields the rows of a JSON Lines file."""
     for number, line in enumerate(file, 1):
         try:
             if line.strip():
@@ -26,16 +28,22 @@ def _lines(file: TextIO, columns: Sequence[str]) -> Iterator[Row]:
 
 
 def _array(file: TextIO, columns: Sequence[str]) -> Iterator[Row]:
-    """An array of objects, or objects one after the other."""
-    decode, text, at, number = json.JSONDecoder().raw_decode, "", 0, 0
+    """Yields the rows of a JSON file: an array of objects, or objects one after the other."""
+    decode = json.JSONDecoder().raw_decode
+    text = ""
+    at = 0
+    number = 0
     opened = closed = False
     while True:
         while at < len(text) and text[at] in " \t\r\n,[]":
-            opened, closed, at = opened or text[at] == "[", text[at] == "]" or closed, at + 1
+            opened = opened or text[at] == "["
+            closed = text[at] == "]" or closed
+            at = at + 1
         try:
             row, at = decode(text, at)
         except json.JSONDecodeError as error:
-            text, at = text[at:], 0
+            text = text[at:]
+            at = 0
             if len(text) < _LONGEST_ROW and (more := file.read(max(_BLOCK, len(text)))):
                 text += more
                 continue
@@ -49,7 +57,10 @@ def _array(file: TextIO, columns: Sequence[str]) -> Iterator[Row]:
 
 
 def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that has the wanted columns, in any case: its number, separator and names."""
+    """Finds the first line that has the wanted columns, in any case.
+
+    Returns its number, its separator and its columns' names.
+    """
     spelt = {name.casefold(): name for name in ("step", *columns)}
     for (number, line), separator in product(enumerate(lines, 1), ",;\t|"):
         names = [
@@ -58,7 +69,8 @@ def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[st
         ]
         names = [x if x in columns else spelt.get(x.casefold(), x) for x in names]
         if set(columns) <= set(names):
-            if twice := [name for name in columns if names.count(name) > 1]:
+            twice = [name for name in columns if names.count(name) > 1]
+            if twice:
                 raise ValueError(f"there are two columns named {twice[0]!r}")
             return number, separator, names
     first = lines[0].strip() if lines else ""
@@ -68,15 +80,18 @@ def _header(lines: list[str], columns: Sequence[str]) -> tuple[int, str, list[st
 
 
 def _separated(file: TextIO, columns: Sequence[str]) -> Iterator[Row]:
+    """Yields the rows of a CSV or TSV file."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_ROW))
     start = list(islice(file, _TITLE_LINES))
     above, separator, header = _header(start, columns)
     reader = csv.reader(chain(start[above:], file), delimiter=separator, skipinitialspace=True)
-    place, openings = "", ["", ""]
+    place = ""
+    openings = ["", ""]
     for cells in ([cell.strip() for cell in row] for row in reader):
         if not any(cells) or cells[: len(header)] == header:
             continue
-        place, openings = f"line {above + reader.line_num}", [openings[1], cells[0].casefold()]
+        place = f"line {above + reader.line_num}"
+        openings = [openings[1], cells[0].casefold()]
         if any(cells[len(header) :]):
             raise ValueError(f"{place} has {len(cells)} cells, and the header {len(header)}")
         yield place, dict(zip(header, cells + [""] * len(header), strict=False))
@@ -95,6 +110,7 @@ SUFFIXES = (*_TEXT, ".parquet")
 
 
 def _open_parquet(path: Path) -> Any:
+    """Opens a Parquet file, or says what to install for that."""
     try:
         from pyarrow import parquet
     except ImportError as error:
@@ -103,15 +119,20 @@ def _open_parquet(path: Path) -> Any:
 
 
 def numeric_columns(path: Path) -> list[str]:
-    """Of a Parquet file. A column of None alone may be one too."""
+    """Returns the names of a Parquet file's numeric columns.
+
+    A column of None alone may be one too.
+    """
     kinds = ("int", "float", "double", "bool", "null")
     return [f.name for f in _open_parquet(path).schema_arrow if str(f.type).startswith(kinds)]
 
 
 def _parquet(path: Path, columns: Sequence[str], optional: Sequence[str]) -> Iterator[Row]:
+    """Yields the rows of a Parquet file, with only the wanted columns."""
     file = _open_parquet(path)
     known = file.schema_arrow.names
-    if missing := [name for name in columns if name not in known]:
+    missing = [name for name in columns if name not in known]
+    if missing:
         raise ValueError(f"there is no column {missing[0]!r}, only {known!r:.200}")
     wanted = [name for name in known if name in (*columns, *optional)]
     batches = (batch.to_pylist() for batch in file.iter_batches(1024, columns=wanted))
@@ -121,8 +142,11 @@ def _parquet(path: Path, columns: Sequence[str], optional: Sequence[str]) -> Ite
 def rows(
     path: Path, columns: Sequence[str], optional: Sequence[str] = (), progress: Progress = int
 ) -> Iterator[Row]:
-    """Each has the `columns`."""
-    if (suffix := path.suffix.lower()) == ".parquet":
+    """Yields the rows of a table in any of the formats, and raises for one that lacks the
+    `columns`.
+    """
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
         yield from _parquet(path, columns, optional)
         progress(path.stat().st_size)
         return
@@ -133,9 +157,11 @@ def rows(
         for number, (place, row) in enumerate(_TEXT[suffix](file, columns)):
             if not isinstance(row, dict):
                 raise ValueError(f"{place} must be an object with {list(columns)}, got {row!r:.80}")
-            if missing := [name for name in columns if name not in row]:
+            missing = [name for name in columns if name not in row]
+            if missing:
                 raise ValueError(f"{place} has no {missing[0]!r}, only {list(row)!r:.200}")
             yield place, row
             if number % 256 == 0:
-                progress(-done + (done := raw.tell()))
+                progress(raw.tell() - done)
+                done = raw.tell()
         progress(path.stat().st_size - done)

@@ -13,7 +13,7 @@ _REWARD_NAMES = {"reward", "rewards", "score", "passed"}
 
 
 class Samples(NamedTuple):
-    """As the group functions take them, but for ids, which may be any labels that sort."""
+    """One run's input as the group functions take it, except that ids may be any labels that sort."""
 
     rewards: Tensor
     offsets: Tensor | None
@@ -24,32 +24,43 @@ class Samples(NamedTuple):
 
 
 class Numbered(list[Any]):
-    """From a column whose index is 0, 1, 2 and so on. Beside ids those are ids, and else places."""
+    """A list from a column whose index is 0, 1, 2 and so on.
+
+    Beside ids those are ids, and else places.
+    """
 
 
 def _is_null(value: Any) -> bool:
+    """Whether a value is None or pandas' NA."""
     return value is None or type(value).__name__ == "NAType"  # pandas' NA, without importing it.
 
 
 def _is_row(value: Any) -> bool:
+    """Whether a value holds several entries."""
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def _without_tensors(given: Any) -> Any:
-    """NumPy takes none that is in bfloat16, on a GPU or in need of a gradient."""
+    """Turns nested tensors into lists.
+
+    NumPy takes none in bfloat16, on a GPU or with a gradient.
+    """
     if isinstance(given, list | tuple) and any(isinstance(x, Tensor | list | tuple) for x in given):
         return [*map(_without_tensors, given)]
     return given.tolist() if isinstance(given, Tensor) else given
 
 
 def _array(given: Any) -> np.ndarray:
-    """Of a numeric type if it can be. pandas keeps some numbers as objects."""
+    """Returns a NumPy array, of a numeric type if it can be. pandas keeps some numbers as objects."""
     array = np.array(_without_tensors(given))
     return np.array(array.tolist()) if array.dtype == object else array
 
 
 def _numbers(name: str, given: Any, mask: Tensor | None = None) -> Tensor:
-    """Nulls are allowed where the mask leaves them out."""
+    """Returns any container of numbers as a tensor.
+
+    Nulls are allowed where the mask leaves them out.
+    """
     if isinstance(given, Tensor):
         return given.detach()
     try:
@@ -60,13 +71,15 @@ def _numbers(name: str, given: Any, mask: Tensor | None = None) -> Tensor:
         array = _array(np.where(mask.numpy(force=True), array, 0))
     if array.dtype.kind not in "biuf":
         found = next((x for x in array.ravel().tolist() if not isinstance(x, int | float)), given)
-        hint = ". Leave missing samples out with mask=rewards.notna(), or give them a reward"
-        raise TypeError(f"{name} must hold numbers, got {found!r:.80}{hint * _is_null(found)}")
+        hint = ""
+        if _is_null(found):
+            hint = ". Leave missing samples out with mask=rewards.notna(), or give them a reward"
+        raise TypeError(f"{name} must hold numbers, got {found!r:.80}{hint}")
     return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
 def _with_messages_as_text(label: Any) -> Any:
-    """An id may be a chat, or a tuple with one in it. Parquet gives a chat as an array."""
+    """Turns any chat in an id into JSON text. Parquet gives a chat as an array."""
     label = label.tolist() if isinstance(label, np.ndarray) else label
     parts = label if isinstance(label, list | tuple) else [label]
     if parts and all(isinstance(part, Mapping) for part in parts):
@@ -75,6 +88,7 @@ def _with_messages_as_text(label: Any) -> Any:
 
 
 def _labels(name: str, given: Any) -> Tensor | list[Any]:
+    """Returns group ids as a tensor, or as a list of strings, integers or tuples that sort."""
     if isinstance(given, Tensor):
         return given
     # As objects, since NumPy would turn a missing id among strings into "nan".
@@ -104,11 +118,12 @@ def _labels(name: str, given: Any) -> Tensor | list[Any]:
 
 
 def _index(given: Any) -> Any:
-    """That of a pandas column or table."""
+    """Returns the index of a pandas column or table, and None for anything else."""
     return given.index if hasattr(given, "iloc") else None
 
 
 def is_numbered(given: Any) -> bool:
+    """Whether a column has pandas' default index, or was made from one that has."""
     index = _index(given)
     if index is None:
         return isinstance(given, Numbered)
@@ -116,7 +131,7 @@ def is_numbered(given: Any) -> bool:
 
 
 def by_problem(given: Any) -> tuple[list[Any], list[Any] | None]:
-    """A container's entries, and their ids if it is a dictionary or a column with an index."""
+    """Returns a container's entries, and their ids if it is a dictionary or a column with an index."""
     if not hasattr(given, "items") or is_numbered(given):
         return list(given), None
     pairs = list(given.items())
@@ -141,6 +156,10 @@ def _is_ragged(given: Any) -> bool:
 
 
 def _flattened(name: str, given: Any) -> tuple[Any, list[int], list[Any] | None]:
+    """Joins each problem's samples into one list.
+
+    Also returns their numbers, and any sorted ids.
+    """
     rows, ids = by_problem(given)
     if ids is not None:  # In sorted order, as with group_ids, so that two runs pair by id.
         try:
@@ -153,19 +172,21 @@ def _flattened(name: str, given: Any) -> tuple[Any, list[int], list[Any] | None]
     samples: list[Any] = []
     sizes = []
     for problem, row in zip(ids or range(len(rows)), rows, strict=True):
-        own = row.tolist() if hasattr(row, "tolist") else row
-        if not isinstance(own, list | tuple) or any(isinstance(x, str) or _is_row(x) for x in own):
+        entries = row.tolist() if hasattr(row, "tolist") else row
+        if not isinstance(entries, list | tuple) or any(
+            isinstance(x, str) or _is_row(x) for x in entries
+        ):
             raise TypeError(
                 f"{name}[{problem!r}] must list that problem's rewards, got {row!r:.60}. For a "
                 "table with a row per sample, pass its reward column, and its ids as group_ids"
             )
-        samples += own
-        sizes.append(len(own))
+        samples += entries
+        sizes.append(len(entries))
     return samples, sizes, ids
 
 
 def _aligned(name: str, given: Any, like: Any) -> Any:
-    """pandas pairs by index, and so do its users."""
+    """Puts a pandas column in the order of the rewards' index, since pandas' users pair by index."""
     index, wanted = _index(given), _index(like)
     if index is None or wanted is None or index.equals(wanted):
         return given
@@ -178,7 +199,10 @@ def _aligned(name: str, given: Any, like: Any) -> Any:
 
 
 def _check_columns(name: str, table: Any) -> None:
-    """Columns that are samples differ in a number alone. So does no reward from its id."""
+    """Refuses a table with one row per sample.
+
+    Columns count as samples only if their names differ just in digits.
+    """
     if isinstance(table, Mapping):
         names = [key for key in table if isinstance(key, str)]
         is_table = len(table) > 1 and bool(_REWARD_NAMES & {*map(str.lower, names)})
@@ -193,8 +217,11 @@ def _check_columns(name: str, table: Any) -> None:
 
 
 def read(name: str, rewards: Any, offsets: Any, group_ids: Any, mask: Any) -> Samples:
-    prefix, ids = "" if name == "rewards" else f"{name}_", None
-    is_table, has_numbers = hasattr(rewards, "columns"), is_numbered(rewards)
+    """Reads one run's rewards and group arguments, from any of the containers that are accepted."""
+    prefix = "" if name == "rewards" else f"{name}_"
+    ids = None
+    is_table = hasattr(rewards, "columns")
+    has_numbers = is_numbered(rewards)
     if is_table or isinstance(rewards, Mapping):
         _check_columns(name, rewards)
     if is_table and not has_numbers and rewards.index.is_unique:
@@ -222,9 +249,9 @@ def read(name: str, rewards: Any, offsets: Any, group_ids: Any, mask: Any) -> Sa
     mask = None if mask is None else _numbers(f"{prefix}mask", mask)
     return Samples(
         _numbers(name, rewards, mask),
-        None if offsets is None else _numbers(f"{prefix}offsets", offsets),
-        None if group_ids is None else _labels(f"{prefix}group_ids", group_ids),
-        mask,
-        ids,
-        has_numbers and group_ids is None,
+        offsets=None if offsets is None else _numbers(f"{prefix}offsets", offsets),
+        labels=None if group_ids is None else _labels(f"{prefix}group_ids", group_ids),
+        mask=mask,
+        ids=ids,
+        is_numbered=has_numbers and group_ids is None,
     )

@@ -14,9 +14,9 @@ from .. import _reward_log
 from .._core import arguments as check
 from .._core.limits import LARGEST_FLOAT32
 from . import _files, _formats
-from ._formats import Rollout
+from ._formats import LoggedRollout
 
-Reader = Callable[[Path, _files.Progress], Iterator[Rollout]]
+Reader = Callable[[Path, _files.Progress], Iterator[LoggedRollout]]
 
 
 class Log(NamedTuple):
@@ -37,7 +37,8 @@ class Log(NamedTuple):
     source: str
 
     def __repr__(self) -> str:
-        steps, sizes = self.steps.unique().tolist(), self.group_ids.bincount()
+        steps = self.steps.unique().tolist()
+        sizes = self.group_ids.bincount()
         when = (
             f"step {steps[0]}"
             if len(steps) == 1
@@ -48,20 +49,25 @@ class Log(NamedTuple):
 
 
 def _numbered(folder: Path, pattern: str, glob: str) -> dict[Path, int]:
-    """The files, in order, with the step that each one's path has."""
+    """Returns the files whose paths match the pattern, in order, each with the step that it names."""
     paths = [folder] if folder.is_file() else folder.glob(glob)
     found = {p: re.search(pattern, p.absolute().as_posix()) for p in paths}
     return dict(sorted(((p, int(m[1])) for p, m in found.items() if m), key=lambda x: x[::-1]))
 
 
 def _trl(files: dict[Path, int], reward: str | None, weights: Any) -> tuple[str, Reader]:
+    """Returns a description of TRL's completions, and a reader for their files."""
     factors = _formats.trl_weights(list(files)[-1], reward, weights)
     before: list[Any] = [None, None]
 
-    def read(path: Path, progress: _files.Progress) -> Iterator[Rollout]:
-        """A batch that is used for several steps is logged at each."""
+    def read(path: Path, progress: _files.Progress) -> Iterator[LoggedRollout]:
+        """Yields a file's rollouts, unless they repeat the last's.
+
+        TRL logs a reused batch at each step.
+        """
         rollouts = list(_formats.trl(path, progress, factors))
-        (earlier, shown), before[:] = before, [path, [x[1:] for x in rollouts]]
+        (earlier, shown) = before
+        before[:] = [path, [x[1:] for x in rollouts]]
         if shown != before[1] or len({*map(_formats.completions_digest, (earlier, path))}) > 1:
             yield from rollouts
 
@@ -75,7 +81,10 @@ def _trl(files: dict[Path, int], reward: str | None, weights: Any) -> tuple[str,
 def _format_of(
     path: Path, reward: str | None, group: Sequence[str] | None, weights: Any
 ) -> tuple[str, dict[Path, Any], Reader]:
-    """Its name, the files with their steps if the names tell, and their reader."""
+    """Tells what a path holds.
+
+    Returns its description, its files with any steps, and their reader.
+    """
     trl = _numbered(path, r"/completions_(\d+)\.parquet$", "**/completions_*.parquet")
     if weights and (group or not trl):
         raise ValueError("weights are for TRL's completions alone")
@@ -120,6 +129,7 @@ def _format_of(
 
 
 def _chosen(steps: set[int], step: int | str | None) -> set[int]:
+    """Returns the steps that the user's `step` selects."""
     if step == "last" or step is None:
         return set(sorted(steps)[-1:]) if step else steps
     if step not in steps:
@@ -127,7 +137,10 @@ def _chosen(steps: set[int], step: int | str | None) -> set[int]:
     return {int(step)}
 
 
-def _own_log(path: Path, split: str | None, prefers_training: bool) -> tuple[str, list[Rollout]]:
+def _own_log(
+    path: Path, split: str | None, prefers_training: bool
+) -> tuple[str, list[LoggedRollout]]:
+    """Reads one split of this library's log of rewards. Returns a description, and the rollouts."""
     with path.open("rb") as file:
         batches = _reward_log.batches(file, path)
     splits = list(dict.fromkeys(batch["split"] for batch in batches))
@@ -140,7 +153,7 @@ def _own_log(path: Path, split: str | None, prefers_training: bool) -> tuple[str
     if splits and split not in splits:
         raise ValueError(f"choose a split, with --split: one of {splits}")
     rollouts = [
-        Rollout(batch["step"], (number, i), prompt, reward)
+        LoggedRollout(batch["step"], (number, i), prompt, reward)
         for number, batch in enumerate(batches)
         if batch["split"] == split
         for i, (prompt, rewards) in enumerate(zip(batch["prompts"], batch["rewards"], strict=True))
@@ -152,10 +165,11 @@ def _own_log(path: Path, split: str | None, prefers_training: bool) -> tuple[str
 
 def _read_files(
     files: dict[Path, Any], read: Reader, step: Any, progress: bool
-) -> Iterator[Rollout]:
+) -> Iterator[LoggedRollout]:
+    """Yields the rollouts of the files that can hold the wanted step, with a progress bar if asked."""
     if files and None not in files.values():
         wanted = _chosen(set(files.values()), step)
-        files = {path: own for path, own in files.items() if own in wanted}
+        files = {path: its_step for path, its_step in files.items() if its_step in wanted}
     bar: Any = None
     if progress:
         from tqdm import tqdm
@@ -199,7 +213,9 @@ def read_log(
     Returns:
         A :class:`Log`.
     """
-    return read_steps(Path(path), reward, group, weights, step, split, progress, step is None)
+    return read_steps(
+        Path(path), reward, group, weights, step, split, progress, prefers_training=step is None
+    )
 
 
 def read_steps(
@@ -212,7 +228,7 @@ def read_steps(
     progress: bool,
     prefers_training: bool,
 ) -> Log:
-    """`read_log`, but the default split does not follow from the step."""
+    """Does the work of `read_log`, but is told which split to prefer."""
     columns = [group] if isinstance(group, str) else group
     if not path.exists():
         raise FileNotFoundError(f"there is no {path}")
@@ -220,10 +236,14 @@ def read_steps(
         step = check.integer("step", step, 0)
     if weights is not None:
         weights = {k: check.number("weights", w, -LARGEST_FLOAT32) for k, w in weights.items()}
-    own = path / _reward_log.FILE if path.is_dir() else path
+    our_log = path / _reward_log.FILE if path.is_dir() else path
     try:
-        if own.name == _reward_log.FILE and own.exists() and not (reward or columns or weights):
-            source, rollouts = _own_log(own, split, prefers_training)
+        if (
+            our_log.name == _reward_log.FILE
+            and our_log.exists()
+            and not (reward or columns or weights)
+        ):
+            source, rollouts = _own_log(our_log, split, prefers_training)
         elif split is not None:
             raise ValueError(f"only {_reward_log.FILE} has splits")
         else:
@@ -238,4 +258,10 @@ def read_steps(
     numbers: dict[Any, int] = {}
     ids = [numbers.setdefault(key, len(numbers)) for key in zip(steps, groups, strict=True)]
     values = torch.tensor(rewards, dtype=torch.float64)
-    return Log(values, torch.tensor(ids), list(problems), torch.tensor(steps), source)
+    return Log(
+        values,
+        group_ids=torch.tensor(ids),
+        problem_ids=list(problems),
+        steps=torch.tensor(steps),
+        source=source,
+    )

@@ -1,9 +1,10 @@
-"""matplotlib is optional."""
+"""Helpers for matplotlib, which is optional."""
 
 from typing import Any
 
 
 def pyplot(caller: str) -> Any:
+    """Imports pyplot, or says what `caller` needs installed."""
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -14,6 +15,9 @@ def pyplot(caller: str) -> Any:
 
 
 def legend(axes: Any, handles: Any, names: Any) -> None:
-    """Names stay text: matplotlib would read `$` as maths, and hide one that starts with `_`."""
+    """Draws a legend whose names stay text.
+
+    matplotlib would read `$` as maths, and hide a name that starts with `_`.
+    """
     for text, name in zip(axes.legend(handles, ["name"] * len(names)).texts, names, strict=True):
         text.set(text=str(name), parse_math=False)

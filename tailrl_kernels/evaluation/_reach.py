@@ -11,7 +11,7 @@ Steps = list[list[int | None]]  # By level and seed.
 
 
 def scores_by_step(name: str, log: Log, last: int) -> dict[int, float]:
-    """Best-of-1 at each step up to `last`, in order."""
+    """Returns Best-of-1 at each step up to `last`, in order."""
     rewards: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     columns = log.steps.tolist(), log.problem_ids, log.rewards.tolist()
     for step, problem, reward in zip(*columns, strict=True):
@@ -19,8 +19,8 @@ def scores_by_step(name: str, log: Log, last: int) -> dict[int, float]:
             rewards[step][problem].append(reward)
     if len(rewards) < 2:
         raise ValueError(f"--reach needs evaluations at several steps, but {name} has one")
-    for step, own in rewards.items():
-        if own.keys() != rewards[last].keys():
+    for step, by_problem in rewards.items():
+        if by_problem.keys() != rewards[last].keys():
             raise ValueError(
                 f"--reach needs evaluations on the same problems, but those of {name} differ "
                 f"between steps {step} and {last}, as in a log of training batches"
@@ -29,7 +29,7 @@ def scores_by_step(name: str, log: Log, last: int) -> dict[int, float]:
 
 
 def first_steps(seeds: Sequence[dict[int, float]], levels: Sequence[float]) -> Steps:
-    """None where a seed never gets there."""
+    """Returns the first step at which each seed reaches each level, or None if it never does."""
 
     def first(scores: dict[int, float], level: float) -> int | None:
         level -= 1e-7 * abs(level)  # Trainers log float32, in which 0.7 is below 0.7.
@@ -39,8 +39,12 @@ def first_steps(seeds: Sequence[dict[int, float]], levels: Sequence[float]) -> S
 
 
 def table(levels: Sequence[float], names: Sequence[str], sides: Sequence[Steps]) -> str:
+    """Returns the steps of each side as text."""
     cells = [
-        [f"{level:g}", *(", ".join("never" if x is None else str(x) for x in own) for own in row)]
+        [
+            f"{level:g}",
+            *(", ".join("never" if x is None else str(x) for x in seeds) for seeds in row),
+        ]
         for level, *row in zip(levels, *sides, strict=True)
     ]
     title = "The first evaluated step at which each seed reaches a score:"

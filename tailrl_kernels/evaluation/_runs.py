@@ -19,6 +19,7 @@ from . import _inputs
 
 
 def _check_dense(name: str, values: Tensor) -> None:
+    """Refuses rewards without ids or offsets that are not ``[problems, samples]``."""
     if values.dim() == 1 and len(values):
         raise ValueError(
             f"{name} is one flat column, so nothing tells its problems apart. Pass each sample's "
@@ -91,7 +92,8 @@ class Run:
             x.cpu() if isinstance(x, Tensor) else x for x in (given.offsets, labels, given.mask)
         )
         layout = check.layout(values, offsets, labels, mask, max_group_size)
-        if fault := bad_values.layout_fault(layout, values.numel()):
+        fault = bad_values.layout_fault(layout, values.numel())
+        if fault:
             is_by_id = isinstance(fault, bad_values.GroupError)
             raise fault.in_terms_of(given.labels) if is_by_id else fault  # type: ignore[attr-defined]
         if validate:
@@ -116,11 +118,14 @@ class Run:
         return self.batch.problems
 
     def _problem(self, flags: Tensor) -> str:
+        """Names the first flagged problem, for a message."""
         at: Any = bad_values.first_of(flags)
         return f"problem {at}" if self.ids is None else f"the problem {self.ids[at]!r}"
 
     def report_unused(self, where: str) -> None:
-        if count := int((~self.used).sum()):
+        """Warns of the problems that are left out for want of a sample."""
+        count = int((~self.used).sum())
+        if count:
             warnings.warn(
                 f"{count} of {self.used.numel()} problems have no sample in {where}, and are left "
                 f"out. The first is {self._problem(~self.used)}",
@@ -136,7 +141,7 @@ class Run:
         return low, high, bool(((kept == low) | (kept == high)).all())
 
     def scores(self, ks: Sequence[int]) -> Tensor:
-        """Best-of-k, as ``[problems, ks]`` on the CPU."""
+        """Returns Best-of-k as ``[problems, ks]``, for the problems that are used."""
         if max(ks) > self.fewest and self._validate:
             short = self.used & (self.sizes < max(ks))
             raise ValueError(
@@ -164,26 +169,28 @@ class Runs:
                 "with seeds=True, offsets, ids and masks must have an entry for each seed"
             )
         columns = ([None] * count if given is None else given for given in per_run)
-        self.each = [Run(name, *own, *others) for own in zip(*columns, strict=True)]
+        self.each = [Run(name, *arguments, *others) for arguments in zip(*columns, strict=True)]
 
     @property
     def fewest(self) -> int:
+        """The fewest samples that a measured problem has in any seed."""
         return min(run.fewest for run in self.each)
 
     def scores(self, ks: Sequence[int]) -> Tensor:
-        """``[seeds, problems, ks]``."""
+        """Returns Best-of-k as ``[seeds, problems, ks]``."""
         scores = torch.stack([run.scores(ks) for run in self.each])
         self._means.update(zip(ks, scores.mean(0).mean(0).tolist(), strict=True))
         return scores
 
     def means(self, ks: Tensor) -> Tensor:
-        """Over the seeds and the problems. No k is computed twice."""
-        if missing := sorted(set(ks.tolist()) - self._means.keys()):
+        """Returns the mean Best-of-k over the seeds and the problems. No k is computed twice."""
+        missing = sorted(set(ks.tolist()) - self._means.keys())
+        if missing:
             self.scores(missing)
         return ks.new_tensor([self._means[k] for k in ks.tolist()], dtype=torch.float64)
 
     def samples_to_reach(self, levels: Tensor) -> Tensor:
-        """The least k whose mean is at each level, by bisection; inf if there is none."""
+        """Returns the least k whose mean is at each level, by bisection; inf if there is none."""
         # Equal means that were summed differently still count as equal.
         levels = levels - 1e-12 * max(abs(x) for run in self.each for x in run.extremes[:2])
         below = torch.zeros_like(levels, dtype=torch.int64)
@@ -210,6 +217,7 @@ def pair(runs: Sequence[Run]) -> None:
 
 
 def _check_pair(run: Run, other: Run) -> None:
+    """Raises unless two runs have the same problems."""
     if (run.ids is None) != (other.ids is None):
         raise ValueError(
             "one run has ids and the other has none: pass both group_ids and other_group_ids, or "
@@ -217,7 +225,8 @@ def _check_pair(run: Run, other: Run) -> None:
         )
     if run.ids is not None and other.ids is not None:
         for first, second in ((run, other), (other, run)):
-            if missing := set(first.ids or ()) - set(second.ids or ()):
+            missing = set(first.ids or ()) - set(second.ids or ())
+            if missing:
                 raise ValueError(
                     f"the runs must have the same problems, but {len(missing)} of those in "
                     f"{first.name} are not in {second.name}, such as {min(missing)!r:.80}"

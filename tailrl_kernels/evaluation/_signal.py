@@ -17,19 +17,24 @@ from .._pipeline.settings import Names
 from . import _plots, _tables
 
 _NAMES = Names(estimator="estimators", group_size="the size of the groups")
-_RANKS, _DIFFICULTIES = ("worst", "2nd", "3rd", "best"), ("hardest", "middle", "easiest")
+_RANKS = ("worst", "2nd", "3rd", "best")
+_DIFFICULTIES = ("hardest", "middle", "easiest")
 _BASELINES = ("grpo", "rloo")
 _LITTLE_CHANGE = 0.98  # A cosine: the two updates' weights are then about 11 degrees apart.
 
 
 def _shares(signal: np.ndarray, low: np.ndarray, high: np.ndarray, parts: int) -> list[float]:
-    """Each item fills a stretch of [0, 1], and each equal part gets what lies within it."""
+    """Returns the share of the signal in each of `parts` equal parts of [0, 1].
+
+    Each item's signal is spread evenly from its `low` to its `high`.
+    """
     edges = np.linspace(0, 1, parts + 1)
     below = [(signal * np.clip((edge - low) / (high - low), 0, 1)).sum() for edge in edges]
     return (np.diff(below) / (below[-1] or np.nan)).tolist()
 
 
 def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    """Returns the cosine between two vectors, or NaN if one is all zeros."""
     a, b = (x / (np.abs(x).max() or np.nan) for x in (a, b))
     return float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()))
 
@@ -52,17 +57,20 @@ class Preview:
     figures: dict[str, dict[str, Any]]
 
     def _notes(self) -> list[str]:
+        """Returns the sentences below the table."""
         if self.figures["grpo"]["no_signal_share"] == 1:
             return ["Every group's rewards are equal, so switching would change nothing."]
         notes = []
-        for name, own in self.figures.items():
+        for name, measured in self.figures.items():
             if name == "grpo":
                 continue
-            if not own["scale"]:
+            if not measured["scale"]:
                 notes.append(f"{name} gives no signal on these rewards.")
                 continue
-            alike = [b for b in _BASELINES if b != name and own[f"cosine_to_{b}"] >= _LITTLE_CHANGE]
-            note = f"Its advantages are {own['scale']:.2g} times GRPO's."
+            alike = [
+                b for b in _BASELINES if b != name and measured[f"cosine_to_{b}"] >= _LITTLE_CHANGE
+            ]
+            note = f"Its advantages are {measured['scale']:.2g} times GRPO's."
             if alike:
                 origin = " or ".join(map(str.upper, alike))
                 note = f"Switching from {origin} would change little but the scale. {note}"
@@ -92,18 +100,18 @@ class Preview:
             header,
             ["", "worst to best", "hard to easy", "groups", "rollouts", "to GRPO", "", "to GRPO"],
         ]
-        for name, own in self.figures.items():
+        for name, measured in self.figures.items():
             shares = (
-                " ".join(f"{x:4.0%}" for x in own[key]) for key in ("by_rank", "by_difficulty")
+                " ".join(f"{x:4.0%}" for x in measured[key]) for key in ("by_rank", "by_difficulty")
             )
             rows.append(
                 [
                     name,
                     *shares,
-                    f"{own['no_signal_share']:.0%}",
-                    f"{own['effective_rollouts']:.1f}",
-                    *(f"{own[key]:.3g}" for key in ("scale", "largest")),
-                    f"{own['cosine_to_grpo']:.2f}",
+                    f"{measured['no_signal_share']:.0%}",
+                    f"{measured['effective_rollouts']:.1f}",
+                    *(f"{measured[key]:.3g}" for key in ("scale", "largest")),
+                    f"{measured['cosine_to_grpo']:.2f}",
                 ]
             )
         title = f"Shares of the learning signal, |advantage|, in {self.groups:,} groups of "
@@ -131,9 +139,9 @@ class Preview:
             (left, "by_rank", _RANKS, "quarter of the group, by reward"),
             (right, "by_difficulty", _DIFFICULTIES, "third of the prompts, by mean reward"),
         ):
-            for i, (name, own) in enumerate(self.figures.items()):
+            for i, (name, measured) in enumerate(self.figures.items()):
                 places = np.arange(len(labels)) - 0.4 + (i + 0.5) * width
-                axes.bar(places, own[key], width, label=name)
+                axes.bar(places, measured[key], width, label=name)
             axes.set(xticks=range(len(labels)), xticklabels=labels, xlabel=title)
         left.set_ylabel("share of the learning signal")
         left.yaxis.set_major_formatter("{x:.0%}")
@@ -143,7 +151,8 @@ class Preview:
 
 def _ranked(batch: Batch) -> Batch:
     """Returns the rollouts that count, each group's from worst to best. No group is empty."""
-    numbers, rewards = batch.grouping.numbers().numpy(), batch.rewards.reshape(-1).numpy()
+    numbers = batch.grouping.numbers().numpy()
+    rewards = batch.rewards.reshape(-1).numpy()
     if batch.mask is not None:
         kept = batch.mask.reshape(-1).numpy()
         numbers, rewards = numbers[kept], rewards[kept]
@@ -155,7 +164,8 @@ def _ranked(batch: Batch) -> Batch:
 def measure(batch: Batch, estimators: Sequence[Any] | None) -> Preview:
     """Applies each estimator to the batch, and tells where its advantages fall."""
     batch = _ranked(batch)
-    values, sizes = batch.rewards.reshape(-1).numpy(), batch.grouping.sizes.numpy()
+    values = batch.rewards.reshape(-1).numpy()
+    sizes = batch.grouping.sizes.numpy()
     starts = sizes.cumsum() - sizes
     if sizes.max() == 1:
         raise ValueError(
@@ -170,7 +180,7 @@ def measure(batch: Batch, estimators: Sequence[Any] | None) -> Preview:
 
     if estimators is None:
         k = min(4, int(np.median(sizes)) // 2)
-        estimators = ["rloo", "tailrl", *[f"best_of({k})"] * (k > 1)]
+        estimators = ["rloo", "tailrl", f"best_of({k})"] if k > 1 else ["rloo", "tailrl"]
     elif not check.is_sequence(estimators):
         raise TypeError(f"estimators must be a list of names or objectives, got {estimators!r}")
     results, shown = {}, {}
@@ -186,7 +196,8 @@ def measure(batch: Batch, estimators: Sequence[Any] | None) -> Preview:
         if i != _BASELINES.index("rloo"):
             shown[name] = results[name]
 
-    figures, unit = {}, results["grpo"][1]["tailrl/advantage_rms"] or np.nan
+    figures = {}
+    unit = results["grpo"][1]["tailrl/advantage_rms"] or np.nan
     for name, (advantages, logged) in shown.items():
         signal = advantages.abs().numpy()
         figures[name] = {

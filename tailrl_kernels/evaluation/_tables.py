@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column to the left, and the others to the right."""
+    """Returns a table's lines, with the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
@@ -14,6 +14,8 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def by_k(columns: dict[str, Tensor]) -> str:
+    """Returns the fields of a curve or a comparison as a table, with a row for each k."""
+
     def cell(name: str, value: float) -> str:
         return f"{value:.0f}" if name == "k" or name.endswith("samples") else f"{value:#.4g}"
 

@@ -1,7 +1,7 @@
-"""Confidence bands for a mean over problems.
+"""Confidence intervals for a mean over problems.
 
 The textbook mean ± t · s / √n fails where Pass@k curves are most often read: it is too narrow when
-few problems are solved or few are not, and has no width when none is. This band is Wilson's
+few problems are solved or few are not, and has no width when none is. This one is Wilson's
 interval at the number of pass-or-fail problems that would be as informative, with the variance
 taken after half a problem is added at each extreme. With many problems the two agree.
 """
@@ -20,7 +20,9 @@ from ._runs import Run
 
 
 def _student_quantile(confidence: float, degrees: int) -> float:
-    """Two-sided, by Wallace's approximation, which errs on the wide side."""
+    """Returns Student's two-sided quantile, by Wallace's approximation, which errs on the wide
+    side.
+    """
     z = -NormalDist().inv_cdf((1 - confidence) / 2) * (8 * degrees + 3) / (8 * degrees + 1)
     return math.sqrt(degrees * math.expm1(z * z / degrees))
 
@@ -35,6 +37,7 @@ class Range(NamedTuple):
 
 
 def _given_range(bounds: Any, low: float, high: float) -> Range:
+    """Returns the user's bounds, after checking that they hold the rewards from `low` to `high`."""
     if not check.is_sequence(bounds) or len(bounds) != 2:
         raise TypeError(f"bounds must be a pair (low, high) or 'observed', got {bounds!r}")
     least, most = (check.number("bounds", x, -LARGEST_FLOAT64, LARGEST_FLOAT64) for x in bounds)
@@ -43,17 +46,18 @@ def _given_range(bounds: Any, low: float, high: float) -> Range:
     slack = 1e-6 * max(abs(least), abs(most))  # A float32 reward of 0.1 is a little above 0.1.
     if low < least - slack or high > most + slack:
         raise ValueError(f"bounds is {bounds!r}, but the rewards go from {low:g} to {high:g}")
-    return Range(min(least, low), max(most, high), True)
+    return Range(min(least, low), max(most, high), is_firm=True)
 
 
 def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
-    """Without bounds, rewards within [0, 1] or [-1, 1] are taken to range over it.
+    """Returns what the rewards can be. Without bounds, [0, 1] or [-1, 1] is taken if it holds them.
 
     Hard problems often show no success at all, so the rewards that were seen would not do.
     """
     lows, highs, are_two_valued = zip(*(run.extremes for run in runs), strict=True)
     low, high = min(lows), max(highs)
-    is_shown, effect = True, ""
+    is_shown = True
+    effect = ""
     is_observed = isinstance(bounds, str) and bounds == "observed"
     if bounds is None and (low < -1 or high > 1):
         raise ValueError(
@@ -64,12 +68,13 @@ def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
     if bounds is not None and not is_observed:
         found = _given_range(bounds, low, high)
     elif low >= -1 and high <= 1:
-        found = Range(0.0 if low >= 0 else -1.0, 1.0, True)
+        found = Range(0.0 if low >= 0 else -1.0, 1.0, is_firm=True)
         is_shown = 2 * (high - low) >= found.high - found.low or all(r.is_boolean for r in runs)
         effect = f"assumes that they range from {found.low:g} to 1"
     else:
         found = Range(low, high, all(are_two_valued) and {*lows, *highs} == {low, high})
-        is_shown, effect = low != high, "is infinite"
+        is_shown = low != high
+        effect = "is infinite"
     if not is_shown:
         seen = f"are all {low:g}" if low == high else f"only go from {low:g} to {high:g}"
         warnings.warn(
@@ -82,28 +87,35 @@ def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
 
 
 def _likely_extremes(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Where none are known: half as far again from the mean as the farthest that were seen."""
+    """Guesses bounds for scores that have none: half as far again from the mean as the farthest."""
     lowest, highest = scores.aminmax(dim=0)
     mean = scores.mean(0).clamp(lowest, highest)
     return lowest - (mean - lowest) / 2, highest + (highest - mean) / 2
 
 
 def standard_error(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each column's mean, and that mean less and plus one standard error."""
     mean = scores.mean(0)
     error = ((scores - mean).square().mean(0) / (len(scores) - 1)).sqrt()
     return mean, mean - error, mean + error
 
 
 def rising(ks: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """Best-of-k never falls, so a lower bound holds for larger k too, and an upper for smaller."""
+    """Tightens the intervals of a curve.
+
+    Best-of-k never falls, so a lower bound holds for larger k too, and an upper one for smaller.
+    """
     order = ks.argsort()
     back = order.argsort()
     return low[order].cummax(0).values[back], high[order].flip(0).cummin(0).values.flip(0)[back]
 
 
-def band(scores: Tensor, possible: Range, confidence: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, low and high of each column of ``[problems, ks]``."""
-    count, mean = len(scores), scores.mean(0)
+def over_problems(
+    scores: Tensor, possible: Range, confidence: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the mean of each column of ``[problems, ks]``, and the edges of its interval."""
+    count = len(scores)
+    mean = scores.mean(0)
     if count == 1:
         return mean, mean * math.nan, mean * math.nan
     if possible.low == possible.high:
@@ -112,22 +124,28 @@ def band(scores: Tensor, possible: Range, confidence: float) -> tuple[Tensor, Te
     if not possible.is_firm:
         lower, higher = _likely_extremes(scores)
         lowest, highest = lower.minimum(lowest), higher.maximum(highest)
+
+    # How many pass-or-fail problems would tell as much as these scores do.
     span = highest - lowest
     shares = (scores - lowest) / span
     padded = (shares.sum(0) + 0.5) / (count + 1)
     squares = (shares - padded).square().sum(0) + (padded**2 + (1 - padded) ** 2) / 2
     effective = count * (count + 1) * padded * (1 - padded) / squares
+
+    # Wilson's interval for that many, as distances from the mean.
     squared = _student_quantile(confidence, count - 1) ** 2
     pull = squared / effective
     share = shares.mean(0).clamp(0, 1)
     shift = pull * (0.5 - share) / (1 + pull)
     reach = (pull * share * (1 - share) + pull**2 / 4).sqrt() / (1 + pull)
-    low, high = (shift - reach).clamp(max=0), (shift + reach).clamp(min=0)
+    low = (shift - reach).clamp(max=0)
+    high = (shift + reach).clamp(min=0)
     if not possible.is_pass_or_fail:
         # Scores may huddle in mid-range, as at a format reward. Wilson's bound on the share of
         # problems of a kind that was never seen then says how far those could move the mean.
         unseen = squared / (count + squared)
-        low, high = low.minimum(-unseen * share), high.maximum(unseen * (1 - share))
+        low = low.minimum(-unseen * share)
+        high = high.maximum(unseen * (1 - share))
     return mean, (mean + span * low).clamp(min=lowest), (mean + span * high).clamp(max=highest)
 
 
