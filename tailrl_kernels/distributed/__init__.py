@@ -79,7 +79,8 @@ def advantage(
     if shards.has_ids and shards.together(lambda: registry.is_ours(registry.resolve(estimator))):
         routes = Routes(shards)
         result = shards.together(lambda: compute(**routes.own | _UNCHECKED))
-        if (guests := routes.guests) is not None:
+        guests = routes.guests
+        if guests is not None:
             result = routes.patched(result, shards.together(lambda: compute(**guests | _UNCHECKED)))
         if not _needs_the_whole(shards, result):
             return result
@@ -87,13 +88,18 @@ def advantage(
 
 
 def _needs_the_whole(shards: Shards, result: Tensor) -> bool:
-    """The joined batch tells where a bad value is, and whether a bad group spoils all others."""
+    """Whether a NaN in any rank's result means that the batch must be joined and run again.
+
+    Only the joined batch tells where a bad value is, and whether a bad group makes all others NaN.
+    """
     given = shards.arguments
     validate = shards.together(lambda: check.flag("validate", given.get("validate", True)))
     return (validate or "max_group_size" in given) and shards.any_rank(bool(result.sum().isnan()))
 
 
 def _across_ranks(name: str) -> Callable[..., Tensor]:
+    """Returns the distributed version of a built-in estimator."""
+
     def function(rewards: Tensor, **options: Any) -> Tensor:
         return advantage(rewards, name, **options)
 
@@ -124,10 +130,14 @@ def rank_advantage(rewards: Tensor, weights: WeightFunction | Tensor, **options:
 def _with_joined_totals(
     function: Callable[..., Tensor], kind: Any, arguments: dict[str, Any], group: Any
 ) -> Tensor:
-    """`kind` is the class that has the function's steps."""
+    """Runs a function that scales by the whole batch, with the totals of all ranks added up.
 
-    def measure(**own: Any) -> tuple[Any, Tensor]:
-        job = kind.checked(**own)
+    `kind` is the class that has the function's steps.
+    """
+
+    def measure(**local: Any) -> tuple[Any, Tensor]:
+        """Checks one rank's arguments, and returns its job and its totals."""
+        job = kind.checked(**local)
         totals = job.totals()
         if job.validate and totals[:, 1].any():
             job.finish(totals)  # It raises.
@@ -195,22 +205,26 @@ def rlcpr_rewards(
     names = [name for name in ("length_threshold", "range_threshold") if options.get(name) is None]
     arguments = {"posteriors": posteriors, "lengths": lengths, **options}
 
-    def with_thresholds(own: dict[str, Any], thresholds: dict[str, Any]) -> RLCPRResult:
-        return _rlcpr.rlcpr_rewards(**own | thresholds)
+    def with_thresholds(local: dict[str, Any], thresholds: dict[str, Any]) -> RLCPRResult:
+        return _rlcpr.rlcpr_rewards(**local | thresholds)
 
-    def check_own(**own: Any) -> RLCPRResult:
-        return with_thresholds(own, dict.fromkeys(names, 0))
+    def check_own(**local: Any) -> RLCPRResult:
+        """Runs on this rank with thresholds of 0, which checks its arguments."""
+        return with_thresholds(local, dict.fromkeys(names, 0))
 
-    def finish(own: dict[str, Any], checked: RLCPRResult) -> RLCPRResult:
-        """`own` has whole groups, and `checked` is what `check_own` gave for them."""
+    def finish(local: dict[str, Any], checked: RLCPRResult) -> RLCPRResult:
+        """Applies the global thresholds.
+
+        `local` has whole groups, and `checked` is from `check_own`.
+        """
         if not names or shards.is_broken:
             return checked
         scalar = checked.length_threshold
-        if not own.get("validate", True) and shards.any_rank(_is_bad(shards, own, scalar)):
-            # A bad value, without validation, spoils the batch as a bad threshold does.
-            return with_thresholds(own, dict.fromkeys(names, scalar * math.nan))
-        found = global_thresholds(shards, own, names, checked.rewards.dtype)
-        result = with_thresholds(own, {name: found[name].compared for name in names})
+        if not local.get("validate", True) and shards.any_rank(_is_bad(shards, local, scalar)):
+            # A bad value, without validation, makes the batch NaN, as a bad threshold does.
+            return with_thresholds(local, dict.fromkeys(names, scalar * math.nan))
+        found = global_thresholds(shards, local, names, checked.rewards.dtype)
+        result = with_thresholds(local, {name: found[name].compared for name in names})
         return result._replace(**{name: scalar.new_tensor(found[name].value) for name in names})
 
     shards = Shards("rlcpr_rewards", arguments, check_own, process_group)
@@ -218,8 +232,8 @@ def rlcpr_rewards(
         return finish(arguments, shards.own_result)
     if shards.has_ids:
         routes = Routes(shards)
-        own = shards.together(routes.regrouped) | _UNCHECKED
-        result = finish(own, shards.together(lambda: check_own(**own)))
+        local = shards.together(routes.regrouped) | _UNCHECKED
+        result = finish(local, shards.together(lambda: check_own(**local)))
         rewards, gated = routes.restored(result.rewards), routes.restored(result.gated)
         if not _needs_the_whole(shards, rewards.sum() + result.length_threshold):
             return result._replace(rewards=rewards, gated=gated)
@@ -229,7 +243,14 @@ def rlcpr_rewards(
     )
 
 
-def _is_bad(shards: Shards, own: dict[str, Any], threshold: Tensor) -> bool:
-    domains = rlcpr_domains(own["posteriors"], own["lengths"], None, None, None)[:2]
-    flags = (domain.violations(own.get("mask")).any() for domain in domains)
+def _is_bad(shards: Shards, local: dict[str, Any], threshold: Tensor) -> bool:
+    """Whether this rank has a bad posterior or length, or was given a bad threshold."""
+    domains = rlcpr_domains(
+        local["posteriors"],
+        lengths=local["lengths"],
+        base_rewards=None,
+        length_threshold=None,
+        range_threshold=None,
+    )[:2]
+    flags = (domain.violations(local.get("mask")).any() for domain in domains)
     return shards.together(lambda: bool(threshold.isnan()) or any(flags))

@@ -21,29 +21,35 @@ _DEFAULTS = {name: p.default for name, p in inspect.signature(rlcpr_rewards).par
 
 
 class Threshold(NamedTuple):
+    """A quantile of the global batch."""
+
     value: float
     # An order statistic beside it. No value of the batch lies between, so it gives the same gates.
     compared: float
 
 
 def _counted(keys: Keys, shift: int, prefix: int | None, digits: int) -> tuple[Keys, Tensor]:
-    """The keys that start with the digits found so far, and how often each next digit occurs."""
+    """Returns the keys that start with the digits found so far, and how often each next digit
+    occurs.
+    """
     values, counts = keys
     if prefix is not None:
         at = (values >> shift + _DIGIT_BITS == prefix).nonzero()[:, 0]
-        values, counts = values[at], None if counts is None else counts[at]
-    own = values >> shift & 2**_DIGIT_BITS - 1
+        values = values[at]
+        counts = None if counts is None else counts[at]
+    next_digits = values >> shift & 2**_DIGIT_BITS - 1
     totals = (
-        own.bincount(minlength=digits)
+        next_digits.bincount(minlength=digits)
         if counts is None
-        else own.new_zeros(digits).index_add_(0, own, counts)
+        else next_digits.new_zeros(digits).index_add_(0, next_digits, counts)
     )
     return Keys(values, counts), totals
 
 
 def _select(shards: Shards, keys: Keys, largest: int, rank: int) -> tuple[int, int]:
-    """The key of a rank among those of all ranks, and how many later ranks have it too."""
-    prefix, first = 0, max(largest.bit_length() - 1, 0) // _DIGIT_BITS * _DIGIT_BITS
+    """Returns the key at a position in all ranks' sorted keys, and how many later ones equal it."""
+    prefix = 0
+    first = max(largest.bit_length() - 1, 0) // _DIGIT_BITS * _DIGIT_BITS
     for shift in range(first, -1, -_DIGIT_BITS):
         known = (None, (largest >> shift) + 1) if shift == first else (prefix, 2**_DIGIT_BITS)
         keys, counts = shards.together(partial(_counted, keys, shift, *known))
@@ -56,23 +62,29 @@ def _select(shards: Shards, keys: Keys, largest: int, rank: int) -> tuple[int, i
 
 
 def _next_key(keys: Keys, key: int, largest: int) -> Tensor:
+    """Returns this rank's least key above `key`, or `largest` if it has none."""
     values, counts = keys
     is_above = values > key if counts is None else (values > key) & (counts > 0)
     return values.where(is_above, largest).min() if len(values) else values.new_tensor(largest)
 
 
 def _quantile(shards: Shards, keys: Keys, q: float, are_floats: bool, above: bool) -> Threshold:
+    """Returns a quantile of all ranks' keys.
+
+    `above` chooses the side of it that is compared with.
+    """
     values, counts = keys
     count = int(shards.reduce(values.new_tensor(len(values)) if counts is None else counts.sum()))
     if count == 0:
         return Threshold(math.nan, 0)
     top = values.max() if len(values) else values.new_zeros(())
-    position, largest = as_typed(float(q)) * (count - 1), int(shards.reduce(top, dist.ReduceOp.MAX))
+    position = as_typed(float(q)) * (count - 1)
+    largest = int(shards.reduce(top, dist.ReduceOp.MAX))
     key, later = _select(shards, keys, largest, math.floor(position))
     sides = [key, key]
     if position % 1 and not later:
-        own = shards.together(lambda: _next_key(keys, key, largest))
-        sides[1] = int(shards.reduce(own, dist.ReduceOp.MIN))
+        local = shards.together(lambda: _next_key(keys, key, largest))
+        sides[1] = int(shards.reduce(local, dist.ReduceOp.MIN))
     low, high = values.new_tensor(sides).view(torch.float64).tolist() if are_floats else sides
     value = Fraction(low) + (Fraction(high) - Fraction(low)) * (position % 1)
     return Threshold(float(value), high if above else low)
@@ -81,7 +93,10 @@ def _quantile(shards: Shards, keys: Keys, q: float, are_floats: bool, above: boo
 def global_thresholds(
     shards: Shards, arguments: dict[str, Any], names: list[str], dtype: torch.dtype
 ) -> dict[str, Threshold]:
-    """For good arguments whose groups are whole. `dtype` is that of the result."""
+    """Returns the named thresholds of the global batch.
+
+    The arguments must be good, and their groups whole. `dtype` is that of the result.
+    """
     given = _DEFAULTS | arguments
     posteriors, lengths = (check.values(name, given[name]) for name in ("posteriors", "lengths"))
     layout = check.layout(posteriors, given["offsets"], given["group_ids"], given["mask"], None)

@@ -16,7 +16,7 @@ from ._shards import PER_ROLLOUT, Shards, plain_labels
 
 
 def _digests(labels: Any) -> Tensor:
-    """``[M, 2]``: 128 bits for each label, which are the same in every process."""
+    """Returns ``[M, 2]``: 128 bits for each label, which are the same in every process."""
     texts = [repr(label) for label in plain_labels(labels)]
     known = {x: hashlib.blake2b(x.encode(), digest_size=16).digest() for x in set(texts)}
     data = bytearray(16) + b"".join(map(known.__getitem__, texts))
@@ -27,48 +27,58 @@ class _Post:
     """Sends rows to the hosts of their keys, in order, and a reply for each back."""
 
     def __init__(self, shards: Shards, keys: Tensor) -> None:
-        self._shards, world = shards, dist.get_world_size(shards.group)
+        self._shards = shards
+        world = dist.get_world_size(shards.group)
         hosts = (keys * 0x2545F4914F6CDD1D >> 32).remainder(world)  # Ids often share a factor.
-        self._order, counts = hosts.argsort(stable=True), hosts.bincount(minlength=world)
+        self._order = hosts.argsort(stable=True)
+        counts = hosts.bincount(minlength=world)
         theirs = torch.empty_like(counts, device=shards.device)
         dist.all_to_all_single(theirs, counts.to(theirs), group=shards.group)
         self._sent, self._received = counts.tolist(), theirs.tolist()
 
     def _exchange(self, rows: Any, sent: list[int], received: list[int]) -> Tensor:
-        def prepare() -> tuple[Tensor, Tensor, Tensor]:
-            own = rows()
-            data = own.to(self._shards.device).clone(memory_format=torch.contiguous_format)
-            return own, data, data.new_empty(sum(received), *own.shape[1:])
+        """Sends each rank its count of the rows that ``rows()`` makes, and returns those that came."""
 
-        own, data, result = self._shards.together(prepare)
-        width = own.element_size() * own.shape[1:].numel()  # As bytes, since gloo lacks some types.
+        def prepare() -> tuple[Tensor, Tensor, Tensor]:
+            local = rows()
+            data = local.to(self._shards.device).clone(memory_format=torch.contiguous_format)
+            return local, data, data.new_empty(sum(received), *local.shape[1:])
+
+        local, data, result = self._shards.together(prepare)
+        width = (
+            local.element_size() * local.shape[1:].numel()
+        )  # As bytes, since gloo lacks some types.
         into, out_of = (x.view(-1).view(torch.uint8) for x in (result, data))
         coming, going = ([count * width for count in counts] for counts in (received, sent))
         dist.all_to_all_single(into, out_of, coming, going, self._shards.group)
-        return result.to(own.device)
+        return result.to(local.device)
 
     def send(self, rows: Tensor) -> Tensor:
+        """Sends each row to its host, and returns the rows that this rank hosts."""
         return self._exchange(lambda: rows[self._order], self._sent, self._received)
 
     def reply(self, rows: Tensor) -> Tensor:
+        """Sends a row back for each that came, and returns this rank's replies in its own order."""
         replies = self._exchange(lambda: rows, self._received, self._sent)
         return replies[self._order.argsort()]
 
 
 def _in_any(ids: Tensor, ranges: list[list[int]]) -> Tensor:
+    """Flags the ids that lie within any of the ranges, each given by its lowest and highest id."""
     lows, highs = ids.new_tensor(sorted(ranges)).view(-1, 2).T.contiguous()
     last = torch.searchsorted(lows, ids, right=True) - 1
     return (last >= 0) & (ids <= highs.cummax(0).values[last]) if ranges else ids != ids
 
 
 def _repeated(ids: Tensor) -> Tensor:
+    """Flags the ids that occur more than once."""
     order, offsets = on_backend(cpu.group_by_id, ids)(ids)
     flags = (offsets.diff() > 1).repeat_interleave(offsets.diff())
     return flags if order is None else torch.empty_like(flags).scatter_(0, order, flags)
 
 
 class Routes:
-    """Made by every rank at once, for shards with `group_ids`.
+    """Where the rollouts of groups that span ranks are sent. Every rank makes one at the same time.
 
     Attributes:
         own: This rank's arguments, with its ids as a tensor.
@@ -81,7 +91,9 @@ class Routes:
         self.own = shards.together(shards.own_arguments)
         if not shards.may_share_ids:
             return
-        names, order, offsets, asked = shards.together(self._survey)
+
+        # Ask each candidate id's host whether another rank has it too.
+        names, order, offsets, asked = shards.together(self._find_candidates)
         keys = names[offsets[asked] if order is None else order[offsets[asked]], 0]
         post = _Post(shards, keys)
         heard = post.send(keys)
@@ -95,6 +107,7 @@ class Routes:
             slots += torch.arange(len(slots), device=slots.device)
             return slots if order is None else order[slots]
 
+        # Send the rollouts of those groups to their hosts.
         self._leaving = shards.together(positions)
         self._post = _Post(shards, names[self._leaving, 0])
         self.guests = dict(self.own)
@@ -104,9 +117,14 @@ class Routes:
         ids = self.guests["group_ids"]
         self.guests["group_ids"] = ids[:, 0] if ids.shape[1] == 1 else _numbered(ids)
 
-    def _survey(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """What all ranks call each rollout's group; the groups; and those that may span ranks."""
-        shards, ids = self._shards, self.own["group_ids"]
+    def _find_candidates(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        """Groups this rank's ids, and finds the groups that may span ranks.
+
+        Returns what all ranks call each rollout's group, the groups' order and offsets, and those
+        groups.
+        """
+        shards = self._shards
+        ids = self.own["group_ids"]
         has_labels = shards.columns["group_ids"] == "labels"
         names = ids[:, None]
         if has_labels:
@@ -121,12 +139,14 @@ class Routes:
             asked = asked[_in_any(ids[firsts], shards.others_id_ranges)]
         return names, order, offsets, asked
 
-    def patched(self, own: Tensor, hosted: Tensor) -> Tensor:
-        """From a result for `own` and one for `guests`."""
-        return own.index_copy_(0, self._leaving, self._post.reply(hosted))
+    def patched(self, local: Tensor, hosted: Tensor) -> Tensor:
+        """Returns the result for this rank's own rollouts, with the hosts' results for those it
+        sent.
+        """
+        return local.index_copy_(0, self._leaving, self._post.reply(hosted))
 
     def regrouped(self) -> dict[str, Any]:
-        """Arguments with whole groups alone: the guests, after this rank's others."""
+        """Returns arguments with whole groups alone: this rank's that stayed, and then the guests."""
         if self.guests is None:
             return self.own
         self._stays = torch.ones_like(self.own["group_ids"], dtype=torch.bool)
@@ -139,13 +159,15 @@ class Routes:
         return self.own | {key: torch.cat(parts) for key, parts in columns.items()}
 
     def restored(self, result: Tensor) -> Tensor:
-        """From a result for `regrouped`."""
+        """Turns a result for `regrouped` into one for this rank's own rollouts."""
         if self.guests is None:
             return result
-        count, own = len(self._stays) - len(self._leaving), result.new_empty(len(self._stays))
-        own[self._stays] = result[:count]
-        return self.patched(own, result[count:])
+        count = len(self._stays) - len(self._leaving)
+        local = result.new_empty(len(self._stays))
+        local[self._stays] = result[:count]
+        return self.patched(local, result[count:])
 
 
 def _numbered(names: Tensor) -> Tensor:
+    """Numbers the distinct rows of ``[M, 2]`` digests."""
     return names.unique(dim=0, return_inverse=True)[1] if len(names) else names[:, 0]

@@ -37,17 +37,22 @@ _SHOWN = 250  # Characters of a description. JSON may take 12 bytes for each.
 
 
 def _as_bytes(values: Tensor) -> Tensor:
-    """A copy, since a single row counts as contiguous with any stride, which a view refuses."""
+    """Returns a tensor's bytes.
+
+    It copies, since a single row counts as contiguous with any stride, which a view refuses.
+    """
     return (
         values.detach().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
     )
 
 
 def _encode(value: Any, device: torch.device) -> Tensor:
+    """Returns a value as the bytes of its JSON, for a collective."""
     return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(device)
 
 
 def _decode(data: Tensor) -> Any:
+    """Undoes `_encode`. Zeros at the end are padding."""
     return json.loads(data.cpu().numpy().tobytes().rstrip(b"\0"))
 
 
@@ -57,6 +62,7 @@ def plain_labels(labels: Any) -> list[str | int]:
 
 
 def _in_brief(value: Any) -> str:
+    """Describes a value in a limited number of characters, with a hash if it is cut."""
     text = describe(value)
     if len(text) <= _SHOWN:
         return text
@@ -64,13 +70,14 @@ def _in_brief(value: Any) -> str:
 
 
 def _option(value: Any) -> Any:
-    """Equal numbers are described alike, whatever their types."""
+    """Returns an option in a form in which equal numbers are described alike, whatever their types."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.item() if np.prod(value.shape) == 1 else value.tolist()
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _failure(error: Exception) -> dict[str, Any]:
+    """Describes an error, so that every rank can raise it."""
     described: dict[str, Any] = {"is_type_error": isinstance(error, TypeError)}
     if isinstance(error, PlacedError) and error.counts in (*PER_ROLLOUT, "groups"):
         half = _SHOWN // 2
@@ -80,12 +87,14 @@ def _failure(error: Exception) -> dict[str, Any]:
 
 
 def _may_overlap(ranges: list[Any]) -> bool:
-    """Labels have no range."""
+    """Whether two ranks' ranges of ids overlap. Labels have no range, and so always may."""
     return None in ranges or any(a[1] >= b[0] for a, b in pairwise(sorted(ranges)))
 
 
 class Shards:
-    """Made by every rank at once. It raises on all if one rank's arguments are bad.
+    """What the ranks know of each other's shards.
+
+    Every rank makes one at the same time, and all raise if one rank's arguments are bad.
 
     Attributes:
         are_apart: Whether every group lies within one rank. `own_result` is then what `compute`
@@ -103,16 +112,21 @@ class Shards:
         has_functions: bool = False,
         has_groups: bool = True,
     ) -> None:
-        """With `has_functions`, the values have a last dimension of reward functions."""
-        self._has_functions, self._has_groups = has_functions, has_groups
-        self.group, self._rank = group, dist.get_rank(group)
+        """Exchanges the shards' descriptions, and checks that they fit together.
+
+        With `has_functions`, the values have a last dimension of reward functions.
+        """
+        self._has_functions = has_functions
+        self._has_groups = has_groups
+        self.group = group
+        self._rank = dist.get_rank(group)
         if self._rank < 0:
             raise ValueError(
                 f"rank {dist.get_rank()} is not in process_group; only its members may call"
             )
         self._values = next(iter(arguments.values()))
-        own = self._values.device if isinstance(self._values, Tensor) else None
-        self.device = device_for(group, own)
+        local = self._values.device if isinstance(self._values, Tensor) else None
+        self.device = device_for(group, local)
         self.own_result: Any = None
         self._pieces: dict[str, Tensor] = {}
         self._headers: list[dict[str, Any]] = []
@@ -140,7 +154,7 @@ class Shards:
         self.are_apart = all(header["is_apart"] for header in filled.values())
         ranges = {rank: header["ids"] for rank, header in filled.items()}
         self.has_ids = "group_ids" in self.columns and bool(filled)
-        self.others_id_ranges = [own for rank, own in ranges.items() if rank != self._rank]
+        self.others_id_ranges = [local for rank, local in ranges.items() if rank != self._rank]
         self.may_share_ids = self.has_ids and _may_overlap(list(ranges.values()))
         self.is_broken = any(header["is_broken"] for header in self._headers)
         if self.is_broken:
@@ -148,13 +162,15 @@ class Shards:
             self.are_apart, self.own_result = True, compute(**self.arguments)
 
     def _exchange(self, describe_own: Callable[[], dict[str, Any]]) -> list[dict[str, Any]]:
-        """Every rank's description. If one rank cannot make its own, all raise."""
+        """Returns every rank's description. If one rank cannot make its own, all raise."""
         try:
             header = describe_own()
         except Exception as error:  # Raising now would leave the other ranks waiting.
             header = _failure(error)
-        own = _encode(header, self.device)
-        rows = gather(torch.nn.functional.pad(own, (0, _HEADER_BYTES - len(own))), self.group)
+        encoded = _encode(header, self.device)
+        rows = gather(
+            torch.nn.functional.pad(encoded, (0, _HEADER_BYTES - len(encoded))), self.group
+        )
         headers = [_decode(data) for data in rows.cpu()]
         for rank, header in enumerate(headers):
             message = header.get("error")
@@ -169,7 +185,10 @@ class Shards:
         return headers
 
     def together(self, work: Callable[[], Result]) -> Result:
-        """For work between collectives, which may fail on one rank, if only for lack of memory."""
+        """Runs `work` on every rank, and raises on all if it fails on one.
+
+        Any work between collectives needs this, since it may fail if only for lack of memory.
+        """
         failure: Exception | None = None
         try:
             result = work()
@@ -184,18 +203,22 @@ class Shards:
         return result
 
     def reduce(self, values: Tensor, operation: Any = dist.ReduceOp.SUM) -> Tensor:
-        """Over all ranks. It may overwrite `values`."""
+        """Returns the sum, or another reduction, over all ranks. It may overwrite `values`."""
         moved = values.to(self.device)
         dist.all_reduce(moved, operation, self.group)
         return moved.to(values.device)
 
     def any_rank(self, flag: bool) -> bool:
+        """Whether any rank passes True."""
         return bool(self.reduce(torch.tensor([int(flag)], device=self.device)))
 
     def _describe(
         self, function: Any, arguments: dict[str, Any], compute: Callable[..., Any]
     ) -> dict[str, Any]:
-        """Checks all that joining would hide, such as a mask that is too long on one rank."""
+        """Checks this rank's arguments, and returns what the others must know of them.
+
+        It checks all that joining would hide, such as a mask that is too long on one rank.
+        """
         values = check.values(next(iter(arguments)), self._values)
         given = {key: value for key, value in arguments.items() if value is not None}
         self._options = {k: v for k, v in given.items() if k not in (*PER_ROLLOUT, "offsets")}
@@ -226,7 +249,8 @@ class Shards:
                 check.values_like(key, column, values)
             given[key] = self._pieces[key] = column.detach()
             columns[key] = [str(column.dtype).removeprefix("torch."), *column.shape[1:]]
-        self.arguments, self.layout = given, layout
+        self.arguments = given
+        self.layout = layout
 
         is_apart = layout.offsets is not None or values.dim() > 1 + self._has_functions
         is_apart |= not self._has_groups
@@ -251,17 +275,22 @@ class Shards:
         }
 
     def own_arguments(self) -> dict[str, Any]:
-        """With ids as a tensor. An empty shard takes the others' types."""
+        """Returns this rank's arguments, with ids as a tensor.
+
+        An empty shard takes the others' types.
+        """
         if len(self._values):
             return self.arguments | {"group_ids": self.layout.group_ids}
-        own = dict(self._options)
+        empty = dict(self._options)
         for key, kind in self.columns.items():
             dtype, *shape = ["int64"] if key == "group_ids" else kind
-            own[key] = self._values.new_empty((0, *shape), dtype=getattr(torch, dtype))
-        return own
+            empty[key] = self._values.new_empty((0, *shape), dtype=getattr(torch, dtype))
+        return empty
 
     def join(self) -> dict[str, Any]:
-        """The arguments for the whole batch, if it has no offsets."""
+        """Gathers the shards, which must have no offsets, and returns the arguments for the whole
+        batch.
+        """
         columns = self.columns
         sizes = [[h["bytes"][key] if h["rows"] else 0 for key in columns] for h in self._headers]
 
@@ -269,8 +298,8 @@ class Shards:
             rows = torch.zeros(
                 len(sizes) + 1, max(map(sum, sizes)), dtype=torch.uint8, device=self.device
             )
-            if any(own := sizes[self._rank]):
-                rows[-1, : sum(own)] = torch.cat(
+            if any(sizes[self._rank]):
+                rows[-1, : sum(sizes[self._rank])] = torch.cat(
                     [_as_bytes(self._pieces[key]).to(self.device) for key in columns]
                 )
             return rows[:-1], rows[-1]
@@ -278,7 +307,9 @@ class Shards:
         rows, packed = self.together(pack)
         dist.all_gather(list(rows), packed, self.group)
         by_rank = [
-            row[: sum(own)].split(own) for row, own in zip(rows, sizes, strict=True) if any(own)
+            row[: sum(lengths)].split(lengths)
+            for row, lengths in zip(rows, sizes, strict=True)
+            if any(lengths)
         ]
         joined = dict(self._options)
         for (key, kind), pieces in zip(columns.items(), zip(*by_rank, strict=True), strict=True):
@@ -291,6 +322,7 @@ class Shards:
         return joined
 
     def own_part(self, whole: Tensor) -> Tensor:
+        """Returns this rank's rows of a result for the whole batch."""
         start = sum(header["rows"] for header in self._headers[: self._rank])
         shape = self._values.shape[: self._values.dim() - self._has_functions]
         return whole[start : start + len(self._values)].reshape(shape).clone()
