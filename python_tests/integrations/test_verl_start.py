@@ -24,7 +24,7 @@ from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations._verl import actor, rewards, sampler
 from tailrl_kernels.integrations._verl import trainer as hooks
 from tailrl_kernels.integrations.verl import compute_advantage
-from tailrl_kernels.lm._tokens import Scored, Writer
+from tailrl_kernels.lm._tokens import AnswerSplicer, Scored
 
 from ..lm import families, tiny
 from .verl_settings import ANSWERS, FORMAT_REWARD, MARKER, overrides
@@ -211,7 +211,7 @@ def scorer(folder, *extra, processor=None):
     config = settings(folder, *POLICY, *extra)
     model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     model_config.processor = processor
-    return actor.Scorer(config, model_config, Writer(tiny.tokenizer(), tiny.MARKER))
+    return actor.Scorer(config, model_config, AnswerSplicer(tiny.tokenizer(), tiny.MARKER))
 
 
 def test_the_rows_that_the_actor_gets(tmp_path):

@@ -15,7 +15,7 @@ from . import _entropies, _posteriors
 from ._markers import Marker
 from ._models import CausalModel
 from ._replies import Replies, has_answer
-from ._tokens import Rollout, Text, Writer
+from ._tokens import AnswerSplicer, Rollout, Text
 
 __all__ = ["Marker", "answer_posteriors", "direct_entropies", "format_reward"]
 
@@ -25,6 +25,7 @@ Marker.__module__ = __name__  # Pickles name it by this.
 
 
 def _column(name: str, values: Any, size: int | None = None) -> list[Any]:
+    """Returns an argument that has an entry for each rollout or prompt as a list."""
     if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
         raise TypeError(
             f"{name} must be a sequence with an entry each, got {type(values).__name__}"
@@ -82,13 +83,13 @@ def answer_posteriors(
         completions = _column("completions", completions, len(prompts))
         masks = [None] * len(prompts) if completion_masks is None else completion_masks
         masks = _column("completion_masks", masks, len(prompts))
-        writer = Writer(tokenizer, Marker.of(marker), network.generation_config)
+        splicer = AnswerSplicer(tokenizer, Marker.of(marker), network.generation_config)
         limit = network.context_length
         if max_length is not None:
             limit = check.integer("max_length", max_length, 2)
-        contexts = [writer.prompt(prompt, chat_template_kwargs) for prompt in prompts]
+        contexts = [splicer.prompt(prompt, chat_template_kwargs) for prompt in prompts]
         scores, trimmed = _posteriors.posteriors(
-            writer,
+            splicer,
             partial(_posteriors.measure_with, network, check.integer("batch_size", batch_size, 1)),
             list(map(Rollout, contexts, completions, masks)),
             _column("answers", answers, len(prompts)),
@@ -142,21 +143,22 @@ def direct_entropies(
     network = CausalModel(model)
     is_shared = check.flag("distributed", distributed)
     with network.evaluating(), _entropies.Sharing(is_shared, process_group, network) as sharing:
-        writer = Writer(tokenizer, Marker.of(marker), network.generation_config)
+        splicer = AnswerSplicer(tokenizer, Marker.of(marker), network.generation_config)
         batch_size = check.integer("batch_size", batch_size, 1)
         most = check.integer("max_new_tokens", max_new_tokens, 1)
-        contexts = (writer.prompt(x, chat_template_kwargs) for x in _column("prompts", prompts))
-        rows = [writer.direct(context) for context in contexts]
+        contexts = (splicer.prompt(x, chat_template_kwargs) for x in _column("prompts", prompts))
+        rows = [splicer.direct(context) for context in contexts]
         for i, row in enumerate(rows):
             if len(row) > (network.context_length or len(row)):
                 raise ValueError(
                     f"prompt {i} has {len(row)} tokens with the marker, but the model's context "
                     f"holds {network.context_length}"
                 )
-        own, found = sharing.divide(rows, writer.marker, most), [0.0] * len(rows)
+        share = sharing.divide(rows, splicer.marker, most)
+        found = [0.0] * len(rows)
         is_shown = check.flag("progress", progress) and sharing.rank == 0
-        with tqdm(desc="Entropies", total=len(own), disable=not is_shown) as bar:
-            for batch in _entropies.in_batches(network, writer, rows, own, batch_size, most):
+        with tqdm(desc="Entropies", total=len(share), disable=not is_shown) as bar:
+            for batch in _entropies.in_batches(network, splicer, rows, share, batch_size, most):
                 for i, entropy in batch.items():
                     found[i] = entropy
                 bar.update(len(batch))

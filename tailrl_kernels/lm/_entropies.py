@@ -13,43 +13,50 @@ from torch import Tensor
 from .._core.collectives import device_for, gather
 from ._markers import answer_length
 from ._models import CausalModel
-from ._tokens import Writer
+from ._tokens import AnswerSplicer
 
 
 class _Answer:
-    """One that is being decoded."""
+    """An answer that is being decoded, with the entropy of each of its tokens."""
 
-    def __init__(self, writer: Writer, context: list[int]) -> None:
-        self._writer, self._context = writer, context
+    def __init__(self, splicer: AnswerSplicer, context: list[int]) -> None:
+        self._splicer = splicer
+        self._context = context
         self.tokens: list[int] = []
         self._entropies: list[float] = []
-        self._starts, self.is_over = [0], False
+        self._starts = [0]
+        self.is_over = False
 
     def add(self, token: int, entropy: float) -> None:
+        """Appends a token, and ends the answer if that closes the marker or the reply."""
         self.tokens.append(token)
         if self.is_over:
             return
         self._entropies.append(entropy)
-        text = self._writer.decode_after(self._context, self.tokens)
-        length = answer_length(text, self._writer.marker)
-        if token in self._writer.end_tokens:
+        text = self._splicer.decode_after(self._context, self.tokens)
+        length = answer_length(text, self._splicer.marker)
+        if token in self._splicer.end_tokens:
             length = self._starts[-1]
-        if (
-            length is not None
-        ):  # Tokens of the closing alone do not count, unless there is no other.
+        if length is not None:
+            # Tokens of the closing alone do not count, unless there is no other.
             del self._entropies[max(sum(start < length for start in self._starts), 1) :]
             self.is_over = True
         self._starts.append(len(text))
 
     def mean_entropy(self) -> float:
+        """Returns the mean over the answer's tokens."""
         return sum(self._entropies) / len(self._entropies)
 
 
-def _decode(model: CausalModel, writer: Writer, rows: list[list[int]], most: int) -> list[float]:
+def _decode(
+    model: CausalModel, splicer: AnswerSplicer, rows: list[list[int]], most: int
+) -> list[float]:
+    """Continues rows of one length greedily, by at most `most` tokens, and returns their entropies."""
     length = len(rows[0])
     if model.context_length is not None:
         most = min(most, model.context_length - length + 1)
-    answers, cache = [_Answer(writer, row) for row in rows], model.new_cache(length, length + most)
+    answers = [_Answer(splicer, row) for row in rows]
+    cache = model.new_cache(length, length + most)
     for _ in range(most):
         texts = [row + answer.tokens for row, answer in zip(rows, answers, strict=True)]
         log_probs = model.log_probs(texts, [1] * len(rows), cache)
@@ -63,28 +70,29 @@ def _decode(model: CausalModel, writer: Writer, rows: list[list[int]], most: int
 
 def in_batches(
     model: CausalModel,
-    writer: Writer,
+    splicer: AnswerSplicer,
     rows: Sequence[list[int]],
     indices: Sequence[int],
     batch_size: int,
     max_new_tokens: int,
 ) -> Iterator[dict[int, float]]:
-    """Entropies by index. A batch's rows have one length, so that none is padded."""
+    """Yields the entropies of each batch, by index. Its rows have one length, so none is padded."""
     for _, alike in groupby(indices, lambda i: len(rows[i])):
         while batch := list(islice(alike, batch_size)):
-            entropies = _decode(model, writer, [rows[i] for i in batch], max_new_tokens)
+            entropies = _decode(model, splicer, [rows[i] for i in batch], max_new_tokens)
             yield dict(zip(batch, entropies, strict=True))
 
 
 class Sharing:
-    """Ranks divide the prompts among them, but only if all have the same."""
+    """Divides the prompts among the ranks, but only if all have the same."""
 
     def __init__(self, is_on: bool, group: dist.ProcessGroup | None, model: CausalModel) -> None:
         self._is_due = is_on and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank(group) if self._is_due else 0
         if self.rank < 0:
             raise ValueError("this rank is not in process_group")
-        self._group, self._is_divided = group, False
+        self._group = group
+        self._is_divided = False
         self._device = device_for(group, model.device) if self._is_due else None
 
     def __enter__(self) -> "Sharing":
@@ -94,20 +102,22 @@ class Sharing:
         self._compare("bad input")  # If it came before `divide`, in which the others wait.
 
     def _compare(self, *job: Any) -> None:
+        """Finds out whether all ranks have the same job. Only its first call does anything."""
         if self._is_due:
             digest = list(hashlib.sha256(json.dumps(job, default=int).encode()).digest())
             digests = gather(torch.tensor(digest, device=self._device), self._group)
-            self._is_due, self._is_divided = False, bool((digests == digests[0]).all())
+            self._is_due = False
+            self._is_divided = bool((digests == digests[0]).all())
 
     def divide(self, rows: list[list[int]], *options: Any) -> list[int]:
-        """This rank's rows, shortest first."""
+        """Returns the indices of this rank's rows, shortest first."""
         self._compare(rows, options)
         ordered = sorted(range(len(rows)), key=lambda i: len(rows[i]))
         ranks = dist.get_world_size(self._group) if self._is_divided else 1
         return ordered[self.rank % ranks :: ranks]
 
     def join(self, found: list[float]) -> Tensor:
-        """From this rank's entropies, with zeros for the rest."""
+        """Returns all entropies, given this rank's with zeros for the rest."""
         entropies = torch.tensor(found, dtype=torch.float32, device=self._device)
         if self._is_divided:
             dist.all_reduce(entropies, group=self._group)

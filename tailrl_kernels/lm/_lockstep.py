@@ -12,6 +12,7 @@ from .._core.collectives import device_for
 
 
 def _groups_that_share(model: torch.nn.Module) -> list[Any]:
+    """Returns the process groups over which a model's weights are sharded."""
     groups = [m.process_group for m in model.modules() if isinstance(m, FullyShardedDataParallel)]
     for parameter in model.parameters():
         if isinstance(parameter, DTensor):
@@ -27,10 +28,12 @@ class Lockstep:
 
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
-        self._groups, self._device = _groups_that_share(model) if is_distributed else [], device
+        self._groups = _groups_that_share(model) if is_distributed else []
+        self._device = device
         self._is_in_a_pass = False
 
     def _does_any_work(self, has_work: bool) -> bool:
+        """Whether this rank, or any that shares the model with it, has a pass to make."""
         for group in self._groups:
             flag = torch.tensor([int(has_work)], device=device_for(group, self._device))
             dist.all_reduce(flag, dist.ReduceOp.MAX, group)
@@ -38,12 +41,16 @@ class Lockstep:
         return has_work
 
     def run(self, forward: Callable[[], Any]) -> Any:
+        """Makes a forward pass, after telling the other ranks to make one too."""
         self._is_in_a_pass = self._does_any_work(True)
         result = forward()
         self._is_in_a_pass = False
         return result
 
     def finish(self, blank: Callable[[], Any]) -> None:
-        """After a pass that failed half-way, no collective would match those of the other ranks."""
+        """Makes blank passes for as long as another rank has work.
+
+        It makes none after a pass that failed half-way, since no collective would then match.
+        """
         while not self._is_in_a_pass and self._does_any_work(False):
             blank()

@@ -72,12 +72,17 @@ class Marked(NamedTuple):
 
 
 def answer_length(text: str, marker: Marker) -> int | None:
-    """Of the answer that `text` starts with, or None if it is not closed. Brackets nest."""
+    """Returns the length of the answer that `text` starts with, or None if it is not closed.
+
+    Brackets nest.
+    """
     if not marker.closing:
         line = re.match(r"\s*\S.*(?=\n)", text)
         return line and line.end()
     right = marker.closing[0]
-    left, depth, is_escaped = _BRACKETS.get(right), 0, False
+    left = _BRACKETS.get(right)
+    depth = 0
+    is_escaped = False
     for position, character in enumerate(text):
         if not is_escaped:
             if depth == 0 and text.startswith(marker.closing, position):
@@ -89,15 +94,22 @@ def answer_length(text: str, marker: Marker) -> int | None:
 
 
 def _is_remark(after: str, answer: str) -> bool:
-    """Such as a unit or a sign-off. A new number, or an equation, is more reasoning."""
+    """Whether the text after an answer is only a unit or a sign-off.
+
+    A new number, or an equation, is more reasoning.
+    """
     numbers = set(_NUMBER.findall(_NO_RESULT.sub("", after[:_LONGEST_REMARK])))
     is_new = not numbers <= set(_NUMBER.findall(answer)) or (bool(numbers) and "=" in after)
     return len(after) <= _LONGEST_REMARK and not is_new
 
 
 def _is_heading(title: str, below: str) -> bool:
-    """For a marker that Markdown shares: by its title, or by a text below that is no sign-off."""
-    words, below = re.findall(r"[^\W\d]{2,}", re.sub(r"\\\w+", "", title)), below.strip()
+    """Whether a line that starts with a marker such as #### is a Markdown heading.
+
+    That shows in its title, or in a text below that is no sign-off.
+    """
+    words = re.findall(r"[^\W\d]{2,}", re.sub(r"\\\w+", "", title))
+    below = below.strip()
     if _HEADING.fullmatch(title):
         return True
     if not below or not words or title[0].isdigit():
@@ -106,7 +118,7 @@ def _is_heading(title: str, below: str) -> bool:
 
 
 def final_answer(reply: str, marker: Marker) -> Marked | None:
-    """The last marker, unless the reply reasons on after it."""
+    """Returns the reply's last marker, or None if it has none or reasons on after it."""
     opening = marker.opening.rstrip()
     starts = [found.start() for found in re.finditer(re.escape(opening), reply)]
     if opening.strip() == marker.closing.strip():
@@ -117,7 +129,8 @@ def final_answer(reply: str, marker: Marker) -> Marked | None:
     length = answer_length(rest if marker.closing else rest + "\n", marker)
     if length is None:  # The rollout was cut off, or the marker was only mentioned.
         return Marked(starts[-1]) if len(rest) <= _LONGEST_UNCLOSED else None
-    answer, after = rest[:length].strip(), rest[length + len(marker.closing) :]
+    answer = rest[:length].strip()
+    after = rest[length + len(marker.closing) :]
     if _PLACEHOLDER.fullmatch(answer):
         return None if re.search(r"\w", after) else Marked(starts[-1])
     if not marker.closing and set(opening.strip()) == {"#"} and _is_heading(answer, after):

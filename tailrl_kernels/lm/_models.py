@@ -20,11 +20,12 @@ _NOT_CAUSAL = {"cpmant", "xlm", "xlnet"}
 
 
 def _rope(config: Any) -> dict[str, Any]:
+    """Returns a model's settings for rotary positions, under either of their names."""
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
 
 
 def context_length(config: Any) -> int | None:
-    """The most tokens that a model was made for, if it says."""
+    """Returns the most tokens that a model was made for, if it says."""
     config = config.get_text_config()
     length = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
     rope = _rope(config)
@@ -35,6 +36,7 @@ def context_length(config: Any) -> int | None:
 
 
 def _why_unfit(model: Any) -> str | None:
+    """Returns why a model cannot score a continuation, or None if it can."""
     config = model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False):
         return "it is an encoder-decoder model"
@@ -65,7 +67,9 @@ class CausalModel:
             model.named_children()
         ):
             model = next(model.children())
-        self._model, self._base, self._config = model, base, base.config.get_text_config()
+        self._model = model
+        self._base = base
+        self._config = base.config.get_text_config()
         self.device = next(model.parameters()).device
         self._lockstep = Lockstep(model, self.device)
         self.generation_config = getattr(base, "generation_config", None)
@@ -78,6 +82,7 @@ class CausalModel:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Runs the model in evaluation mode and without gradients, and then restores its modes."""
         modes = [(module, module.training) for module in self._model.modules()]
         self._model.eval()
         blank = torch.zeros(1, 2, dtype=torch.int64, device=self.device)
@@ -92,8 +97,12 @@ class CausalModel:
                 module.training = mode
 
     def length_class(self, length: int) -> int:
-        """Rows may share a batch only within a class: some RoPEs go by a batch's longest row."""
-        rope, length = _rope(self._config), length + self._virtual_tokens
+        """Returns a number that rows must share to be in one batch.
+
+        Some RoPEs go by a batch's longest row.
+        """
+        rope = _rope(self._config)
+        length = length + self._virtual_tokens
         if rope.get("rope_type") == "longrope":
             return int(length > rope["original_max_position_embeddings"])
         if rope.get("rope_type") == "dynamic" and length > self._config.max_position_embeddings:
@@ -101,7 +110,8 @@ class CausalModel:
         return 0
 
     def new_cache(self, shortest: int, longest: int) -> Any:
-        """For decoding between these lengths. None unless keys and values are the whole state.
+        """Returns a cache for decoding between these lengths, if keys and values are the whole
+        state.
 
         Recurrent layers keep their state in ways that differ by model and by release.
         """
@@ -123,12 +133,15 @@ class CausalModel:
     def log_probs(
         self, rows: Sequence[Sequence[int]], last: Sequence[int], cache: Any = None
     ) -> Tensor:
-        """After each of the `last[i]` final tokens of row i, joined: ``[sum(last), vocabulary]``.
+        """Returns the log-probabilities after each of the `last[i]` final tokens of row i.
+
+        They are joined, as ``[sum(last), vocabulary]``.
 
         Rows are padded on the right, where no causal model can see it, be it recurrent or ignorant
         of positions. What the cache already holds is not run again.
         """
-        width, seen = max(map(len, rows)), 0 if cache is None else cache.get_seq_length()
+        width = max(map(len, rows))
+        seen = 0 if cache is None else cache.get_seq_length()
         ids = [[*row[seen:], *[row[-1]] * (width - len(row))] for row in rows]
         which = [i for i, count in enumerate(last) for _ in range(count)]
         # From the end, since prompt tuning puts positions of its own first.
@@ -141,6 +154,7 @@ class CausalModel:
         narrowed = []
 
         def narrow(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            """Gives the model's head only the positions that are wanted."""
             narrowed.append(True)
             return (arguments[0][which, where][None], *arguments[1:])
 

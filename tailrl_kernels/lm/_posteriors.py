@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ._models import CausalModel
 from ._references import acceptable
-from ._tokens import Rollout, Scored, Writer
+from ._tokens import AnswerSplicer, Rollout, Scored
 
-SCORES, DEFAULT_SCORE = ("mean", "closed", "joint"), "closed"
+SCORES = ("mean", "closed", "joint")
+DEFAULT_SCORE = "closed"
 
 
 class Measured(NamedTuple):
@@ -27,12 +28,14 @@ Measure = Callable[[list[Scored], list[int] | None], list[Measured]]
 
 
 def checked_score(name: str, score: Any) -> str:
+    """Checks the name of a score."""
     if score not in SCORES:
         raise ValueError(f"{name} must be one of {', '.join(SCORES)}, got {score!r}")
     return score
 
 
 def _score(score: str, text: Scored, measured: Measured) -> float:
+    """Turns the log-probabilities of a reference's tokens into its score."""
     if any(map(math.isnan, (*measured.tokens, measured.end))):
         raise ValueError("the model gave NaN for the log-probability of a reference answer")
     chances = [math.exp(min(log_prob, 0.0)) for log_prob in measured.tokens]
@@ -41,14 +44,15 @@ def _score(score: str, text: Scored, measured: Measured) -> float:
     return math.prod(chances) if score == "joint" else sum(chances) / len(chances)
 
 
-def _texts(writer: Writer, rollout: Rollout, answer: Any) -> list[str]:
-    references = acceptable(answer, writer.marker)
-    padded = [r.padded for r in references if r.padded and r.padded == writer.answer(rollout)]
+def _texts(splicer: AnswerSplicer, rollout: Rollout, answer: Any) -> list[str]:
+    """Returns the spellings of the reference that are scored after this rollout."""
+    references = acceptable(answer, splicer.marker)
+    padded = [r.padded for r in references if r.padded and r.padded == splicer.answer(rollout)]
     return [reference.text for reference in references] + padded
 
 
 def posteriors(
-    writer: Writer,
+    splicer: AnswerSplicer,
     measure: Measure,
     rollouts: Sequence[Rollout],
     answers: Sequence[Any],
@@ -57,18 +61,21 @@ def posteriors(
     baseline: bool,
     limit: int | None,
 ) -> tuple[Tensor, int]:
-    """The score of each rollout, and how many had their reasoning trimmed."""
-    accepted = [_texts(writer, *pair) for pair in zip(rollouts, answers, strict=True)]
+    """Returns the score of each rollout, and how many had their reasoning trimmed."""
+    # Write each acceptable reference after each reasoning, and for a baseline after none.
+    accepted = [_texts(splicer, *pair) for pair in zip(rollouts, answers, strict=True)]
     choices = [
         [
-            writer.with_reference(rollout if reasons else Rollout(rollout.prompt), text, limit)
+            splicer.with_reference(rollout if reasons else Rollout(rollout.prompt), text, limit)
             for text in texts
         ]
-        for reasons in (True, False)[: 1 + baseline]
+        for reasons in ((True, False) if baseline else (True,))
         for rollout, texts in zip(rollouts, accepted, strict=True)
     ]
+
+    # Score each distinct text once. A rollout gets its best.
     distinct = list(dict.fromkeys(text for texts in choices for text in texts))
-    measured = measure(distinct, None if score == "mean" else writer.closing_tokens())
+    measured = measure(distinct, None if score == "mean" else splicer.closing_tokens())
     scores = {text: _score(score, text, m) for text, m in zip(distinct, measured, strict=True)}
     best = torch.tensor(
         [max(map(scores.__getitem__, texts)) for texts in choices], dtype=torch.float64
@@ -82,7 +89,10 @@ def posteriors(
 def measure_with(
     model: CausalModel, batch_size: int, texts: list[Scored], closing: list[int] | None
 ) -> list[Measured]:
-    """A `Measure`, in batches of rows whose lengths are close. The model must be `evaluating`."""
+    """Measures texts with a local model, in batches of rows whose lengths are close.
+
+    The model must be `evaluating`.
+    """
     ends = closing is not None  # The last token is an input only if what follows it is scored.
     results: dict[Scored, Measured] = {}
     ordered = sorted(texts, key=lambda text: (len(text.ids), text.ids))

@@ -33,6 +33,8 @@ _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
 
 
 class Reference(NamedTuple):
+    """An acceptable answer, as a model would write it in the marker."""
+
     text: str
     padded: str = ""  # As the dataset has it. This counts too if a rollout answers just so.
 
@@ -42,7 +44,7 @@ class UnclearError(ValueError):
 
 
 def _text(value: Any) -> str:
-    """Empty for a missing value."""
+    """Returns a number or a string as text, which is empty for a missing value."""
     if isinstance(value, float | np.floating):  # 25.0 is "25", and 1e-05 is "0.00001".
         return np.format_float_positional(value, trim="-") if math.isfinite(value) else ""
     if isinstance(value, bool) or not isinstance(value, str | Rational | Decimal):
@@ -53,7 +55,10 @@ def _text(value: Any) -> str:
 
 
 def _boxed(text: str, marker: Marker) -> list[str]:
-    """What its markers hold. A bracket, or a marker that closes as it opens, may be part of one."""
+    """Returns what the text's markers hold.
+
+    A bracket, or a marker that closes as it opens, may be part of an answer.
+    """
     found = _BARE_BOX.findall(text)
     for opening, closing, _ in dict.fromkeys([marker, *_BOXES]):
         for place in re.finditer(re.escape(opening), text) if len(opening) > 1 and closing else ():
@@ -66,15 +71,16 @@ def _boxed(text: str, marker: Marker) -> list[str]:
 
 
 def _on_the_last_line(text: str, marker: Marker) -> str | None:
-    for own in [marker] * (not marker.closing) + [*_LAST_LINE]:
-        marked = final_answer(text, own)
+    """Returns the answer of a worked solution that ends in a line such as "#### 7", or None."""
+    for candidate in _LAST_LINE if marker.closing else (marker, *_LAST_LINE):
+        marked = final_answer(text, candidate)
         if marked and marked.answer and not text[: marked.start][-1:].strip():
             return marked.answer
     return None
 
 
 def _read(text: str, marker: Marker) -> Reference:
-    """The answer alone, as a model would write it in the marker."""
+    """Returns the answer alone from a dataset's text, which may be a list, a solution or maths."""
     if _PRINTED_LIST.fullmatch(text):
         items = dict.fromkeys(re.findall(_QUOTED, text))
         if len(items) > 1:
@@ -82,7 +88,8 @@ def _read(text: str, marker: Marker) -> Reference:
                 "a list saved as text: parse it, or put it in \\boxed{} if it is one answer"
             )
         text = re.sub(r"""\\([\\'"])""", r"\1", next(iter(items))[1:-1]).strip()
-    if line := _on_the_last_line(text, marker):
+    line = _on_the_last_line(text, marker)
+    if line:
         if _THOUSANDS.fullmatch(line):
             return Reference(line.replace(",", ""), line)
         text = line
@@ -90,13 +97,14 @@ def _read(text: str, marker: Marker) -> Reference:
     if len(boxed) > 1:
         raise UnclearError(f"a solution with {len(boxed)} different marked answers: keep one")
     text = boxed[0] if boxed else _MATHS.sub(lambda found: found[found.lastindex or 0], text)
-    if number := _PADDED.fullmatch(text):
+    number = _PADDED.fullmatch(text)
+    if number:
         return Reference(number[1] or number[2], text)
     return Reference(text)
 
 
 def acceptable(answer: Any, marker: Marker) -> list[Reference]:
-    """The distinct answers that one entry of the answer column accepts."""
+    """Returns the distinct answers that one entry of the answer column accepts."""
     if isinstance(answer, Tensor):
         answer = answer.numpy(force=True)
     if isinstance(answer, np.ndarray):
@@ -114,7 +122,7 @@ def acceptable(answer: Any, marker: Marker) -> list[Reference]:
 
 
 def fault(answer: Any, marker: Marker) -> str | None:
-    """Why an entry is of no use, in brief."""
+    """Returns in brief why an entry is of no use, or None if it is good."""
     try:
         acceptable(answer, marker)
     except UnclearError as error:
@@ -132,10 +140,11 @@ def usable_rows(
     drop_setting: str,
     fits: Callable[[int, str], bool] = lambda row, answer: True,
 ) -> list[int] | None:
-    """The rows to keep, or None for all. Without `drop`, a bad row is an error."""
+    """Returns the rows to keep, or None for all. Without `drop`, a bad row is an error."""
     good, bad = [], []
     for row, answer in enumerate(answers):
-        if cause := fault(answer, marker):
+        cause = fault(answer, marker)
+        if cause:
             bad.append(f"{row} ({cause})")
         elif all(fits(row, reference.text) for reference in acceptable(answer, marker)):
             good.append(row)
@@ -143,7 +152,7 @@ def usable_rows(
             bad.append(f"{row} (too long to score)")
     if not bad:
         return None
-    named = ", ".join(bad[:_ROWS_NAMED]) + ", …" * (len(bad) > _ROWS_NAMED)
+    named = ", ".join(bad if len(bad) <= _ROWS_NAMED else [*bad[:_ROWS_NAMED], "…"])
     found = (
         f"{column} has no usable reference in {len(bad)} of {len(good) + len(bad)} rows: {named}. "
         "A reference is text that is not blank, a finite number, or a list of those"

@@ -27,16 +27,21 @@ _NOT_THE_MODELS = re.compile(
 def own_answer(
     reply: str, start: int, marker: Marker, others: Sequence[Span] | None = None
 ) -> Marked | None:
-    """From `start` on, and outside the spans that others wrote. By default, tags show those."""
+    """Returns the final answer from `start` on, outside the spans that others wrote.
+
+    By default, the chat templates' tags show those.
+    """
     if others is None:
         others = [found.span() for found in _NOT_THE_MODELS.finditer(reply)]
     edges = [0, *(edge for span in others for edge in span), len(reply)]
-    own = [(max(a, start), b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b > start]
-    marked = final_answer("\n".join(reply[a:b] for a, b in own), marker)
+    by_the_model = [
+        (max(a, start), b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b > start
+    ]
+    marked = final_answer("\n".join(reply[a:b] for a, b in by_the_model), marker)
     if marked is None:
         return None
     at = marked.start
-    for a, b in own:
+    for a, b in by_the_model:
         if at < b - a:
             break
         at -= b - a + 1
@@ -44,11 +49,16 @@ def own_answer(
 
 
 def has_answer(prompt: str, reply: Any, marker: Marker) -> bool:
-    """Of text, or of the assistant's last message in a chat."""
+    """Whether a reply has a final answer.
+
+    It is text, or a chat whose assistant's last message counts.
+    """
     text = reply
     if isinstance(reply, list | tuple) and reply and isinstance(reply[-1], Mapping):
-        own = [message for message in reply if message.get("role", "assistant") == "assistant"]
-        text = (own[-1].get("content") or "") if own else ""
+        by_the_model = [
+            message for message in reply if message.get("role", "assistant") == "assistant"
+        ]
+        text = (by_the_model[-1].get("content") or "") if by_the_model else ""
     if not isinstance(text, str):
         raise TypeError(f"each of completions must be text or chat messages, got {reply!r:.80}")
     marked = own_answer(text, thinking(prompt, text).end, marker)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class _Format(NamedTuple):
+    """How one family of models marks its thinking."""
+
     opening: str
     closing: str  # What the answer follows.
     bridge: str  # What leads from unfinished thinking to the answer.
@@ -12,7 +14,8 @@ class _Format(NamedTuple):
 
 
 def _channel(opening: str, next_message: str, closing: str) -> _Format:
-    return _Format(opening, closing, next_message + closing, True)
+    """Returns the format of a model that thinks in a message of its own."""
+    return _Format(opening, closing, next_message + closing, is_channel=True)
 
 
 _FORMATS = (
@@ -33,12 +36,17 @@ TAGS = re.compile(
 
 
 class Thinking(NamedTuple):
+    """Where a reply's thinking ends."""
+
     end: int  # Where in the reply the answer may start.
     bridge: str  # What must be appended first. Empty if the thinking is closed.
 
 
 def _left_open(prompt: str, form: _Format, special_tokens: tuple[str, ...]) -> bool:
-    """By the template or by a prefilled reply. An instruction that names the tag opens nothing."""
+    """Whether the template or a prefilled reply left a thinking block open at the prompt's end.
+
+    An instruction that only names the tag opens nothing.
+    """
     before, found, after = prompt.rpartition(form.opening)
     if not found or form.closing in after:
         return False
@@ -49,12 +57,13 @@ def _left_open(prompt: str, form: _Format, special_tokens: tuple[str, ...]) -> b
 
 
 def _unwritten(reply: str, bridge: str) -> str:
-    """The rest of a bridge that the reply was cut off in."""
+    """Returns the rest of a bridge that the reply was cut off in."""
     written = max(n for n in range(len(bridge)) if reply.endswith(bridge[:n]))
     return bridge[written:]
 
 
 def thinking(prompt: str, reply: str, special_tokens: tuple[str, ...] = ()) -> Thinking:
+    """Finds where a reply's thinking ends, in any of the known formats."""
     end = 0
     for form in _FORMATS:
         opened, closed = reply.rfind(form.opening), reply.rfind(form.closing)

@@ -17,6 +17,8 @@ _closing_tokens: WeakKeyDictionary[Any, dict[tuple[str, int], list[int]]] = Weak
 
 
 class Rollout(NamedTuple):
+    """A prompt's tokens, and the reply as text or tokens."""
+
     prompt: Sequence[int]
     completion: Text = ""
     mask: Sequence[int] | None = None  # For token ids: 0 where a tool or an environment wrote.
@@ -36,12 +38,15 @@ class TooLongError(ValueError):
 
 
 class _Reply(NamedTuple):
+    """A reply, cut where the reference is to be written."""
+
     reasoning: str  # All that is kept of it.
     lead: str  # From there to the reference, with the marker's opening.
     marked: Marked | None
 
 
 def _token_ids(name: str, given: Any) -> list[int]:
+    """Checks token ids, and returns them as a list."""
     ids = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(ids, list | tuple) or not all(isinstance(i, Integral) for i in ids):
         raise TypeError(f"each of {name} must be text or token ids, got {given!r:.80}")
@@ -62,13 +67,16 @@ def has_media(prompt: Any) -> bool:
 
 
 def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Some processors' templates drop content that is a plain string."""
+    """Returns a message with its text as a list of parts.
+
+    Some processors' templates drop a plain string.
+    """
     content = message.get("content")
     is_text = isinstance(content, str)
     return {**message, "content": [{"type": "text", "text": content}]} if is_text else message
 
 
-class Writer:
+class AnswerSplicer:
     """Writes references into replies, for one tokenizer and marker.
 
     Args:
@@ -77,7 +85,8 @@ class Writer:
     """
 
     def __init__(self, tokenizer: Any, marker: Marker, generation_config: Any = None) -> None:
-        self.tokenizer, self.marker = getattr(tokenizer, "tokenizer", tokenizer), marker
+        self.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        self.marker = marker
         self._templater = tokenizer if getattr(tokenizer, "chat_template", None) else self.tokenizer
         stops = getattr(generation_config, "eos_token_id", None)
         ends = {*(stops if isinstance(stops, list | tuple) else [stops])}
@@ -92,19 +101,28 @@ class Writer:
         self._endings = tuple(texts[i] for i in self.end_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Returns the tokens' text, with its spaces as they are."""
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def decode_after(self, context: Sequence[int], ids: Sequence[int]) -> str:
-        """As running text. On their own, SentencePiece tokens would lose a leading space."""
+        """Returns the tokens' text as it reads after `context`.
+
+        On their own, SentencePiece tokens would lose a leading space.
+        """
         join = list(context[-_JOIN:])
         return self.decode([*join, *ids])[len(self.decode(join)) :]
 
     def _joins(self, context: Sequence[int]) -> tuple[str, ...]:
-        """Texts to tokenize a reply after. The others are for a token that would span the join."""
+        """Returns texts to tokenize a reply after: the context's end, and spares if a token spans
+        that.
+        """
         return self.decode(context[-_JOIN:]), "\n", "0", ""
 
     def _encode_after(self, context: Sequence[int], text: str) -> list[tuple[int, int, int]]:
-        """Each token, its start and its end. On its own, the text might gain a leading space."""
+        """Returns each token of a text that follows `context`, with its start and its end.
+
+        On its own, the text might gain a leading space.
+        """
         if not self.tokenizer.is_fast:
             raise TypeError("tokenizer must be a fast one, since answers are found by its offsets")
         for before in self._joins(context):
@@ -123,6 +141,7 @@ class Writer:
         return tokens
 
     def prompt(self, prompt: Any, template_options: Mapping[str, Any] | None) -> list[int]:
+        """Returns the tokens of a prompt, which is text, a chat or token ids."""
         tokenizer = self.tokenizer
         if isinstance(prompt, str):
             ids = tokenizer.encode(prompt)
@@ -141,6 +160,7 @@ class Writer:
         return _token_ids("prompts", prompt)
 
     def _spans_of_others(self, rollout: Rollout, ids: list[int], mask: Any) -> list[Span]:
+        """Returns the spans of a reply's text that a tool or an environment wrote."""
         mask = mask.tolist() if hasattr(mask, "tolist") else mask
         if len(mask) != len(ids):
             raise ValueError("each of completion_masks must have an entry for each token id")
@@ -149,6 +169,7 @@ class Writer:
         return list(zip(edges[::2], edges[1::2], strict=True))
 
     def _read(self, rollout: Rollout) -> _Reply:
+        """Splits a reply into the reasoning to keep, and what must follow it before the reference."""
         context, given, mask = rollout
         ids = [] if isinstance(given, str) else _token_ids("completions", given)
         text = (given if isinstance(given, str) else self.decode_after(context, ids)).rstrip()
@@ -156,7 +177,8 @@ class Writer:
             text = text.removesuffix(max(filter(text.endswith, self._endings), key=len)).rstrip()
         end, bridge = thinking(self.decode(context), text, self._endings)
         others = None if mask is None else self._spans_of_others(rollout, ids, mask)
-        if marked := own_answer(text, end, self.marker, others):
+        marked = own_answer(text, end, self.marker, others)
+        if marked:
             return _Reply(text[: marked.start], self.marker.opening, marked)
         lead_in = self.marker.lead_in if text[end:] else self.marker.lead_in.lstrip()
         if not bridge and text.endswith("</think>"):
@@ -164,12 +186,12 @@ class Writer:
         return _Reply(text, bridge + lead_in + self.marker.opening, None)
 
     def answer(self, rollout: Rollout) -> str:
-        """The rollout's own final answer, or nothing."""
+        """Returns the rollout's own final answer, or an empty string."""
         marked = self._read(rollout).marked
         return "" if marked is None else marked.answer
 
     def direct(self, context: Sequence[int]) -> list[int]:
-        """The prompt, and a reply that is begun up to the answer."""
+        """Returns the tokens of the prompt, and of a reply that is begun up to the answer."""
         lead = self._read(Rollout(context)).lead.rstrip()  # A space goes with the next token.
         for before in self._joins(context):
             head, whole = (
@@ -181,9 +203,9 @@ class Writer:
         return [*context, *whole[len(head) :]]
 
     def with_reference(self, rollout: Rollout, answer: str, limit: int | None) -> Scored:
-        """The prompt, the reasoning and the answer, in at most `limit` tokens."""
+        """Returns the prompt, the reasoning and the answer, in at most `limit` tokens."""
         context, completion, _ = rollout
-        own = None if isinstance(completion, str) else _token_ids("completions", completion)
+        sampled = None if isinstance(completion, str) else _token_ids("completions", completion)
         reasoning, lead, _ = self._read(rollout)
         start = len(reasoning + lead)
         end = start + len(answer)
@@ -191,13 +213,16 @@ class Writer:
         scored = [i for i, (_, a, b) in enumerate(tokens) if a < end and b > start]
         if not scored:
             raise ValueError(f"the tokenizer has no token for the answer {answer!r}")
-        tokens, count = tokens[: scored[-1] + 1], scored[-1] + 1 - scored[0]
+        tokens = tokens[: scored[-1] + 1]
+        count = scored[-1] + 1 - scored[0]
         ids = [token for token, _, _ in tokens]
-        if own is not None:
-            ids = self._with_own_tokens(context, own, reasoning, tokens, scored[0])
+        if sampled is not None:
+            ids = self._with_own_tokens(context, sampled, reasoning, tokens, scored[0])
         is_trimmed = limit is not None and len(context) + len(ids) > limit
         if limit is not None and is_trimmed:
-            ids = _trimmed(reasoning, tokens, scored[0], limit, len(context))
+            ids = _trimmed(
+                reasoning, tokens, first_scored=scored[0], limit=limit, prompt=len(context)
+            )
         if len(context) + len(ids) == count:
             raise ValueError("a prompt is empty, so nothing predicts the answer's first token")
         return Scored((*context, *ids), count, tokens[-1][2] > end, is_trimmed)
@@ -205,7 +230,7 @@ class Writer:
     def _with_own_tokens(
         self,
         context: Sequence[int],
-        own: list[int],
+        sampled: list[int],
         reasoning: str,
         tokens: list[tuple[int, int, int]],
         first_scored: int,
@@ -222,26 +247,30 @@ class Writer:
             if end <= min(len(reasoning), tokens[i + 1][1])
         ]
         for count in reversed(boundaries[-_JOIN:]):
-            if own[:count] == ids[:count]:
+            if sampled[:count] == ids[:count]:
                 break
             text = reasoning[: tokens[count - 1][2]]
             kept = bisect_left(
-                range(len(own)), len(text), key=lambda n: len(self.decode_after(context, own[:n]))
+                range(len(sampled)),
+                len(text),
+                key=lambda n: len(self.decode_after(context, sampled[:n])),
             )
             for n in range(kept, kept + 4):  # A character may have a token for each of its bytes.
-                if self.decode_after(context, own[:n]) == text != "" and (
-                    self.decode_after(context, own[: n + 1]) != text or n >= len(own)
+                if self.decode_after(context, sampled[:n]) == text != "" and (
+                    self.decode_after(context, sampled[: n + 1]) != text or n >= len(sampled)
                 ):
-                    return own[:n] + ids[count:]
+                    return sampled[:n] + ids[count:]
         return ids
 
     def closing_tokens(self) -> list[int]:
-        """The tokens that end an answer: for a brace, `}`, `}.`, `}$` and so on."""
+        """Returns the tokens that end an answer: for a brace, `}`, `}.`, `}$` and so on."""
         known = _closing_tokens.setdefault(self.tokenizer, {})
-        closing, size = self.marker.closing or "\n", len(self.tokenizer)
+        closing = self.marker.closing or "\n"
+        size = len(self.tokenizer)
         if (closing, size) not in known:
             anchor = self.tokenizer.encode("0", add_special_tokens=False)
-            skip, found = len(self.decode(anchor)), set()
+            skip = len(self.decode(anchor))
+            found = set()
             for first in range(0, size, 4096):
                 pairs = [[*anchor, i] for i in range(first, min(first + 4096, size))]
                 texts = self.tokenizer.backend_tokenizer.decode_batch(pairs, False)
@@ -259,7 +288,10 @@ class Writer:
 def _trimmed(
     reasoning: str, tokens: list[tuple[int, int, int]], first_scored: int, limit: int, prompt: int
 ) -> list[int]:
-    """Without the middle of the reasoning, since its end has the conclusion. Tags stay."""
+    """Drops tokens from the middle of the reasoning, since its end has the conclusion.
+
+    Tags stay.
+    """
     tags = [found.span() for found in TAGS.finditer(reasoning)]
     spare = [
         i

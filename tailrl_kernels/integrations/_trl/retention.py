@@ -98,19 +98,19 @@ class Retention:
         self._key = key
 
     def _measure(self) -> Tensor:
-        trainer, writer = self._trainer, self._trainer._writer
+        trainer, splicer = self._trainer, self._trainer._splicer
         accelerator, args = trainer.accelerator, trainer.args
         model, precision = accelerator.unwrap_model(trainer.model), accelerator.mixed_precision
         if trainer.is_deepspeed_enabled:  # It moves the model only after the loader is built.
             model.to(accelerator.device)
         template = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
         template |= {"tools": trainer.tools} if trainer.tools else {}
-        prompts = [writer.prompt(prompt, template) for prompt in self._prompts]
-        rows = [*map(writer.direct, prompts)]
+        prompts = [splicer.prompt(prompt, template) for prompt in self._prompts]
+        rows = [*map(splicer.direct, prompts)]
         of_model = _entropies.METHOD, _weights_digest(model), _config_digest(model), precision
         keys = {
             "prompts": self._key,
-            "tokens": _entropies.digest(rows, writer.marker, sorted(writer.end_tokens)),
+            "tokens": _entropies.digest(rows, splicer.marker, sorted(splicer.end_tokens)),
             "model": _entropies.digest(*of_model),
         }
         entropies = _entropies.cached(self._folder, **keys)
@@ -124,7 +124,7 @@ class Retention:
                     model,
                     trainer.processing_class,
                     prompts,
-                    marker=writer.marker,
+                    marker=splicer.marker,
                     batch_size=args.per_device_train_batch_size,
                     progress=not args.disable_tqdm,
                 )

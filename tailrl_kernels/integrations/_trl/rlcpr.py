@@ -18,7 +18,7 @@ from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm import _posteriors as posteriors
 from ...lm import _references as references
 from ...lm._models import CausalModel
-from ...lm._tokens import Writer, has_media
+from ...lm._tokens import AnswerSplicer, has_media
 from .. import _entropies, _stored
 from .card import name_the_method
 from .config import reads_its_config
@@ -132,8 +132,8 @@ class RLCPRTrainer(TailRLTrainer):
         self._check_eval_dataset()
 
     @property
-    def _writer(self) -> Writer:
-        return self._writer_for(self._marker)
+    def _splicer(self) -> AnswerSplicer:
+        return self._splicer_for(self._marker)
 
     def _check_set_up(self) -> None:
         deepspeed = self.accelerator.state.deepspeed_plugin
@@ -150,7 +150,7 @@ class RLCPRTrainer(TailRLTrainer):
     def _apply_settings(self) -> None:
         """Those that a resumed run may take from its checkpoint."""
         if self._score != "mean":
-            self._writer.closing_tokens()
+            self._splicer.closing_tokens()
         self.reward_weights[self._format_column] = self._format_weight
         parts = [f"probability reward (`score={self._score!r}`)"]
         parts += ["entropy sampler"] * self._samples
@@ -211,7 +211,7 @@ class RLCPRTrainer(TailRLTrainer):
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
         with self.accelerator.autocast(), policy.evaluating():
             scores, trimmed = posteriors.posteriors(
-                self._writer,
+                self._splicer,
                 partial(posteriors.measure_with, policy, size),
                 self._rollouts(),
                 columns[self._answer_column],

@@ -21,7 +21,7 @@ from ..._pipeline.pipeline import Pipeline
 from ..._pipeline.settings import Names, options_of, refuse_unknown_keywords
 from ...lm._markers import Marker
 from ...lm._replies import Replies
-from ...lm._tokens import Rollout, Writer
+from ...lm._tokens import AnswerSplicer, Rollout
 from .. import _stored
 from .._entropies import digest
 from .._versions import unsupported
@@ -145,7 +145,7 @@ class TailRLTrainer(trl.GRPOTrainer):
         )
         self._posterior = rlcpr_posterior
         self._generated: _Generated | None = None
-        self._writers: dict[Marker, Writer] = {}
+        self._splicers: dict[Marker, AnswerSplicer] = {}
         self._by_function: Tensor | None = None
         self._checked_modes: set[str] = set()
         name_the_method(self, self._pipeline)
@@ -241,16 +241,16 @@ class TailRLTrainer(trl.GRPOTrainer):
         self._generated = _Generated(prompt_ids, completion_ids, tool_masks)
         return result
 
-    def _writer_for(self, marker: Marker) -> Writer:
-        if marker not in self._writers:
+    def _splicer_for(self, marker: Marker) -> AnswerSplicer:
+        if marker not in self._splicers:
             config = getattr(self.accelerator.unwrap_model(self.model), "generation_config", None)
-            self._writers[marker] = Writer(self.processing_class, marker, config)
-        return self._writers[marker]
+            self._splicers[marker] = AnswerSplicer(self.processing_class, marker, config)
+        return self._splicers[marker]
 
     def _answered(self, marker: Marker | None = None) -> list[bool]:
         """Whether each of this rank's latest rollouts has a final answer."""
-        writer = self._writer_for(marker or self._marker)
-        return [bool(writer.answer(rollout)) for rollout in self._rollouts()]
+        splicer = self._splicer_for(marker or self._marker)
+        return [bool(splicer.answer(rollout)) for rollout in self._rollouts()]
 
     def _rollouts(self) -> list[Rollout]:
         """Returns this rank's latest rollouts."""

@@ -15,7 +15,7 @@ from ..._core import arguments as check
 from ...lm import _posteriors as posteriors
 from ...lm._models import context_length
 from ...lm._posteriors import Measured
-from ...lm._tokens import Rollout, Scored, Writer
+from ...lm._tokens import AnswerSplicer, Rollout, Scored
 from .._versions import unsupported
 from .engine import ENDS
 from .settings import setting
@@ -58,8 +58,8 @@ def _token_limit(config: Any, model_config: Any) -> int | None:
 class Scorer:
     """Made before any worker starts, so that what it refuses costs no time."""
 
-    def __init__(self, config: Any, model_config: Any, writer: Writer) -> None:
-        algorithm, self._writer = config.algorithm, writer
+    def __init__(self, config: Any, model_config: Any, splicer: AnswerSplicer) -> None:
+        algorithm, self._splicer = config.algorithm, splicer
         score, baseline = (setting(algorithm, f"rlcpr_{key}") for key in ("score", "baseline"))
         self._score = posteriors.checked_score(
             "algorithm.rlcpr_score", score or posteriors.DEFAULT_SCORE
@@ -70,7 +70,7 @@ class Scorer:
         # Text has one position, which such a model takes once and then for each of three axes.
         self._has_axes = hasattr(model_config.processor, "get_rope_index")
         if self._score != "mean":
-            writer.closing_tokens()
+            splicer.closing_tokens()
 
     def posteriors(
         self, actor: Any, batch: Any, rollouts: dict[int, Rollout]
@@ -79,7 +79,7 @@ class Scorer:
         where, rows = {"keys": batch.keys, "partition_id": batch.partition_id}, list(rollouts)
         truths = list(tq.kv_batch_get(**where, select_fields=["reward_model"])["reward_model"])
         scores, trimmed = posteriors.posteriors(
-            self._writer,
+            self._splicer,
             partial(self._measure, actor, batch),
             list(rollouts.values()),
             [truths[row]["ground_truth"] for row in rows],
@@ -98,7 +98,7 @@ class Scorer:
         """Each call has as many rows as the batch, since that number divides among the ranks."""
         size, results = len(batch.keys), []
         length = min(_FILLER_TOKENS, self.limit or _FILLER_TOKENS)
-        filler = Scored((self._writer.tokenizer.eos_token_id,) * length, 1)
+        filler = Scored((self._splicer.tokenizer.eos_token_id,) * length, 1)
         for first in range(0, len(texts), size):
             own = texts[first : first + size]
             rows = own + [filler] * (size - len(own))

@@ -6,7 +6,7 @@ from torch.utils.data import Subset
 
 from ..._core import arguments as check
 from ...lm import _references as references
-from ...lm._tokens import Rollout, TooLongError, Writer, has_media
+from ...lm._tokens import AnswerSplicer, Rollout, TooLongError, has_media
 from .settings import setting
 
 _COLUMN = "reward_model.ground_truth"
@@ -20,7 +20,9 @@ def refuse_media(dataset: Any, data_config: Any) -> None:
             raise ValueError(f"RLCPR scores text alone, but row {i} of data.train_files has more")
 
 
-def with_usable_answers(dataset: Any, config: Any, writer: Writer, limit: int | None) -> Any:
+def with_usable_answers(
+    dataset: Any, config: Any, splicer: AnswerSplicer, limit: int | None
+) -> Any:
     """Rows are numbered as verl loaded them, after its own filters."""
     template = setting(config.data, "apply_chat_template_kwargs")
 
@@ -29,8 +31,8 @@ def with_usable_answers(dataset: Any, config: Any, writer: Writer, limit: int | 
         if limit is None or bound <= limit:
             return True
         try:
-            prompt = writer.prompt(dataset[row]["raw_prompt"], template)
-            writer.with_reference(Rollout(prompt), answer, limit)
+            prompt = splicer.prompt(dataset[row]["raw_prompt"], template)
+            splicer.with_reference(Rollout(prompt), answer, limit)
         except TooLongError:
             return False
         return True
@@ -39,7 +41,7 @@ def with_usable_answers(dataset: Any, config: Any, writer: Writer, limit: int | 
     drop = check.flag(name, setting(config.algorithm, "rlcpr_drop_bad_answers") or False)
     rows = getattr(dataset, "dataframe", dataset)
     answers = ((row.get("reward_model") or {}).get("ground_truth") for row in rows)
-    kept = references.usable_rows(answers, writer.marker, _COLUMN, drop, f"+{name}=true", fits)
+    kept = references.usable_rows(answers, splicer.marker, _COLUMN, drop, f"+{name}=true", fits)
     if kept is None:
         return dataset
     if rows is dataset:

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 
 from _tailrl_verl_plugin import uses_our_reward
 
-from ...lm._tokens import Writer
+from ...lm._tokens import AnswerSplicer
 from ..verl import format_reward
 from .settings import marker_of, setting, uses_policy_posteriors
 
@@ -46,11 +46,11 @@ def set_up(config: Any, tokenizer: Any) -> None:
         function.path, function.name = f"pkg://{__name__}", default_score.__name__
     elif not uses_our_reward(config):
         return
-    writer, prompt = Writer(tokenizer, marker_of(algorithm)), ""
-    if writer.tokenizer.chat_template:
+    splicer, prompt = AnswerSplicer(tokenizer, marker_of(algorithm)), ""
+    if splicer.tokenizer.chat_template:
         template = setting(config.data, "apply_chat_template_kwargs")
-        ids = writer.prompt([{"role": "user", "content": "?"}], template)
-        prompt = writer.tokenizer.decode(ids, skip_special_tokens=True)  # As verl does the reply.
-    for key, value in {"marker": writer.marker._asdict(), "prompt": prompt}.items():
+        ids = splicer.prompt([{"role": "user", "content": "?"}], template)
+        prompt = splicer.tokenizer.decode(ids, skip_special_tokens=True)  # As verl does the reply.
+    for key, value in {"marker": splicer.marker._asdict(), "prompt": prompt}.items():
         if setting(function, "reward_kwargs", key) is None:
             OmegaConf.update(function, f"reward_kwargs.{key}", value, force_add=True)

@@ -16,7 +16,7 @@ from verl.utils.model import get_hf_auto_model_class
 
 from ... import lm
 from ..._sampler import RetentionSampler
-from ...lm._tokens import Writer
+from ...lm._tokens import AnswerSplicer
 from .. import _entropies
 from .settings import setting
 
@@ -77,17 +77,17 @@ class Entropies:
     """Those of the training set: as the resumed checkpoint had them, or as stored, or measured."""
 
     def __init__(
-        self, trainer: Any, model_config: Any, writer: Writer, resumed: Path | None
+        self, trainer: Any, model_config: Any, splicer: AnswerSplicer, resumed: Path | None
     ) -> None:
         config, dataset = trainer.config, trainer.train_dataset
         chats = [dataset[i]["raw_prompt"] for i in range(len(dataset))]
         template = setting(config.data, "apply_chat_template_kwargs")
-        prompts = [writer.prompt(chat, template) for chat in chats]
+        prompts = [splicer.prompt(chat, template) for chat in chats]
         # The tokens may change with the day, where a template prints it. The rows do not.
         self._keys = {"rows": _entropies.digest(chats), "prompts": _entropies.digest(prompts)}
         values = None if resumed is None else self._of_checkpoint(resumed, len(prompts))
         self._values = (
-            self._of_model(config, model_config, writer, prompts) if values is None else values
+            self._of_model(config, model_config, splicer, prompts) if values is None else values
         )
 
     def _of_checkpoint(self, checkpoint: Path, count: int) -> Tensor | None:
@@ -111,20 +111,20 @@ class Entropies:
         return saved["entropies"]
 
     def _of_model(
-        self, config: Any, model_config: Any, writer: Writer, prompts: list[list[int]]
+        self, config: Any, model_config: Any, splicer: AnswerSplicer, prompts: list[list[int]]
     ) -> Tensor:
         model, folder = config.actor_rollout_ref.model, config.trainer.default_local_dir
         adapter, overrides = setting(model, "lora_adapter_path"), setting(model, "override_config")
         revision = getattr(model_config.hf_config, "_commit_hash", None)
         files = _files(model_config.local_path), _files(adapter)
         keys = self._keys | {
-            "model": _entropies.digest(model.path, writer.marker),
+            "model": _entropies.digest(model.path, splicer.marker),
             "settings": _entropies.digest(adapter, overrides, model_config.hf_config_path),
             "weights": _entropies.digest(_entropies.METHOD, revision, *files),
         }
         entropies = _entropies.cached(folder, **keys)
         if entropies is None:
-            entropies = _measure(config, prompts, writer.marker)
+            entropies = _measure(config, prompts, splicer.marker)
             _entropies.write(folder, entropies, **keys)
         return entropies
 

@@ -22,7 +22,7 @@ from _tailrl_verl_plugin import uses_our_reward
 from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm._markers import Marker
 from ...lm._posteriors import DEFAULT_SCORE
-from ...lm._tokens import Rollout, Writer
+from ...lm._tokens import AnswerSplicer, Rollout
 from .. import _entropies, _stored
 from .._versions import unsupported
 from . import dataset, rewards, settings
@@ -38,8 +38,8 @@ class _Run:
     settings: dict[str, Any]  # As a checkpoint records them.
     scorer: Scorer | None = None
     entropies: Entropies | None = None
-    writer: Writer | None = None
-    format_writer: Writer | None = None  # If the reward function is our format reward.
+    splicer: AnswerSplicer | None = None
+    format_splicer: AnswerSplicer | None = None  # If the reward function is our format reward.
 
 
 def _resumed_checkpoint(trainer: Any) -> Path | None:
@@ -100,16 +100,16 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
 
     model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
 
-    def writer_for(marker: Marker) -> Writer:
-        return Writer(
+    def splicer_for(marker: Marker) -> AnswerSplicer:
+        return AnswerSplicer(
             trainer.processor or trainer.tokenizer, marker, model_config.generation_config
         )
 
-    writer = run.writer = writer_for(settings.marker_of(algorithm))
+    splicer = run.splicer = splicer_for(settings.marker_of(algorithm))
     if uses_our_reward(config):
         marker = setting(config.reward.custom_reward_function, "reward_kwargs", "marker")
-        run.format_writer = writer_for(Marker.of(marker))
-    scorer = run.scorer = Scorer(config, model_config, writer) if ours.by_policy else None
+        run.format_splicer = splicer_for(Marker.of(marker))
+    scorer = run.scorer = Scorer(config, model_config, splicer) if ours.by_policy else None
     create = trainer_base.create_rl_dataset
 
     def create_and_check(*arguments: Any, is_train: bool, **keywords: Any) -> Any:
@@ -117,7 +117,7 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
         if is_train and trainer.processor is not None and (scorer or make):
             dataset.refuse_media(rows, config.data)
         if is_train and scorer is not None:
-            return dataset.with_usable_answers(rows, config, writer, scorer.limit)
+            return dataset.with_usable_answers(rows, config, splicer, scorer.limit)
         return rows
 
     # Within verl's method, so that its count of steps goes by the rows that are kept.
@@ -127,7 +127,7 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
     finally:
         trainer_base.create_rl_dataset = create
     if make is not None:
-        run.entropies = Entropies(trainer, model_config, writer, checkpoint)
+        run.entropies = Entropies(trainer, model_config, splicer, checkpoint)
         run.entropies.replace_loader(trainer, make)
 
 
@@ -173,17 +173,17 @@ def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
     real = sorted(row for row in rows.last if not batch.tags[row].get("is_padding"))
     rollouts = {row: Rollout(prompts[row].tolist(), responses[row], masks[row]) for row in real}
 
-    def answered(writer: Writer) -> Tensor:
-        flags = [row in rollouts and bool(writer.answer(rollouts[row])) for row in rows.last]
+    def answered(splicer: AnswerSplicer) -> Tensor:
+        flags = [row in rollouts and bool(splicer.answer(rollouts[row])) for row in rows.last]
         return rows.spread(torch.tensor(flags))
 
-    if run.format_writer is not None:  # The function saw text, which does not show who wrote it.
-        _put_on_last_tokens(batch, "rm_scores", answered(run.format_writer))
+    if run.format_splicer is not None:  # The function saw text, which does not show who wrote it.
+        _put_on_last_tokens(batch, "rm_scores", answered(run.format_splicer))
     if run.scorer is not None:
         step.posteriors, step.metrics = run.scorer.posteriors(
             trainer.actor_rollout_wg, batch, rollouts
         )
-        step.answered = answered(run.writer)
+        step.answered = answered(run.splicer)
         step.metrics["rlcpr/answered_share"] = step.answered[real].float().mean().item()
 
 
@@ -193,7 +193,7 @@ def around_advantages(
     """Runs verl's advantage step, and passes to the estimator what verl does not tell it."""
     run = _run_of(trainer, name)
     step = Step(is_padding=torch.tensor([bool(tag.get("is_padding")) for tag in batch.tags]))
-    if run.scorer is not None or run.format_writer is not None:
+    if run.scorer is not None or run.format_splicer is not None:
         _read_replies(trainer, batch, step)
     token = current_step.set(step)
     try:
