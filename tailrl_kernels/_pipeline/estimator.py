@@ -51,8 +51,10 @@ class Estimator:
 
     def advantages(self, batch: Batch, rewards: Tensor) -> Tensor:
         """Returns the grouped advantages of grouped rewards, before any `batch_scale`."""
-        grouping, mask = batch.grouping, self._without_small_groups(batch)
-        keywords, given = grouping.keywords(mask), rewards
+        grouping = batch.grouping
+        mask = self._without_small_groups(batch)
+        keywords = grouping.keywords(mask)
+        given = rewards
         if not self.takes_offsets:
             given = rewards.reshape(-1)
             mask = torch.ones_like(given, dtype=torch.bool) if mask is None else mask.reshape(-1)

@@ -83,7 +83,8 @@ class LengthPenalty:
         result = self.function(
             posteriors, batch.lengths, base_rewards=rewards, **grouping.keywords(counted)
         )
-        is_penalized, penalized = result.gated & counted, result.rewards
+        is_penalized = result.gated & counted
+        penalized = result.rewards
 
         # The trainers' stricter one.
         if self.tie_tolerance is not None:

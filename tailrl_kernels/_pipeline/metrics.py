@@ -36,7 +36,8 @@ def best_of_k_metrics(
     # taken in classes, by how many of the k they allow. Most batches have one class.
     allowed = np.searchsorted(ks, sizes, side="right")
     for count in np.flatnonzero(np.bincount(allowed)[1:]) + 1:
-        chosen, mask = allowed == count, batch.mask
+        chosen = allowed == count
+        mask = batch.mask
         if not chosen.all():
             is_in_class = grouping.spread(torch.from_numpy(chosen)).expand(rewards.shape)
             mask = is_in_class if mask is None else is_in_class & mask

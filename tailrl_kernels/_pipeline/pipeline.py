@@ -48,7 +48,8 @@ class Pipeline:
     lowers_rewards: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if cause := self._why_rewards_may_be_refused():
+        cause = self._why_rewards_may_be_refused()
+        if cause:
             warn_once(cause)
 
     def with_default_tolerance(self, tolerance: float | None) -> "Pipeline":
@@ -74,7 +75,8 @@ class Pipeline:
 
     def check_group_size(self, size: int) -> None:
         """Refuses the group size that the trainer is set to, if it is too small to learn from."""
-        estimator, name = self.estimator, self.names.group_size
+        estimator = self.estimator
+        name = self.names.group_size
         if estimator is not None and estimator.traits.least_group > size:
             raise ValueError(
                 f"{estimator.title} needs groups of {estimator.traits.least_group}, but {name} is "
@@ -158,7 +160,8 @@ class Pipeline:
 
     def _check_signs(self, batch: Batch, rewards: Tensor) -> None:
         """Raises for a negative reward that the settings caused, and the estimator would refuse."""
-        if cause := self._why_rewards_may_be_refused():
+        cause = self._why_rewards_may_be_refused()
+        if cause:
             is_negative = rewards < 0 if batch.mask is None else (rewards < 0) & batch.mask
             if is_negative.any():
                 raise ValueError(f"a reward is negative: {cause}")
@@ -171,7 +174,8 @@ class Pipeline:
         if has_grpos_scale or not rms > 0 or was_given(_SCALE_NOTICE):
             return
         under_grpo = grpo_advantage(rewards, **batch.grouping.keywords(batch.mask))
-        if grpos_rms := _diagnostics(batch, under_grpo)["tailrl/advantage_rms"]:
+        grpos_rms = _diagnostics(batch, under_grpo)["tailrl/advantage_rms"]
+        if grpos_rms:
             warn_once(
                 f"{estimator.title} does not divide by each group's standard deviation. So on this "
                 f"batch, the loss's term for {' and '.join(self.loss_terms)} weighs "

@@ -74,7 +74,8 @@ def objective_of(function: partial[Any]) -> Objective | None:
 
 def traits_of(function: partial[Any]) -> Traits:
     """Returns what is known of an estimator with the options that are bound to it."""
-    traits, options = _default_traits(function), function.keywords
+    traits = _default_traits(function)
+    options = function.keywords
     if traits is None:
         return Traits()
     if not options.get("center", True):

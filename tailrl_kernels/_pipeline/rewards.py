@@ -19,7 +19,8 @@ def _without_none(batch: Batch, functions: Functions) -> Functions:
     So a verifier's None loses to its successes, and a judge's None does not beat negative scores.
     """
     scores, weights = functions
-    zeroed, sign = scores.where(~scores.isnan(), 0), weights.sign()
+    zeroed = scores.where(~scores.isnan(), 0)
+    sign = weights.sign()
     if batch.grouping.offsets is not None:  # Its groups have one rollout each.
         return Functions(zeroed, weights)
     worst = (zeroed * sign).amin(1, keepdim=True) * sign
@@ -45,7 +46,9 @@ def _check_finite(batch: Batch, totals: Tensor) -> None:
 
 def summed_rewards(batch: Batch) -> Tensor:
     """Returns each rollout's weighted total, grouped."""
-    grouping, functions, totals = batch.grouping, _weighted_functions(batch), batch.rewards
+    grouping = batch.grouping
+    functions = _weighted_functions(batch)
+    totals = batch.rewards
     if batch.functions is not None and batch.mask is not None:
         functions = _without_none(batch, functions)
         totals = (functions.scores * functions.weights).sum(-1)
@@ -59,7 +62,8 @@ def summed_rewards(batch: Batch) -> Tensor:
 
 def normalized_rewards(batch: Batch, center: bool) -> Tensor:
     """Returns the grouped totals of ``combine_rewards``: TRL's ``normalize_then_sum``."""
-    functions, present = _weighted_functions(batch), None
+    functions = _weighted_functions(batch)
+    present = None
     if batch.mask is not None:
         # A function's scale comes from the groups that it scored, as in a dataset of mixed tasks.
         is_scored = ~functions.scores.isnan()

@@ -32,7 +32,8 @@ def options_of(function: Callable[..., Any], skip: int = 0) -> list[str]:
 
 def refuse_unknown_keywords(owner: str, given: Iterable[str], known: list[str]) -> None:
     """Raises Python's TypeError for an unknown keyword, but suggests the nearest known one."""
-    if unknown := [name for name in given if name not in known]:
+    unknown = [name for name in given if name not in known]
+    if unknown:
         raise TypeError(f"{owner} has no argument {unknown[0]!r}{suggestion(unknown[0], known)}")
 
 
@@ -46,9 +47,11 @@ def bind(
     hidden = _SET_BY_THE_ADAPTER
     if isinstance(function, partial) and function.func is rank_advantage:
         # A weight function's further parameters are options too.
-        weights, hidden = function.keywords["weights"], hidden | {"weights"}
+        weights = function.keywords["weights"]
+        hidden = hidden | {"weights"}
         weight_options = options_of(weights, 2) if callable(weights) else []
-        if given := {name: options[name] for name in weight_options if name in options}:
+        given = {name: options[name] for name in weight_options if name in options}
+        if given:
             function = partial(function, weights=partial(weights, **given))
     known = [name for name in options_of(function, 1) if name not in hidden]
     refuse_unknown(title, options, [*known, *weight_options, *handled], "option")

@@ -22,16 +22,20 @@ _SAMPLER_OPTIONS = ("quantiles", "filter_rates")
 
 
 def digest(*parts: Any) -> str:
-    """Of JSON-like values. Anything else, such as an image, counts by its type alone."""
+    """Returns a hash of JSON-like values.
+
+    Anything else, such as an image, counts by its type alone.
+    """
     text = json.dumps(parts, sort_keys=True, default=lambda value: type(value).__name__)
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 class DamagedError(ValueError):
-    pass
+    """A file of entropies cannot be read."""
 
 
 def _load(folder: str | Path) -> dict[str, Any] | None:
+    """Returns the contents of a folder's file of entropies, or None if it has none."""
     path = Path(folder, FILE)
     if not path.exists():
         return None
@@ -47,7 +51,7 @@ def _load(folder: str | Path) -> dict[str, Any] | None:
 
 
 def cached(folder: str | Path, **keys: str) -> Tensor | None:
-    """For a new run: the entropies in a folder, if they were saved under these keys."""
+    """Returns the entropies in a folder for a new run, if they were saved under these keys."""
     try:
         saved = _load(folder)
     except DamagedError as error:
@@ -57,11 +61,15 @@ def cached(folder: str | Path, **keys: str) -> Tensor | None:
 
 
 def resumed(folders: Iterable[str | Path]) -> dict[str, Any] | None:
-    """The first file among the folders, with its keys. New entropies would give other draws."""
+    """Returns the first file among the folders, with its keys, for a run that is resumed.
+
+    Damage is an error then, since new entropies would give other draws.
+    """
     damage = None
     for folder in folders:
         try:
-            if saved := _load(folder):
+            saved = _load(folder)
+            if saved:
                 return saved
         except DamagedError as error:
             damage = damage or error
@@ -71,12 +79,16 @@ def resumed(folders: Iterable[str | Path]) -> dict[str, Any] | None:
 
 
 def write(folder: str | Path, entropies: Tensor, **keys: str) -> None:
+    """Saves entropies in a folder, with hashes of what they depend on."""
     torch.save({"version": _VERSION, "entropies": entropies.cpu(), **keys}, data := io.BytesIO())
     write_whole(Path(folder, FILE), data.getvalue())
 
 
 def sampler_maker(name: str, setting: Any) -> Callable[..., RetentionSampler] | None:
-    """From a setting that is a flag or the sampler's options. None when it is off."""
+    """Returns a function that makes the sampler, or None if it is off.
+
+    The setting is a flag or the sampler's options, which are checked now.
+    """
     if setting is None or setting is False:
         return None
     options = {} if setting is True else setting

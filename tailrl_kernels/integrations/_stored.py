@@ -8,7 +8,8 @@ from typing import Any
 
 from .._stored_paths import with_public_paths
 
-_FILE, _VERSION = "tailrl_kernels.json", 1
+_FILE = "tailrl_kernels.json"
+_VERSION = 1
 _RULES = 3  # Raise it when the same settings give other rewards.
 # Settings that older checkpoints lack, as they were then.
 _IMPLIED = {
@@ -23,7 +24,7 @@ _RLCPR_DEFAULTS = ("score", "format_weight", "tie_tolerance")
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """A crash or a full disk leaves the file as it was."""
+    """Writes a file all at once, so that a crash or a full disk leaves it as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"_{path.name}.partial")
     try:
@@ -37,6 +38,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 def save(checkpoint: Path, settings: dict[str, Any]) -> None:
+    """Records the settings in a checkpoint's folder."""
     record = {"version": _VERSION, "rules": _RULES, **settings}
     write_whole(checkpoint / _FILE, json.dumps(record, indent=1).encode() + b"\n")
 
@@ -45,7 +47,8 @@ class Record:
     """A checkpoint's settings. One without the file is from another trainer or an early release."""
 
     def __init__(self, checkpoint: Path) -> None:
-        self._checkpoint, path = checkpoint, checkpoint / _FILE
+        self._checkpoint = checkpoint
+        path = checkpoint / _FILE
         try:
             self._saved = json.loads(with_public_paths(path.read_text())) if path.exists() else {}
         except ValueError as error:
@@ -55,8 +58,11 @@ class Record:
                 f"{path} has version {self._saved.get('version')!r}; this release reads {_VERSION}"
             )
 
-    def kept(self, name: str, default: Any) -> Any:
-        """The value for a setting that the resumed run does not name."""
+    def inherited(self, name: str, default: Any) -> Any:
+        """Returns the checkpoint's value for a setting that the resumed run does not name.
+
+        It warns if a new run would have another.
+        """
         value = (_IMPLIED | self._saved)[name]
         value = value.strip("'") if isinstance(value, str) else value
         if value != default and default is not None:
@@ -68,6 +74,9 @@ class Record:
         return value
 
     def warn_of_changes(self, settings: dict[str, Any]) -> None:
+        """Warns of each setting that differs from the checkpoint's, and of changed rules for
+        rewards.
+        """
         has_posteriors = "score" in settings
         before = _IMPLIED | self._saved
         if not self._saved:  # All that is known is that RLCPR's newer parts were not there.

@@ -36,7 +36,8 @@ def _read_group(name: Any, group: Any) -> tuple[np.ndarray, np.ndarray]:
         raise TypeError(
             f"groups[{name!r}] must be a list or a 1-D array of rewards, got {group!r:.80}"
         )
-    kept, values = ~np.ma.getmaskarray(given), given.data
+    kept = ~np.ma.getmaskarray(given)
+    values = given.data
     if values.dtype.kind == "O":
         kept &= np.array([reward is not None for reward in values], dtype=bool)
         for reward in values[kept]:
@@ -60,7 +61,8 @@ def _read_at_once(groups: Any) -> tuple[np.ndarray, np.ndarray] | None:
     if isinstance(groups, Tensor):
         groups = groups.detach().cpu().double().numpy()
     if type(groups) is np.ndarray and groups.ndim == 2 and groups.dtype.kind in "biuf":
-        rewards, sizes = groups.astype(np.float64).ravel(), np.full(len(groups), groups.shape[1])
+        rewards = groups.astype(np.float64).ravel()
+        sizes = np.full(len(groups), groups.shape[1])
     elif isinstance(groups, list | tuple) and set(map(type, groups)) <= {list, tuple}:
         flat = list(chain.from_iterable(groups))
         if not set(map(type, flat)) <= {float, int, bool}:
@@ -74,7 +76,8 @@ def _read_at_once(groups: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 def _batch(groups: Any) -> Batch:
     """Reads and checks the caller's groups of rewards."""
-    if (table := _read_at_once(groups)) is not None:
+    table = _read_at_once(groups)
+    if table is not None:
         return Batch.of_rollouts(Grouping.of_sizes(table[1]), torch.from_numpy(table[0]))
     named = groups.items() if isinstance(groups, Mapping) else enumerate(groups)
     parts = {name: _read_group(name, group) for name, group in named}
@@ -83,7 +86,8 @@ def _batch(groups: Any) -> Batch:
     mask = torch.from_numpy(np.concatenate([np.empty(0, bool), *(x for _, x in parts.values())]))
     if Domain("rewards", rewards).violations().any():
         for name, (values, _) in parts.items():
-            if (bad := Domain("rewards", torch.from_numpy(values)).violations()).any():
+            bad = Domain("rewards", torch.from_numpy(values)).violations()
+            if bad.any():
                 raise ValueError(
                     f"groups[{name!r}][{first_of(bad)}] is {values[first_of(bad)]}; "
                     "expected a finite number, or None for a rollout without a reward"

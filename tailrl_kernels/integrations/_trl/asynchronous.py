@@ -24,7 +24,7 @@ _RECENT_GROUPS = 64
 
 
 class _RolloutLoop(AsyncRolloutLoop):
-    """TRL builds it in a process of its own, and hands it one group at a time.
+    """TRL's rollout loop, with our advantages. It runs in a process of its own, a group at a time.
 
     So there is no batch, and `batch_scale` takes its scale from the most recent groups.
     """
@@ -45,6 +45,7 @@ class _RolloutLoop(AsyncRolloutLoop):
         return by_function
 
     def compute_advantages(self, group: Any) -> np.ndarray:
+        """Returns one group's advantages. This is TRL's hook."""
         by_function = self._scored[1] if self._scored[0] is group else group.rewards[None]
         scores = torch.tensor(by_function.T[None], dtype=torch.float64)
         batch = Batch.of_functions(scores, scores.new_ones(len(by_function)))

@@ -41,4 +41,5 @@ def name_the_method(trainer: Any, pipeline: Pipeline, rlcpr_parts: Sequence[str]
 
 
 def _listed(options: dict[str, str]) -> str:
+    """Returns options in brackets, as Markdown, or nothing if there are none."""
     return f" (`{', '.join(f'{k}={v}' for k, v in options.items())}`)" if options else ""

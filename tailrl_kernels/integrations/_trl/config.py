@@ -20,10 +20,15 @@ _MAPPINGS = "estimator_options", "rlcpr", "marker", "retention"
 
 
 def _field(text: str, **more: Any) -> Any:
+    """Returns a field that defaults to None, with its text for --help."""
     return dataclasses.field(default=None, metadata={"help": text, **more})
 
 
 def _switch(text: str) -> Any:
+    """Returns a field that is a flag or a mapping.
+
+    On the command line, its name alone turns it on.
+    """
     return _field(f"{text}: true, false, or its options.", nargs="?", const="true")
 
 
@@ -87,7 +92,8 @@ def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
         if not vars(self).get("_has_read_its_config"):
             self._has_read_its_config = True
             for name in _names(type(config)):
-                if (value := getattr(config, name)) is None:
+                value = getattr(config, name)
+                if value is None:
                     continue
                 if keywords.setdefault(name, value) != value:
                     raise ValueError(

@@ -16,10 +16,13 @@ _TRAINERS = {"tailrl": TailRLTrainer, "rlcpr": RLCPRTrainer}
 
 @dataclass
 class _Choice:
+    """The launcher's own argument."""
+
     trainer: str = field(default="tailrl", metadata={"help": "tailrl, or rlcpr: no verifier."})
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Parses TRL's arguments and ours, and trains."""
     kinds = grpo.GRPOScriptArguments, RLCPRConfig, trl.ModelConfig, trl.DatasetMixtureConfig
     parser = trl.TrlParser((*kinds, _Choice), prog="python -m tailrl_kernels.integrations.trl")
     *settings, choice = parser.parse_args_and_config(arguments)

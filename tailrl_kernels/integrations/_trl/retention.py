@@ -20,13 +20,19 @@ _PRIVATE = "_rlcpr"
 
 
 class _RepeatedDraws(Sampler[int]):
-    """In GRPOTrainer's order: each prompt for a whole group, and each batch for all its steps."""
+    """Repeats the sampler's draws as GRPOTrainer needs them.
+
+    Each prompt comes for a whole group, and each batch for all its steps.
+    """
 
     def __init__(
         self, draws: RetentionSampler, epoch: Callable[[], int], batch: int, size: int, steps: int
     ) -> None:
-        self._draws, self._epoch = draws, epoch
-        self._batch, self._size, self._steps = batch, size, steps
+        self._draws = draws
+        self._epoch = epoch
+        self._batch = batch
+        self._size = size
+        self._steps = steps
 
     def __len__(self) -> int:
         return len(self._draws) * self._size * self._steps
@@ -40,7 +46,10 @@ class _RepeatedDraws(Sampler[int]):
 
 
 def _weights_digest(model: Any) -> list[Any]:
-    """LoRA starts as a no-op with a random half, which counts only once the other is not zero."""
+    """Returns a few numbers of each parameter, which tell one model's weights from another's.
+
+    LoRA starts as a no-op with a random half, which counts only once the other is not zero.
+    """
     named = dict(model.named_parameters())
     is_adapted = any(p.any() for name, p in named.items() if "lora_B" in name)
     return [
@@ -51,6 +60,7 @@ def _weights_digest(model: Any) -> list[Any]:
 
 
 def _config_digest(model: Any) -> list[Any]:
+    """Returns the settings of the model and its adapters that can affect entropies."""
     config = {k: v for k, v in model.config.to_dict().items() if k not in _NO_EFFECT}
     adapters = getattr(model, "peft_config", {}).values()
     return [config, [(a.to_dict() | dict.fromkeys(_NO_EFFECT)) for a in adapters]]
@@ -62,9 +72,12 @@ class Retention:
     def __init__(
         self, trainer: Any, make: Callable[..., RetentionSampler], given: Tensor | None
     ) -> None:
-        self._trainer, self._make, self.entropies = trainer, make, given
+        self._trainer = trainer
+        self._make = make
+        self.entropies = given
         self._folder = Path(trainer.args.output_dir, _PRIVATE)
-        self._is_given, self._key = given is not None, ""
+        self._is_given = given is not None
+        self._key = ""
         if trainer.args.shuffle_dataset is False:
             raise ValueError(
                 "shuffle_dataset=False asks for the dataset's order, but retention draws prompts "
@@ -82,7 +95,8 @@ class Retention:
                 "retention needs a train_dataset with a length; or pass retention=False"
             )
         self._prompts = [row["prompt"] for row in dataset]
-        key, is_first = _entropies.digest(self._prompts), not self._key
+        key = _entropies.digest(self._prompts)
+        is_first = not self._key
         if is_first and self._is_given:
             given = check.values("entropies", self.entropies, dims=1)
             if len(given) != size:
@@ -98,9 +112,14 @@ class Retention:
         self._key = key
 
     def _measure(self) -> Tensor:
-        trainer, splicer = self._trainer, self._trainer._splicer
+        """Returns the prompts' entropies: from `output_dir` if they fit this model, or else
+        measured.
+        """
+        trainer = self._trainer
+        splicer = self._trainer._splicer
         accelerator, args = trainer.accelerator, trainer.args
-        model, precision = accelerator.unwrap_model(trainer.model), accelerator.mixed_precision
+        model = accelerator.unwrap_model(trainer.model)
+        precision = accelerator.mixed_precision
         if trainer.is_deepspeed_enabled:  # It moves the model only after the loader is built.
             model.to(accelerator.device)
         template = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
@@ -113,6 +132,8 @@ class Retention:
             "tokens": _entropies.digest(rows, splicer.marker, sorted(splicer.end_tokens)),
             "model": _entropies.digest(*of_model),
         }
+
+        # Look for entropies that were stored under the same keys.
         entropies = _entropies.cached(self._folder, **keys)
         # Ranks need not share a disk, and must all measure if one does.
         found = torch.tensor([entropies is not None], device=accelerator.device).long()
@@ -133,16 +154,21 @@ class Retention:
         return entropies
 
     def sampler(self) -> Sampler[int]:
+        """Returns the sampler for TRL's loader.
+
+        The entropies are measured now if none are known.
+        """
         if self.entropies is None:
             self.entropies = self._measure()
-        trainer, size = self._trainer, self._trainer.num_generations
+        trainer = self._trainer
+        size = self._trainer.num_generations
         batch = trainer.args.generation_batch_size // size
         draws = self._make(self.entropies, len(self.entropies) // batch * batch, trainer.args.seed)
         steps = trainer.num_iterations * trainer.args.steps_per_generation
         return _RepeatedDraws(draws, lambda: int(trainer.state.epoch or 0), batch, size, steps)
 
     def save(self, checkpoint: Path) -> None:
-        """In the checkpoint, unless that is uploaded whole."""
+        """Saves the entropies in the checkpoint, or beside it if checkpoints are uploaded whole."""
         args = self._trainer.args
         if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             checkpoint = checkpoint.parent / _PRIVATE / checkpoint.name
@@ -150,7 +176,10 @@ class Retention:
             _entropies.write(checkpoint, self.entropies, prompts=self._key)
 
     def resume(self, checkpoint: Path) -> None:
-        """Only the prompts must be the same. The model has changed, and a template's date may."""
+        """Takes a checkpoint's entropies, if its prompts are the same.
+
+        Nothing else is compared: the model has changed, and a template's date may have.
+        """
         if self._is_given:
             return
         saved = _entropies.resumed([checkpoint, checkpoint.parent / _PRIVATE / checkpoint.name])

@@ -29,11 +29,12 @@ _BOXED = lm.Marker()
 
 
 def _as_list(given: Any) -> list[Any]:
+    """Returns an argument that may be None, one value or several as a list."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _is_format_reward(function: Any) -> bool:
-    """Ours, a partial of it, or a user's own by that name."""
+    """Whether a function is ``format_reward``: ours, a partial of it, or a user's own by that name."""
     return getattr(getattr(function, "func", function), "__name__", "") == "format_reward"
 
 
@@ -82,13 +83,15 @@ class RLCPRTrainer(TailRLTrainer):
         entropies: Tensor | None = None,
         **keywords: Any,
     ) -> None:
-        self._answer_column, self._marker = answer_column, lm.Marker.of(marker)
+        self._answer_column = answer_column
+        self._marker = lm.Marker.of(marker)
         self._baseline = check.flag("baseline", baseline)
         self._drops = check.flag("drop_bad_answers", drop_bad_answers)
         self._named = {"score": score is not None, "format_weight": format_weight is not None}
         self._score = posteriors.checked_score("score", score or posteriors.DEFAULT_SCORE)
         make_sampler = _entropies.sampler_maker("retention", retention)
-        self._retention_setting, self._samples = retention, make_sampler is not None
+        self._retention_setting = retention
+        self._samples = make_sampler is not None
         if make_sampler is None and entropies is not None:
             raise ValueError("entropies are given, but retention is off")
         if "rlcpr_posterior" in keywords:
@@ -96,6 +99,7 @@ class RLCPRTrainer(TailRLTrainer):
                 "RLCPRTrainer makes the posteriors itself; rlcpr_posterior is TailRLTrainer's"
             )
 
+        # The posterior and the reward for answering go first and last among TRL's reward functions.
         def posterior(**columns: Any) -> list[float]:
             return self._posteriors(columns)
 
@@ -116,7 +120,8 @@ class RLCPRTrainer(TailRLTrainer):
                 )
             args = copy.copy(args)
             args.reward_weights = [1.0, *args.reward_weights, 1.0]
-        if (classes := keywords.get("reward_processing_classes")) is not None:
+        classes = keywords.get("reward_processing_classes")
+        if classes is not None:
             keywords["reward_processing_classes"] = [None, *_as_list(classes), None]
         name = None if rlcpr is False else posterior.__name__
         functions = [posterior, *extra, answered]
@@ -136,6 +141,7 @@ class RLCPRTrainer(TailRLTrainer):
         return self._splicer_for(self._marker)
 
     def _check_set_up(self) -> None:
+        """Refuses a model or a set-up in which the posteriors cannot be computed."""
         deepspeed = self.accelerator.state.deepspeed_plugin
         if self.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3):
             raise ValueError(
@@ -148,18 +154,19 @@ class RLCPRTrainer(TailRLTrainer):
         CausalModel(self.model)
 
     def _apply_settings(self) -> None:
-        """Those that a resumed run may take from its checkpoint."""
+        """Puts into effect the settings that a resumed run may take from its checkpoint."""
         if self._score != "mean":
             self._splicer.closing_tokens()
         self.reward_weights[self._format_column] = self._format_weight
         parts = [f"probability reward (`score={self._score!r}`)"]
-        parts += ["entropy sampler"] * self._samples
+        if self._samples:
+            parts.append("entropy sampler")
         name_the_method(self, self._pipeline, parts)
         if hasattr(self.model, "add_model_tags"):
             self.model.add_model_tags(self._tag_names)
 
     def _follow_train_dataset(self) -> None:
-        """Users replace it between calls of `train`, as in a curriculum."""
+        """Checks the training set if it is new. Users replace it between calls of `train`."""
         given = self.train_dataset
         if given is not self._checked_train_dataset:
             dataset, kept = self._checked(given, "train_dataset")
@@ -169,6 +176,7 @@ class RLCPRTrainer(TailRLTrainer):
             self.train_dataset = self._checked_train_dataset = dataset
 
     def _check_eval_dataset(self) -> None:
+        """Checks the references of each evaluation set."""
         given: Any = self.eval_dataset
         if isinstance(given, dict):
             self.eval_dataset = {
@@ -179,8 +187,12 @@ class RLCPRTrainer(TailRLTrainer):
             self.eval_dataset = self._checked(given, "eval_dataset")[0]
 
     def _checked(self, dataset: Any, name: str) -> tuple[Any, list[int] | None]:
-        """Without the rows that are dropped, and which stay if any are."""
-        column, columns = self._answer_column, getattr(dataset, "column_names", None)
+        """Checks a dataset's references.
+
+        Returns it without the rows that are dropped, and the rows that stay if any are.
+        """
+        column = self._answer_column
+        columns = getattr(dataset, "column_names", None)
         if columns is not None and column not in columns:
             raise ValueError(f"answer_column must be one of {columns}, got {column!r}")
         if not hasattr(dataset, "__len__"):  # A stream may never end.
@@ -206,7 +218,9 @@ class RLCPRTrainer(TailRLTrainer):
         return dataset if kept is None else dataset.select(kept), kept
 
     def _posteriors(self, columns: dict[str, Any]) -> list[float]:
-        args, policy = self.args, CausalModel(self.accelerator.unwrap_model(self.model))
+        """Scores the reference after each of this rank's latest rollouts, with the present policy."""
+        args = self.args
+        policy = CausalModel(self.accelerator.unwrap_model(self.model))
         is_training = self.model.training
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
         with self.accelerator.autocast(), policy.evaluating():
@@ -227,6 +241,7 @@ class RLCPRTrainer(TailRLTrainer):
         return super()._batch(by_function, lengths).with_columns(answered=answered)
 
     def get_train_dataloader(self) -> Any:
+        """Returns TRL's loader, after checking a training set that is new."""
         self._follow_train_dataset()
         return super().get_train_dataloader()
 
@@ -237,13 +252,13 @@ class RLCPRTrainer(TailRLTrainer):
         return self._retention.sampler()
 
     def _settings(self) -> dict[str, Any]:
-        own = {
+        ours = {
             "marker": self._marker,
             "score": self._score,
             "baseline": self._baseline,
             "retention": self._retention_setting,
         }
-        described = {name: repr(value) for name, value in own.items()}
+        described = {name: repr(value) for name, value in ours.items()}
         return super()._settings() | described | {"format_weight": self._format_weight}
 
     def _save_into(self, checkpoint: Path) -> None:
@@ -252,13 +267,14 @@ class RLCPRTrainer(TailRLTrainer):
             self._retention.save(checkpoint)
 
     def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
+        """Takes from the checkpoint its entropies, and the settings that the user has not named."""
         if not self._named["score"]:
-            self._score = record.kept("score", self._score)
+            self._score = record.inherited("score", self._score)
         if not self._named["format_weight"] and self._format_weight:
-            self._format_weight = record.kept("format_weight", self._format_weight)
+            self._format_weight = record.inherited("format_weight", self._format_weight)
         penalty = self._pipeline.length_penalty
         if penalty is not None and not penalty.user_defines_ties:
-            tolerance = record.kept("tie_tolerance", TIE_TOLERANCE)
+            tolerance = record.inherited("tie_tolerance", TIE_TOLERANCE)
             self._pipeline = self._pipeline.with_default_tolerance(tolerance)
         self._apply_settings()
         super()._resume_from(checkpoint, record)

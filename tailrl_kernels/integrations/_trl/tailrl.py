@@ -55,6 +55,7 @@ _NAMES = Names(
 
 
 def _check_version() -> None:
+    """Raises if the installed TRL lacks a method or a setting that is relied on."""
     for name, parameters in _WRAPPED.items():
         method = getattr(TailRLTrainer.__base__, name, None)
         if method is None or list(inspect.signature(method).parameters) != parameters:
@@ -188,6 +189,10 @@ class TailRLTrainer(trl.GRPOTrainer):
             )
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """Trains as GRPOTrainer does.
+
+        A resumed run is first compared with its checkpoint's settings.
+        """
         folder = resume_from_checkpoint
         if folder is True:
             folder = get_last_checkpoint(self.args.output_dir)
@@ -198,19 +203,23 @@ class TailRLTrainer(trl.GRPOTrainer):
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Evaluates as GRPOTrainer does, and adds Best-of-k over the whole set."""
         self._monitor.start_evaluation()
         output = super().evaluation_loop(dataloader, *arguments, **keywords)
-        split, step = keywords.get("metric_key_prefix", "eval"), self.state.global_step
+        split = keywords.get("metric_key_prefix", "eval")
+        step = self.state.global_step
         output.metrics.update(self._monitor.end_evaluation(split, step, dataloader.dataset))
         return output
 
     def _settings(self) -> dict[str, Any]:
+        """Returns the settings that a checkpoint records."""
         return self._pipeline.settings() | {
             "rlcpr_posterior": self._posterior,
             "normalize_then_sum": self._pipeline.normalize_then_sum,
         }
 
     def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
+        """Prepares to resume, and warns of settings that have changed."""
         record.warn_of_changes(self._settings())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -221,6 +230,7 @@ class TailRLTrainer(trl.GRPOTrainer):
             )
 
     def _save_into(self, checkpoint: Path) -> None:
+        """Adds this library's files to a checkpoint."""
         _stored.save(checkpoint, self._settings())
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -232,6 +242,7 @@ class TailRLTrainer(trl.GRPOTrainer):
         super()._save_checkpoint(model, trial)
 
     def _generate(self, prompts: Any) -> Any:
+        """Generates as TRL does, and keeps the token ids."""
         result = super()._generate(prompts)
         prompt_ids, completion_ids, tool_masks = result[:3]
         if tool_masks is not None and not (
@@ -242,6 +253,7 @@ class TailRLTrainer(trl.GRPOTrainer):
         return result
 
     def _splicer_for(self, marker: Marker) -> AnswerSplicer:
+        """Returns what finds and writes answers with this marker. It is made once."""
         if marker not in self._splicers:
             config = getattr(self.accelerator.unwrap_model(self.model), "generation_config", None)
             self._splicers[marker] = AnswerSplicer(self.processing_class, marker, config)
@@ -259,12 +271,14 @@ class TailRLTrainer(trl.GRPOTrainer):
     def _calculate_rewards(
         self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
     ) -> Tensor:
+        """Calls the reward functions as TRL does, and keeps the scores of all ranks."""
         replies = Replies(completions, self._answered)
         by_function = super()._calculate_rewards(inputs, prompts, replies, completion_ids_list)
         self._by_function = by_function
         return by_function
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        """Runs TRL's step, and then replaces its advantages."""
         self._generated = self._by_function = None
         problems = self._problems(inputs)  # First, since TRL may edit the prompts.
         output = super()._generate_and_score_completions(inputs)
@@ -313,8 +327,8 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     def _from_all_ranks(self, numbers: list[int]) -> Tensor:
         """Joins the ranks' lists, which have an integer for each rollout."""
-        own = torch.from_numpy(np.array(numbers, dtype=np.int64))
-        return self.accelerator.gather(own.to(self.accelerator.device)).cpu()
+        local = torch.from_numpy(np.array(numbers, dtype=np.int64))
+        return self.accelerator.gather(local.to(self.accelerator.device)).cpu()
 
     def _problems(self, inputs: Any) -> list[int] | None:
         """Returns a hash of each group's prompt, and warns if a group has several prompts.

@@ -24,6 +24,7 @@ _FILLER_TOKENS = 128  # As verl's own padding. Shorter rows crash context parall
 
 
 def _refuse_unfit_actors(config: Any, score: str) -> None:
+    """Refuses an actor that cannot score references, or cannot give this score."""
     actor = config.actor_rollout_ref.actor
     for engine in ((), ("megatron",), ("veomni",)):
         if setting(actor, *engine, "router_replay", "mode") not in (None, "disabled"):
@@ -41,7 +42,7 @@ def _refuse_unfit_actors(config: Any, score: str) -> None:
 
 
 def _token_limit(config: Any, model_config: Any) -> int | None:
-    """The model's context, or the longest row that a dynamic micro-batch holds."""
+    """Returns the most tokens of a scored text: the model's context, or what a micro-batch holds."""
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     limits = [context_length(model_config.hf_config)]
     if rollout.log_prob_use_dynamic_bsz:
@@ -56,10 +57,11 @@ def _token_limit(config: Any, model_config: Any) -> int | None:
 
 
 class Scorer:
-    """Made before any worker starts, so that what it refuses costs no time."""
+    """Scores references with verl's actor. It is made before any worker starts, to refuse early."""
 
     def __init__(self, config: Any, model_config: Any, splicer: AnswerSplicer) -> None:
-        algorithm, self._splicer = config.algorithm, splicer
+        algorithm = config.algorithm
+        self._splicer = splicer
         score, baseline = (setting(algorithm, f"rlcpr_{key}") for key in ("score", "baseline"))
         self._score = posteriors.checked_score(
             "algorithm.rlcpr_score", score or posteriors.DEFAULT_SCORE
@@ -75,8 +77,12 @@ class Scorer:
     def posteriors(
         self, actor: Any, batch: Any, rollouts: dict[int, Rollout]
     ) -> tuple[Tensor, dict[str, float]]:
-        """Per row, 0 for all but a rollout's last, which `rollouts` has; and the figures to log."""
-        where, rows = {"keys": batch.keys, "partition_id": batch.partition_id}, list(rollouts)
+        """Returns a posterior for each row, and the metrics to log.
+
+        `rollouts` has each rollout by its last row. The other rows get 0.
+        """
+        where = {"keys": batch.keys, "partition_id": batch.partition_id}
+        rows = list(rollouts)
         truths = list(tq.kv_batch_get(**where, select_fields=["reward_model"])["reward_model"])
         scores, trimmed = posteriors.posteriors(
             self._splicer,
@@ -95,19 +101,26 @@ class Scorer:
     def _measure(
         self, actor: Any, batch: Any, texts: list[Scored], closing: list[int] | None
     ) -> list[Measured]:
-        """Each call has as many rows as the batch, since that number divides among the ranks."""
-        size, results = len(batch.keys), []
+        """Measures texts with the actor, in calls that are filled up to the size of the batch.
+
+        That number is known to divide among the ranks.
+        """
+        size = len(batch.keys)
+        results = []
         length = min(_FILLER_TOKENS, self.limit or _FILLER_TOKENS)
         filler = Scored((self._splicer.tokenizer.eos_token_id,) * length, 1)
         for first in range(0, len(texts), size):
-            own = texts[first : first + size]
-            rows = own + [filler] * (size - len(own))
-            results += self._through_actor(actor, batch.partition_id, rows, closing)[: len(own)]
+            real = texts[first : first + size]
+            rows = real + [filler] * (size - len(real))
+            results += self._through_actor(actor, batch.partition_id, rows, closing)[: len(real)]
         return results
 
     def _row(self, text: Scored) -> dict[str, Tensor]:
-        tokens, count = torch.tensor(text.ids), text.answer_tokens
-        ones, positions = torch.ones_like(tokens), torch.arange(len(tokens))
+        """Returns a text as a row of verl's, with the answer as its response."""
+        tokens = torch.tensor(text.ids)
+        count = text.answer_tokens
+        ones = torch.ones_like(tokens)
+        positions = torch.arange(len(tokens))
         return {
             "input_ids": tokens,
             "attention_mask": ones,
@@ -121,6 +134,9 @@ class Scorer:
     def _through_actor(
         self, actor: Any, partition: str, texts: list[Scored], closing: list[int] | None
     ) -> list[Measured]:
+        """Puts texts into verl's queue, has the actor compute their log-probabilities, and reads
+        those.
+        """
         # A partition of their own, where the replay buffer of an asynchronous run never looks.
         where = {
             "keys": [f"{uuid.uuid4().hex}_0_0" for _ in texts],
@@ -139,7 +155,8 @@ class Scorer:
             data = tq.kv_batch_get(**where, select_fields=wanted)
         finally:
             tq.kv_clear(**where)
-        if missing := [name for name in wanted if name not in data]:
+        missing = [name for name in wanted if name not in data]
+        if missing:
             raise unsupported(
                 "verl", f"its actor returned no {missing[0]}. Do its workers load plug-ins?"
             )

@@ -68,7 +68,8 @@ def batch_of(
     """
     if index is None:
         raise ValueError("tailrl_kernels needs each row's group, but the batch has no 'uid'")
-    pipeline, step = settings.pipeline, current_step.get()
+    pipeline = settings.pipeline
+    step = current_step.get()
     columns = {"rewards": _rewards(settings, scores, step)}
     if step is not None:
         if step.is_padding is not None:
@@ -95,7 +96,8 @@ def batch_of(
 
 def _log(metrics: dict[str, float], batch: Batch) -> None:
     """Hands the metrics and the batch's Best-of-k to the trainer's step, if there is one."""
-    if (step := current_step.get()) is not None:
+    step = current_step.get()
+    if step is not None:
         step.metrics.update(metrics | best_of_k_metrics(batch))
 
 
@@ -123,7 +125,8 @@ def _on_last_tokens(per_row: Tensor, mask: Tensor) -> Tensor:
 @torch.no_grad()
 def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callable[[], Any]) -> Any:
     """Stands in for a function of verl's that puts advantages into a batch, given its arguments."""
-    data, config = call["data"], call.get("config")
+    data = call["data"]
+    config = call.get("config")
     settings = Settings.of(name if is_ours else None, config)
     if is_on(config, "rlcpr_sampler") and current_step.get() is None:
         raise unsupported("verl", "algorithm.rlcpr_sampler needs trainer.use_v1=True")
@@ -135,7 +138,7 @@ def compute(name: str, is_ours: bool, call: Mapping[str, Any], original: Callabl
         data.batch["response_mask"] = data.batch["attention_mask"][:, -response_length:]
     scores, mask = data.batch["token_level_rewards"], data.batch["response_mask"]
     rows = rows_of(call["batch_keys"]) if "batch_keys" in call else None
-    batch = batch_of(settings, scores, mask, data.non_tensor_batch.get("uid"), rows)
+    batch = batch_of(settings, scores, mask, index=data.non_tensor_batch.get("uid"), rows=rows)
 
     if is_ours:
         settings.pipeline.check_group_size(max(call.get("num_repeat", 1), batch.grouping.largest))

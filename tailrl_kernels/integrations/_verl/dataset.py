@@ -14,6 +14,7 @@ _ROOM_FOR_THE_MARKER = 64  # Tokens.
 
 
 def refuse_media(dataset: Any, data_config: Any) -> None:
+    """Raises for the first row that has an image, a video or audio."""
     keys = [data_config.get(f"{kind}_key", f"{kind}s") for kind in ("image", "video", "audio")]
     for i, row in enumerate(getattr(dataset, "dataframe", dataset)):
         if any(row.get(key) for key in keys) or has_media(row.get(data_config.prompt_key) or ""):
@@ -23,10 +24,14 @@ def refuse_media(dataset: Any, data_config: Any) -> None:
 def with_usable_answers(
     dataset: Any, config: Any, splicer: AnswerSplicer, limit: int | None
 ) -> Any:
-    """Rows are numbered as verl loaded them, after its own filters."""
+    """Returns the dataset after checking its references, without the bad rows if those are dropped.
+
+    Rows are numbered as verl loaded them, after its own filters.
+    """
     template = setting(config.data, "apply_chat_template_kwargs")
 
     def fits(row: int, answer: str) -> bool:
+        """Whether the prompt and the answer fit the token limit. Only long ones are tokenized."""
         bound = config.data.max_prompt_length + _ROOM_FOR_THE_MARKER + len(answer.encode())
         if limit is None or bound <= limit:
             return True

@@ -15,7 +15,8 @@ _POSITIONS_AT_ONCE = 256  # Of logits in float32.
 def with_ends(
     outputs: Callable[[Any, Any], Any], output: Any, output_args: Any, micro_batch: Any, key: str
 ) -> Any:
-    """verl's outputs, and for each position the log-probability that a closing token follows.
+    """Returns verl's outputs, and for each position the log-probability that a closing token
+    follows.
 
     The batch has the closing tokens under `key`. Their total goes
     through verl's own function as a vocabulary of two, closing or not, so that verl

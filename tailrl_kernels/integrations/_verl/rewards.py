@@ -12,7 +12,10 @@ from .settings import marker_of, setting, uses_policy_posteriors
 
 
 def default_score(data_source: str, solution_str: str, ground_truth: Any, **more: Any) -> Any:
-    """Only logged. verl must call a function, and its own raises on data that has no verifier."""
+    """Returns verl's own score, or the format reward for data that it has no verifier for.
+
+    It is only logged. verl must call some function, and its own would raise.
+    """
     from verl.utils.reward_score import default_compute_score
 
     try:
@@ -22,8 +25,9 @@ def default_score(data_source: str, solution_str: str, ground_truth: Any, **more
 
 
 def default_weights(config: Any) -> dict[str, float | None]:
-    """For the weights that are not named. None where only the user can say."""
-    function, algorithm = config.reward.custom_reward_function, config.algorithm
+    """Returns the defaults of the format and reward weights. None where only the user can say."""
+    function = config.reward.custom_reward_function
+    algorithm = config.algorithm
     is_configured = bool(function.path or config.reward.reward_model.enable)
     if not (function.path and function.name == "format_reward"):
         return {"format_weight": 1.0, "reward_weight": None if is_configured else 0.0}
@@ -32,7 +36,10 @@ def default_weights(config: Any) -> dict[str, float | None]:
 
 
 def set_up(config: Any, tokenizer: Any) -> None:
-    """A reward function sees only the reply, so ours is told the marker and how prompts end."""
+    """Chooses a reward function if none is configured, and gives ours the marker and a prompt.
+
+    A reward function sees only the reply, so it must be told how prompts end.
+    """
     reward, algorithm = config.reward, config.algorithm
     function = reward.custom_reward_function
     is_absent = not (
@@ -43,10 +50,12 @@ def set_up(config: Any, tokenizer: Any) -> None:
         and uses_policy_posteriors(algorithm)
         and not setting(algorithm, "rlcpr_reward_weight")
     ):
-        function.path, function.name = f"pkg://{__name__}", default_score.__name__
+        function.path = f"pkg://{__name__}"
+        function.name = default_score.__name__
     elif not uses_our_reward(config):
         return
-    splicer, prompt = AnswerSplicer(tokenizer, marker_of(algorithm)), ""
+    splicer = AnswerSplicer(tokenizer, marker_of(algorithm))
+    prompt = ""
     if splicer.tokenizer.chat_template:
         template = setting(config.data, "apply_chat_template_kwargs")
         ids = splicer.prompt([{"role": "user", "content": "?"}], template)

@@ -24,7 +24,7 @@ _SECONDS_FOR_GPUS = 60
 
 
 def _entropies_on_a_worker(settings: Any, prompts: list[list[int]], marker: lm.Marker) -> Tensor:
-    """With the model that the actor will start from, its overrides and its adapter included."""
+    """Loads the model that the actor will start from, adapter included, and measures entropies."""
     config = omega_conf_to_dataclass(settings)
     model = get_hf_auto_model_class(config.hf_config).from_pretrained(
         config.local_path,
@@ -45,16 +45,19 @@ def _entropies_on_a_worker(settings: Any, prompts: list[list[int]], marker: lm.M
 
 
 def _free_gpus() -> float:
+    """Returns how many of the cluster's GPUs Ray has not given out."""
     return ray.available_resources().get("GPU", 0)
 
 
 def _measure(config: Any, prompts: list[list[int]], marker: lm.Marker) -> Tensor:
-    """On the cluster's GPUs, which the trainer's workers have not taken yet."""
-    per_node, free = config.trainer.n_gpus_per_node, _free_gpus()
+    """Measures entropies on the cluster's GPUs, which the trainer's workers have not taken yet."""
+    per_node = config.trainer.n_gpus_per_node
+    free = _free_gpus()
     gpus = min(per_node * config.trainer.nnodes, int(ray.cluster_resources().get("GPU", 0)))
     # A model that needs several GPUs to generate needs them here too.
     each = min(config.actor_rollout_ref.rollout.tensor_model_parallel_size, per_node, gpus)
-    tasks, model = gpus // each if gpus else 1, config.actor_rollout_ref.model
+    tasks = gpus // each if gpus else 1
+    model = config.actor_rollout_ref.model
     task = ray.remote(num_gpus=each, max_calls=1)(_entropies_on_a_worker)
     parts = ray.get([task.remote(model, prompts[i::tasks], marker) for i in range(tasks)])
     # Ray shows a task's GPUs as taken for a moment after it returns, and verl looks only once.
@@ -68,13 +71,15 @@ def _measure(config: Any, prompts: list[list[int]], marker: lm.Marker) -> Tensor
 
 
 def _files(path: str | None) -> list[tuple[str, int, int]]:
-    """Tells apart weights that were saved to the same folder."""
+    """Lists a folder's files with their sizes and times, to tell apart weights that were saved to
+    it.
+    """
     files = sorted(file for file in Path(path).glob("*") if file.is_file()) if path else []
     return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 class Entropies:
-    """Those of the training set: as the resumed checkpoint had them, or as stored, or measured."""
+    """The training set's entropies: as the resumed checkpoint had them, or as stored, or measured."""
 
     def __init__(
         self, trainer: Any, model_config: Any, splicer: AnswerSplicer, resumed: Path | None
@@ -91,7 +96,11 @@ class Entropies:
         )
 
     def _of_checkpoint(self, checkpoint: Path, count: int) -> Tensor | None:
-        """Earlier releases kept them beside the checkpoints, and only by their tokens."""
+        """Returns the entropies of the checkpoint that is resumed, or None if they must be
+        measured.
+
+        Some checkpoints have them in the folder above, with a hash of the tokens alone.
+        """
         saved = _entropies.resumed([checkpoint, checkpoint.parent])
         if saved is None:
             return None
@@ -113,6 +122,9 @@ class Entropies:
     def _of_model(
         self, config: Any, model_config: Any, splicer: AnswerSplicer, prompts: list[list[int]]
     ) -> Tensor:
+        """Returns the stored entropies if they are of this model and these prompts, or measures
+        them.
+        """
         model, folder = config.actor_rollout_ref.model, config.trainer.default_local_dir
         adapter, overrides = setting(model, "lora_adapter_path"), setting(model, "override_config")
         revision = getattr(model_config.hf_config, "_commit_hash", None)
@@ -129,9 +141,11 @@ class Entropies:
         return entropies
 
     def save(self, checkpoint: Path) -> None:
+        """Writes the entropies into a checkpoint."""
         _entropies.write(checkpoint, self._values, **self._keys)
 
     def replace_loader(self, trainer: Any, make: Callable[..., RetentionSampler]) -> None:
+        """Gives the trainer a loader like its own that draws prompts by entropy."""
         dataset, old = trainer.train_dataset, trainer.train_dataloader
         draws = len(dataset) // old.batch_size * old.batch_size
         trainer.train_dataloader = StatefulDataLoader(

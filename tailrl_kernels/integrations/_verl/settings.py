@@ -29,26 +29,30 @@ _NAMES = Names(
 
 
 def setting(config: Any, *path: str) -> Any:
-    """In plain Python values. None where it is not set."""
+    """Returns the setting at a path in plain Python values, or None where it is not set."""
     for name in path:
         config = None if config is None else config.get(name, None)
     return OmegaConf.to_container(config, resolve=True) if OmegaConf.is_config(config) else config
 
 
 def is_on(config: Any, *path: str) -> bool:
+    """Whether a setting is there and not False. An empty mapping of options counts as on."""
     return not any(setting(config, *path) is off for off in (None, False))
 
 
 def marker_of(algorithm: Any) -> Marker:
+    """Returns the marker that ``rlcpr_marker`` describes, or the default."""
     return Marker.of(setting(algorithm, "rlcpr_marker") or {})
 
 
 def weight(algorithm: Any, kind: str) -> float:
+    """Returns ``rlcpr_reward_weight`` or ``rlcpr_format_weight``, which is 0 if it is not set."""
     name = f"rlcpr_{kind}_weight"
     return arguments.number(f"algorithm.{name}", setting(algorithm, name) or 0)
 
 
 def uses_policy_posteriors(config: Any) -> bool:
+    """Whether the policy, and not the reward function, supplies the posteriors."""
     source = setting(config, "rlcpr_posterior")
     if source not in (None, "reward", "policy"):
         raise ValueError(f"algorithm.rlcpr_posterior must be reward or policy, got {source!r}")
@@ -80,6 +84,7 @@ def _check_rlcpr(config: Any) -> None:
 
 
 def _refuse_unread(name: str | None, algorithm: Any) -> None:
+    """Refuses a setting of ours that is misspelt, or that nothing would read."""
     given = plugin.meant_for_us(algorithm)
     refuse_unknown("algorithm", given, [*plugin.SETTINGS, *plugin._NEW_TO_VERL], "setting")
     for key in (key for key in given if is_on(algorithm, key)):
@@ -97,17 +102,22 @@ def _refuse_unread(name: str | None, algorithm: Any) -> None:
 
 
 def _options(name: str | None, algorithm: Any) -> Any:
+    """Returns the estimator's options, from ``estimator_options`` and from the key with its name."""
     general = setting(algorithm, "estimator_options") or {}
-    own = setting(algorithm, name) if name in plugin._NEW_TO_VERL and name else None
-    if not isinstance(own, dict) or not isinstance(general, dict):
-        return general if own is None else own
-    if twice := [key for key in own if general.get(key, own[key]) != own[key]]:
+    specific = setting(algorithm, name) if name in plugin._NEW_TO_VERL and name else None
+    if not isinstance(specific, dict) or not isinstance(general, dict):
+        return general if specific is None else specific
+    twice = [key for key in specific if general.get(key, specific[key]) != specific[key]]
+    if twice:
         raise ValueError(f"algorithm.{name} and algorithm.estimator_options differ in {twice[0]}")
-    return general | own
+    return general | specific
 
 
 def _loss_terms(algorithm: Any) -> list[str]:
-    """verl hands an estimator only `algorithm`, but that knows the configuration around it."""
+    """Names the loss's other terms that are on, if the settings ask for GRPO's scale.
+
+    verl hands an estimator only `algorithm`, but that knows the configuration around it.
+    """
     if not isinstance(algorithm, DictConfig) or not algorithm.get("norm_adv_by_std_in_grpo"):
         return []
     actor = OmegaConf.select(algorithm, "..actor_rollout_ref.actor", default={})
@@ -166,6 +176,7 @@ class Settings(NamedTuple):
 
 
 def refuse_gdpo(name: str) -> None:
+    """Refuses verl's GDPO, which would not see rewards that RLCPR has changed."""
     if name == "gdpo":
         raise ValueError("adv_estimator=gdpo reads rewards of its own, so RLCPR cannot shape them")
 

@@ -35,6 +35,8 @@ from .validation import validation_metrics
 
 @dataclass
 class _Run:
+    """What the plug-in keeps on the trainer between its hooks."""
+
     settings: dict[str, Any]  # As a checkpoint records them.
     scorer: Scorer | None = None
     entropies: Entropies | None = None
@@ -43,6 +45,7 @@ class _Run:
 
 
 def _resumed_checkpoint(trainer: Any) -> Path | None:
+    """Returns the checkpoint that verl will resume from, or None."""
     if trainer.resume_mode == "resume_path":
         return Path(trainer.resume_from_path).absolute()
     latest = trainer.resume_mode == "auto" and find_latest_ckpt_path(trainer.default_local_dir)
@@ -55,7 +58,8 @@ def _fill_in(config: Any, ours: settings.Settings, record: _stored.Record | None
     for name, value in {"score": DEFAULT_SCORE, **rewards.default_weights(config)}.items():
         if setting(algorithm, f"rlcpr_{name}") is not None:
             continue
-        if (value := value if record is None else record.kept(name, value)) is None:
+        value = value if record is None else record.inherited(name, value)
+        if value is None:
             raise ValueError(
                 "a reward function or model is configured beside the policy's posteriors. Set "
                 "+algorithm.rlcpr_reward_weight=1 to add its score to them, or 0 to only log it"
@@ -64,7 +68,7 @@ def _fill_in(config: Any, ours: settings.Settings, record: _stored.Record | None
     penalty = ours.pipeline.length_penalty
     if record is not None and penalty is not None and not penalty.user_defines_ties:
         options = {} if algorithm.rlcpr is True else setting(algorithm, "rlcpr")
-        options["tie_tolerance"] = record.kept("tie_tolerance", TIE_TOLERANCE)
+        options["tie_tolerance"] = record.inherited("tie_tolerance", TIE_TOLERANCE)
         OmegaConf.update(algorithm, "rlcpr", options, merge=False, force_add=True)
 
 
@@ -83,8 +87,9 @@ def _to_record(name: str | None, algorithm: Any) -> dict[str, Any]:
 
 
 def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None:
-    """All that is refused is refused here."""
-    config, algorithm = trainer.config, trainer.config.algorithm
+    """Checks all settings before any worker starts, and then loads and checks the data."""
+    config = trainer.config
+    algorithm = trainer.config.algorithm
     ours = settings.check(config, name, is_default_trainer=True)
     checkpoint = _resumed_checkpoint(config.trainer)
     record = None if checkpoint is None else _stored.Record(checkpoint)
@@ -132,7 +137,10 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
 
 
 def _run_of(trainer: Any, name: str | None) -> _Run:
-    """A subclass may load its data without verl's method, and so without `start`."""
+    """Returns the trainer's `_Run`.
+
+    It is made here if a subclass loaded its data without `start`.
+    """
     if not hasattr(trainer, "_tailrl_run"):
         if settings.check(trainer.config, name, True).by_policy:
             raise unsupported("verl", "the trainer did not call PPOTrainer._init_dataloader")
@@ -141,7 +149,7 @@ def _run_of(trainer: Any, name: str | None) -> _Run:
 
 
 def around_saving(trainer: Any, name: str | None, save: Callable[[], None]) -> None:
-    """Ours go first, so that no checkpoint that verl has declared complete lacks them."""
+    """Saves our files and then verl's, so that no checkpoint that verl calls complete lacks them."""
     run = _run_of(trainer, name)
     folder = Path(trainer.config.trainer.default_local_dir, f"global_step_{trainer.global_steps}")
     _stored.save(folder, run.settings)
@@ -151,6 +159,7 @@ def around_saving(trainer: Any, name: str | None, save: Callable[[], None]) -> N
 
 
 def _get(batch: Any, *fields: str) -> list[Any]:
+    """Reads fields of the batch from verl's queue, each as a tensor for each row."""
     data = tq.kv_batch_get(
         keys=batch.keys, partition_id=batch.partition_id, select_fields=[*fields]
     )
@@ -158,6 +167,7 @@ def _get(batch: Any, *fields: str) -> list[Any]:
 
 
 def _put_on_last_tokens(batch: Any, field: str, values: Tensor) -> None:
+    """Writes a field of per-token rewards to verl's queue, with each row's value at its last token."""
     rows = [torch.zeros(len(mask)) for mask in _get(batch, "response_mask")[0]]
     for row, value in zip(rows, values.tolist(), strict=True):
         row[-1:] = value
@@ -168,7 +178,9 @@ def _put_on_last_tokens(batch: Any, field: str, values: Tensor) -> None:
 
 
 def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
-    run, rows = trainer._tailrl_run, rows_of(batch.keys)
+    """Finds which rollouts have an answer, and scores their references, as the settings ask."""
+    run = trainer._tailrl_run
+    rows = rows_of(batch.keys)
     prompts, responses, masks = _get(batch, "prompts", "responses", "response_mask")
     real = sorted(row for row in rows.last if not batch.tags[row].get("is_padding"))
     rollouts = {row: Rollout(prompts[row].tolist(), responses[row], masks[row]) for row in real}
