@@ -42,6 +42,7 @@ _is_computing: ContextVar[bool] = ContextVar("is_computing", default=False)
 
 
 def _adapter(name: str, module: str = "verl") -> ModuleType:
+    """Imports one of the adapter's modules, or says why the estimator `name` cannot be had."""
     try:
         adapter = importlib.import_module(f"tailrl_kernels.integrations.{module}")
     except Exception as error:
@@ -55,10 +56,12 @@ def _adapter(name: str, module: str = "verl") -> ModuleType:
 
 
 def _estimate(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """What verl's registry holds for each of our estimators."""
     return _adapter(name).compute_advantage(name, *arguments, **keywords)
 
 
 def _register_estimators(core_algos: ModuleType) -> None:
+    """Adds to verl's registry those of our estimators that it lacks."""
     for name in _NEW_TO_VERL:
         if name in core_algos.ADV_ESTIMATOR_REGISTRY:
             warnings.warn(f"verl has its own {name}; tailrl_kernels leaves it alone", stacklevel=1)
@@ -68,7 +71,7 @@ def _register_estimators(core_algos: ModuleType) -> None:
 
 
 def meant_for_us(algorithm: Any) -> dict[str, Any]:
-    """The settings whose names are ours, or close to ours."""
+    """Returns the settings whose names are ours, or close to ours."""
     return {
         key: algorithm.get(key)
         for key in algorithm or ()
@@ -79,12 +82,15 @@ def meant_for_us(algorithm: Any) -> dict[str, Any]:
 
 
 def uses_our_reward(config: Any) -> bool:
+    """Whether verl's reward function is this library's format reward."""
     path = config.reward.custom_reward_function.path or ""
     return path.replace("/", ".").removesuffix(".py").endswith("tailrl_kernels.integrations.verl")
 
 
 def _claim(estimator: Any, algorithm: Any) -> tuple[str, bool, bool]:
-    """The estimator's name, whether it is ours, an objective or a path, and if we are needed."""
+    """Returns the estimator's name, whether it is this library's to compute, and whether we are
+    needed.
+    """
     name = str(getattr(estimator, "value", estimator))
     known = sys.modules["verl.trainer.ppo.core_algos"].ADV_ESTIMATOR_REGISTRY
     is_ours = name in _registered or (name not in known and any(c in name for c in ".:("))
@@ -93,6 +99,7 @@ def _claim(estimator: Any, algorithm: Any) -> tuple[str, bool, bool]:
 
 
 def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Replaces a function or method of verl's by `wrap` of it, or notes that it is missing."""
     original = getattr(owner, name, None)
     if original is None:
         _moved_hooks.append(f"{owner.__name__}.{name}")
@@ -106,7 +113,10 @@ def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
 
 
 def _computing(original: Any) -> Any:
-    """verl tells an estimator neither a rollout's rows nor the group size, and keeps GRPO apart."""
+    """Wraps a function of verl's that computes advantages, so that our adapter gets its arguments.
+
+    verl tells an estimator neither a rollout's rows nor the group size, and keeps GRPO apart.
+    """
 
     def compute(*arguments: Any, **keywords: Any) -> Any:
         call = inspect.signature(original).bind(*arguments, **keywords).arguments
@@ -124,7 +134,11 @@ def _computing(original: Any) -> Any:
 
 
 def _extend_trainer(trainer_base: ModuleType) -> None:
+    """Wraps the default trainer's start, advantage step, validation and checkpoints."""
+
     def hook(method: str, ours: str) -> None:
+        """Has the function `ours`, of _verl/trainer.py, run around one of verl's methods."""
+
         def wrap(original: Any) -> Any:
             def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
                 algorithm = self.config.algorithm
@@ -146,6 +160,8 @@ def _extend_trainer(trainer_base: ModuleType) -> None:
 
 
 def _extend_engine(module: ModuleType) -> None:
+    """Makes the FSDP engine also return where answers end, for a batch that asks."""
+
     def wrap(original: Any) -> Any:
         def outputs(
             self: Any, output: Any, output_args: Any, micro_batch: Any, *a: Any, **k: Any
@@ -164,6 +180,8 @@ def _extend_engine(module: ModuleType) -> None:
 
 
 def _extend_legacy_trainer(ray_trainer: ModuleType) -> None:
+    """Wraps the legacy trainer's advantage step, and checks the settings before its workers start."""
+
     def wrap(original: Any) -> Any:
         def init_workers(self: Any) -> Any:
             algorithm = self.config.algorithm
@@ -193,6 +211,8 @@ _EXTENSIONS: dict[str, Callable[[ModuleType], None]] = {
 
 
 class _ExtendOnImport(MetaPathFinder):
+    """Extends each of verl's modules as soon as it has been imported."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _EXTENSIONS else None
         if spec is not None:

@@ -14,9 +14,13 @@ from .integrations import _versions
 
 
 def _check(device: torch.device) -> bool:
+    """Runs every op's quick cases on a device, prints a line for each op, and returns whether all
+    passed.
+    """
     passed = True
     for op in _selfcheck.OPS:
-        cases, faults = list(_selfcheck.quick_cases(op)), []
+        cases = list(_selfcheck.quick_cases(op))
+        faults = []
         for case in cases:
             try:
                 fault = _selfcheck.fault(case, device)
@@ -30,12 +34,14 @@ def _check(device: torch.device) -> bool:
 
 
 def _main() -> int:
+    """Describes the installation, checks it on every device, and returns the exit status."""
     print(
         f"tailrl_kernels {tailrl_kernels.__version__}, Python {platform.python_version()}, "
         f"torch {torch.__version__}, Triton {_versions.installed('triton') or 'not installed'}"
     )
     for trainer in _versions.RANGES:
-        if version := _versions.installed(trainer):
+        version = _versions.installed(trainer)
+        if version:
             verdict = "" if _versions.is_supported(trainer, version) else "NOT "
             print(
                 f"{trainer} {version} is {verdict}in the supported range, "

@@ -14,21 +14,23 @@ _VERSION = 1
 
 
 class RewardLog:
-    """Only ever appended to, so that a crash loses at most its last line."""
+    """Writes the log. It only ever appends, so that a crash loses at most its last line."""
 
     def __init__(self, folder: str | Path) -> None:
-        self._path, self._has_written = Path(folder, FILE), False
+        self._path = Path(folder, FILE)
+        self._has_written = False
 
     def _append(self, record: dict[str, Any]) -> None:
+        """Writes one record as a line, with the format's version."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a") as file:
-            # The first newline ends whatever a crash has left.
-            file.write("\n" * (not self._has_written and file.tell() > 0))
+            if not self._has_written and file.tell() > 0:
+                file.write("\n")  # It ends whatever a crash has left.
             file.write(json.dumps({"version": _VERSION, **record}) + "\n")
         self._has_written = True
 
     def start(self, checkpoint: Path | None) -> None:
-        """Training begins. What was logged after the point that it begins at no longer counts."""
+        """Records that training begins, so that what was logged after that step no longer counts."""
         step = 0 if self._has_written else -1
         if checkpoint is not None:
             step = json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
@@ -48,8 +50,11 @@ class RewardLog:
 
 
 def batches(lines: Iterable[bytes], path: Path) -> list[dict[str, Any]]:
-    """Those that count. A later evaluation of one set at one step replaces the earlier."""
-    kept: dict[Any, dict[str, Any]] = {}
+    """Returns the log's batches that count.
+
+    A later evaluation of one set at one step replaces the earlier.
+    """
+    counted: dict[Any, dict[str, Any]] = {}
     cut_short = 0
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -60,16 +65,16 @@ def batches(lines: Iterable[bytes], path: Path) -> list[dict[str, Any]]:
             record = None
         if cut_short and (record is None or record.get("split") == "train"):
             raise ValueError(f"line {cut_short} of {path} is damaged")
-        if cut_short := number * (record is None):
+        cut_short = number if record is None else 0
+        if record is None:
             continue
         if record.get("version") != _VERSION:
             raise ValueError(
                 f"{path} has version {record.get('version')!r}; this release reads {_VERSION}"
             )
         if "start" in record:
-            kept = {key: old for key, old in kept.items() if old["step"] <= record["start"]}
+            counted = {key: old for key, old in counted.items() if old["step"] <= record["start"]}
         else:
-            kept[number if record["split"] == "train" else (record["split"], record["step"])] = (
-                record
-            )
-    return list(kept.values())
+            is_training = record["split"] == "train"
+            counted[number if is_training else (record["split"], record["step"])] = record
+    return list(counted.values())

@@ -97,6 +97,7 @@ class RetentionSampler(Sampler[int]):
         return len(self._share(0))
 
     def __iter__(self) -> Iterator[int]:
+        """Starts a pass, in the next epoch if the last pass is over and none was named."""
         if self._is_finished:
             # StatefulDataLoader loads a state lazily, so after a set_epoch that came later.
             if self._named is not None and self._named > self._epoch:
@@ -108,7 +109,8 @@ class RetentionSampler(Sampler[int]):
             # finished epoch, StatefulDataLoader's workers begin one pass that nobody sees.
             self._begin(self._epoch + (not self._follows_a_load))
             self._follows_a_load = False
-        self._start, self._drawn = self._start if self._resuming else 0, 0
+        self._start = self._start if self._resuming else 0
+        self._drawn = 0
         return self._draw_share()
 
     def set_epoch(self, epoch: int) -> None:
@@ -123,7 +125,10 @@ class RetentionSampler(Sampler[int]):
             self._begin(self._named)
 
     def _begin(self, epoch: int) -> None:
-        self._epoch, self._start, self._drawn = epoch, 0, 0
+        """Moves to the start of an epoch."""
+        self._epoch = epoch
+        self._start = 0
+        self._drawn = 0
         self._resuming = self._is_finished = False
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -160,7 +165,8 @@ class RetentionSampler(Sampler[int]):
             raise ValueError(
                 f"state has version {state.get('version')!r}; this release reads {_STATE_VERSION}"
             )
-        if missing := sorted(self.state_dict().keys() - state.keys()):
+        missing = sorted(self.state_dict().keys() - state.keys())
+        if missing:
             raise ValueError(f"state lacks {', '.join(missing)}")
         if state["num_samples"] != self._num_samples:
             raise ValueError(
@@ -173,21 +179,25 @@ class RetentionSampler(Sampler[int]):
             check.integer("state['epoch']", state["epoch"], 0, _LARGEST_KEY),
             check.integer("state['position']", state["position"], 0, self._num_samples),
         )
-        self._drawn, self._resuming = 0, True
+        self._drawn = 0
+        self._resuming = True
         # Where a step is left for only some ranks, the others have finished. All must agree.
         self._is_finished = self._start > max(self._num_samples - self._world_size, 0)
         self._follows_a_load = self._is_finished
 
     def _share(self, start: int) -> range:
+        """Returns this rank's positions in the epoch's stream of draws, from `start` on."""
         dropped = (self._num_samples - start) % self._world_size if self._drop_last else 0
         return range(start + self._rank, self._num_samples - dropped, self._world_size)
 
     def _draw_share(self) -> Iterator[int]:
+        """Yields this rank's prompts for the rest of the epoch, and keeps count of them."""
         # Only now does the pass begin: a DataLoader may make iterators that it never uses.
         share = self._share(self._start)
         if self._named is not None and self._named <= self._epoch:
             self._named = None
-        self._resuming, self._is_finished = False, not share
+        self._resuming = False
+        self._is_finished = not share
         step = max(_BLOCK // self._world_size, 1)
         for first in range(0, len(share), step):
             for prompt in self._draw(share[first : first + step]):
@@ -196,7 +206,8 @@ class RetentionSampler(Sampler[int]):
                 yield prompt
 
     def _draw(self, positions: range) -> list[int]:
-        """A bin from one 64-bit word, and a prompt within it from another.
+        """Returns the prompts at these positions: a bin from one 64-bit word, and a prompt from
+        another.
 
         No probability is summed over prompts, so nothing rounds away however many there are. Saved
         states rely on this mapping and on Philox's raw output, which NumPy keeps fixed.

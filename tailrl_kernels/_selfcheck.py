@@ -23,6 +23,8 @@ _SET_BY_THE_CASE = ("offsets", "group_ids", "mask")
 
 
 class Case(NamedTuple):
+    """One call of an op, from which its arguments are made up."""
+
     op: str
     options: tuple[str, ...] = ()  # Those that differ from their defaults.
     layout: str = "dense"  # With "many", the batch is too large for the GPU's single launch.
@@ -32,21 +34,25 @@ class Case(NamedTuple):
     is_backward: bool = False
 
     def __str__(self) -> str:
-        flags = ["masked"] * self.is_masked + ["backward"] * self.is_backward
+        switches = {"masked": self.is_masked, "backward": self.is_backward}
+        flags = [name for name, is_on in switches.items() if is_on]
         parts = [str(self.dtype)[6:], self.layout, f"N={self.width}", *flags, *self.options]
         return f"{self.op}({', '.join(parts)})"
 
 
 def parameters(op: str) -> dict[str, inspect.Parameter]:
+    """Returns a public function's parameters by name."""
     return dict(inspect.signature(getattr(tailrl_kernels, op)).parameters)
 
 
 def options(op: str) -> tuple[str, ...]:
+    """Returns the names of the optional parameters that a case may change."""
     optional = (name for name, p in parameters(op).items() if p.default is not p.empty)
     return tuple(name for name in optional if name not in _SET_BY_THE_CASE)
 
 
 def _weights(survivors: Tensor, n: Tensor) -> Tensor:
+    """The weight function for cases of `rank_advantage`."""
     return (1 + survivors % 3) / n
 
 
@@ -54,8 +60,10 @@ class _Inputs:
     """A case's batch, and a value for any parameter: by its name if need be, or else its type."""
 
     def __init__(self, case: Case) -> None:
-        self.case, self.random = case, torch.Generator().manual_seed(case.width)
-        width, self.layout = case.width, dict[str, Tensor]()
+        self.case = case
+        self.random = torch.Generator().manual_seed(case.width)
+        width = case.width
+        self.layout = dict[str, Tensor]()
         sizes = [width] * 3 if case.layout == "dense" else [width, 2, width // 2 + 1, 3]
         if case.layout.startswith("many"):
             sizes += [min(width, 16)] * (SMALL_BATCH // min(width, 16))
@@ -64,23 +72,30 @@ class _Inputs:
         kept = torch.rand(len(self.group), generator=self.random) < 0.7
         kept[bounds[:-1]] = kept[bounds[:-1] + 1] = True  # Enough for a k of 2.
         if case.layout == "dense":
-            self.group, kept = self.group.view(-1, width), kept.view(-1, width)
+            self.group = self.group.view(-1, width)
+            kept = kept.view(-1, width)
         elif case.layout.endswith("offsets"):
             self.layout["offsets"] = bounds
         else:
             order = torch.randperm(len(kept), generator=self.random)
-            self.group, kept = self.group[order], kept[order]
+            self.group = self.group[order]
+            kept = kept[order]
             self.layout["group_ids"] = (self.group - 2) * 1_000_000_007
         if case.is_masked:
             self.layout["mask"] = kept
 
     def fractions(self) -> Tensor:
-        """With ties. Groups differ in their range, and every type holds the values."""
+        """Returns numbers in [0, 1], with ties.
+
+        Groups differ in their range, and every type holds them.
+        """
         steps = torch.randint(33, self.group.shape, generator=self.random)
         return 2 * steps // (1 + self.group % 3) / 64
 
     def values(self, name: str) -> Tensor:
-        values, dtype = self.fractions(), self.case.dtype
+        """Returns a tensor that is valid for the parameter of this name, in the case's type."""
+        values = self.fractions()
+        dtype = self.case.dtype
         if name == "log_probs":
             values = -8 * values * dtype.is_signed
             if self.case.op == "tail_likelihood":  # Integers add up to 1 with one sure outcome.
@@ -103,6 +118,7 @@ class _Inputs:
         return values.to(dtype)
 
     def argument(self, parameter: inspect.Parameter) -> Any:
+        """Returns a valid value for a parameter, which differs from its default."""
         by_name: dict[str, Callable[[], Any]] = {
             "max_group_size": lambda: self.case.width,
             "weights": lambda: _weights if self.case.op == "rank_advantage" else [0.25, 1.5],
@@ -112,7 +128,8 @@ class _Inputs:
             "range_threshold": lambda: 0.125,
             "baseline": lambda: 0.25,
         }
-        kinds, default = {parameter.annotation, *get_args(parameter.annotation)}, parameter.default
+        kinds = {parameter.annotation, *get_args(parameter.annotation)}
+        default = parameter.default
         if parameter.name in by_name:
             return by_name[parameter.name]()
         if isinstance(default, bool):
@@ -128,9 +145,11 @@ class _Inputs:
         raise TypeError(f"the self-check has no value for {self.case.op}'s {parameter}")
 
     def arguments(self) -> dict[str, Any]:
+        """Returns all of the case's arguments by name. Without validation, one value is NaN."""
         known = parameters(self.case.op)
         names = [name for name, p in known.items() if p.default is p.empty]
-        names += ["rewards"] * ("base_rewards" in self.case.options and "rewards" in known)
+        if "base_rewards" in self.case.options and "rewards" in known:
+            names.append("rewards")
         named = {name: self.argument(known[name]) for name in (*names, *self.case.options)}
         named |= self.layout
         if "table_sizes" in named:
@@ -145,16 +164,20 @@ class _Inputs:
         return named
 
     def _sizes(self) -> Tensor:
+        """Returns the distinct sizes of the case's groups."""
         return self.group[self.layout.get("mask", self.group >= 0)].bincount().unique()
 
 
 def arguments(case: Case, device: torch.device | str) -> dict[str, Any]:
+    """Returns a case's arguments by name, on a device."""
     named = _Inputs(case).arguments()
     return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in named.items()}
 
 
 def results(module: Any, case: Case, device: torch.device | str) -> list[Tensor]:
-    """The op's results and, going backward, the gradient in its first argument."""
+    """Runs a case, and returns the op's results and, going backward, the gradient in its first
+    argument.
+    """
     named = arguments(case, device)
     first = next(iter(named.values())).requires_grad_(case.is_backward)
     result = getattr(module, case.op)(**named)
@@ -165,14 +188,14 @@ def results(module: Any, case: Case, device: torch.device | str) -> list[Tensor]
 
 
 def is_differentiable(op: str) -> bool:
-    """Asked of the op with tensors that have no data, so that no back end runs."""
+    """Whether an op has a gradient. It is asked with tensors without data, so no back end runs."""
     named = arguments(Case(op), "meta")
     next(iter(named.values())).requires_grad_()
     return getattr(getattr(tailrl_kernels, op)(**named), "requires_grad", False)
 
 
 def agree(got: Tensor, want: Tensor) -> bool:
-    """To the documented accuracy, and NaN in the same places."""
+    """Whether two results agree to the documented accuracy, with NaN in the same places."""
     if (got.dtype, got.shape) != (want.dtype, want.shape) or not want.is_floating_point():
         return got.dtype is want.dtype and torch.equal(got, want)
     share = 1e-12 if want.dtype is torch.float64 else max(1e-5, torch.finfo(want.dtype).eps)
@@ -181,6 +204,7 @@ def agree(got: Tensor, want: Tensor) -> bool:
 
 
 def fault(case: Case, device: torch.device | str) -> str | None:
+    """Runs a case and the reference, and says where they differ, or returns None."""
     got, want = (results(module, case, device) for module in (tailrl_kernels, reference))
     wrong = [i for i, pair in enumerate(zip(got, want, strict=True)) if not agree(*pair)]
     if not wrong:
@@ -191,7 +215,9 @@ def fault(case: Case, device: torch.device | str) -> str | None:
 
 
 def quick_cases(op: str) -> Iterator[Case]:
-    """Each way of handing out groups, with no option and with all: each may be a kernel's variant.
+    """Yields a case for each way of handing out groups, with no option and with all.
+
+    Each may be a variant of a kernel.
 
     A bound keeps a large batch's compilation short.
     """

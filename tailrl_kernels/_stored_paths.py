@@ -22,6 +22,8 @@ _HOMES["_core.text"] = ".lm"
 
 
 class _Moved(ModuleType):
+    """Stands in for a module that a stored pickle names, and finds its names where they are now."""
+
     def __getattr__(self, name: str) -> Any:
         path = _HOMES[self.__name__.partition(".")[2]]
         # Tools go through all modules with other names, and must not import transformers.
@@ -31,6 +33,7 @@ class _Moved(ModuleType):
 
 
 def with_public_paths(text: str) -> str:
+    """Replaces the private paths in a checkpoint's settings by the public ones."""
     return re.sub(r"tailrl_kernels\._api\.\w+\.", "tailrl_kernels.", text)
 
 
