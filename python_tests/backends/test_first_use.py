@@ -160,7 +160,7 @@ HIDDEN_FAULTS = {
         lambda: groups_of_16(tk.grpo_advantage),
     ),
     "the ids are as forecast": (
-        in_kernel("survey_ids", blind_to_falling_ids),
+        in_kernel("inspect_ids", blind_to_falling_ids),
         lambda: tk.grpo_advantage(torch.rand(LISTED), group_ids=torch.arange(LISTED) // 16),
     ),
 }

@@ -25,16 +25,21 @@ if forced not in (None, "reference", "triton"):
 
 
 def name_for(device_type: str) -> str:
+    """Returns the name of the back end that serves this kind of device."""
     return forced or _BY_DEVICE.get(device_type, "reference")
 
 
 def lacks_kernels(values: Tensor) -> bool:
-    """Such a device may have no float64, so composed functions run the reference there too."""
+    """Whether the values are on a device without kernels.
+
+    Such a device may have no float64, so functions of several ops run the reference whole there.
+    """
     return values.device.type not in _BY_DEVICE and not values.is_meta
 
 
 @cache
 def _triton() -> Any:
+    """Imports the GPU back end, on its first use."""
     try:
         from . import triton
     except ImportError as error:
@@ -45,7 +50,7 @@ def _triton() -> Any:
 
 
 def on_backend(function: Function, values: Tensor) -> Function:
-    """What stands for a function of `cpu` in the back end that serves these values."""
+    """Returns the counterpart of a function of `cpu` in the back end that serves these values."""
     if forced is None and values.is_cpu:
         return function
     # Not by values.device.type, since making a torch.device slows a small call.

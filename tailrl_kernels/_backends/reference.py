@@ -41,9 +41,13 @@ from .cpu import inverse_scales as _inverse_scales
 def _gradient(
     function: Callable[..., Tensor], values: Tensor, layout: Layout, grad: Tensor
 ) -> Tensor:
-    """An op's thread has autograd shut off, so a new thread differentiates copies on the CPU."""
+    """Returns a reference function's gradient in its first argument.
+
+    An op's thread has autograd shut off, so a new thread differentiates copies on the CPU.
+    """
     named = {k: v.cpu() if isinstance(v, Tensor) else v for k, v in layout._asdict().items()}
-    rewards, incoming = values.detach().cpu().to(result_dtype(values)), grad.detach().cpu()
+    rewards = values.detach().cpu().to(result_dtype(values))
+    incoming = grad.detach().cpu()
 
     def differentiate() -> Tensor:
         leaf = rewards.clone().requires_grad_()
@@ -56,6 +60,7 @@ def _gradient(
 def _run(
     function: Callable[..., Any], values: Tensor, layout: Layout, grad: Tensor | None = None
 ) -> tuple[Any, Flag]:
+    """Calls a reference function, or with `grad` its gradient, and flags any NaN or bad layout."""
     result: Any
     if grad is None:
         result = function(values.detach(), **layout._asdict(), validate=False)
@@ -143,6 +148,7 @@ def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tupl
 
 
 def _kept(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Returns the values in float64 on the CPU, with 0 for those that the mask leaves out."""
     wide = values.detach().cpu().double()
     return wide if mask is None else wide.where(mask.cpu(), 0)
 
@@ -168,6 +174,7 @@ def rescale(
 def _parts(
     rewards: Tensor, layout: Layout, present: Tensor | None
 ) -> tuple[list[_scales.Parts], Groups]:
+    """Returns each reward function's means and deviations, and the groups."""
     layout = layout._replace(mask=None if present is None else present.any(-1))
     groups = Groups(layout, False, Domain("", torch.zeros_like(rewards[..., 0])))
     return _scales.parts_of(rewards.detach(), present, groups), groups
@@ -185,7 +192,8 @@ def deviation_totals(
 def combine(
     rewards: Tensor, layout: Layout, present: Tensor | None, how: Combination, validate: bool
 ) -> tuple[Tensor, Flag]:
-    (parts, groups), weights = _parts(rewards, layout, present), how.weights.detach().cpu()
+    (parts, groups) = _parts(rewards, layout, present)
+    weights = how.weights.detach().cpu()
     for i, (unit, gain) in enumerate(how.scales.tolist()):
         parts[i] = parts[i].scaled(partial(torch.mul, other=unit))
         parts[i] = parts[i].scaled(partial(torch.mul, other=gain))
@@ -205,8 +213,11 @@ def mean_probability(log_probs: Tensor, layout: Layout, validate: bool) -> tuple
 def bin_masses(
     log_probs: Tensor, rewards: Tensor, bins: Bins, validate: bool
 ) -> tuple[Tensor, Flag]:
-    logs, own = log_probs.detach().double(), tails.bins_of(rewards, bins.thresholds, log_probs)
-    each = [logs.where(own == i, -math.inf).logsumexp(-1) for i in range(len(bins.thresholds) + 1)]
+    logs = log_probs.detach().double()
+    bin_of = tails.bins_of(rewards, bins.thresholds, log_probs)
+    each = [
+        logs.where(bin_of == i, -math.inf).logsumexp(-1) for i in range(len(bins.thresholds) + 1)
+    ]
     is_bad = (Domain("", log_probs).violations() | Domain("", rewards).violations()).any(-1)
     return torch.stack(each, -1).masked_fill(is_bad[..., None], math.nan), False
 
@@ -214,13 +225,13 @@ def bin_masses(
 def spread_bins(
     log_probs: Tensor, rewards: Tensor, bins: Bins, masses: Tensor, grad: Tensor, validate: bool
 ) -> tuple[Tensor, Flag]:
-    own = tails.bins_of(rewards, bins.thresholds, log_probs)
-    result = (log_probs.detach() - masses.gather(-1, own)).exp() * grad.gather(-1, own)
+    bin_of = tails.bins_of(rewards, bins.thresholds, log_probs)
+    result = (log_probs.detach() - masses.gather(-1, bin_of)).exp() * grad.gather(-1, bin_of)
     return result.to(result_dtype(log_probs, rewards)).contiguous(), False
 
 
 def __getattr__(name: str) -> Callable[..., tuple[Tensor, Flag]]:
-    """Any other is ``name(values, layout, *arguments, validate)``, for the reference's `name`."""
+    """Serves any other name as ``name(values, layout, *arguments, validate)``, from the reference."""
     if name not in reference.__all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     function = getattr(reference, name)

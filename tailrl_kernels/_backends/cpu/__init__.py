@@ -2,6 +2,7 @@
 
 from .advantages import *
 from .arrays import group_by_id
+from .combine import *
 from .probabilities import *
 from .rlcpr import *
 from .scales import *

@@ -32,6 +32,10 @@ _FEW_THRESHOLDS = 48  # Up to here, a comparison with each is quicker than a sea
 def _per_rollout(
     kernel: Callable[..., Any], rewards: Tensor, grad: Tensor | None, layout: Layout, options: Any
 ) -> tuple[Tensor, bool]:
+    """Runs a kernel that has a result for each rollout.
+
+    Returns that, and whether anything was bad.
+    """
     if layout is PLAIN_ROWS and grad is None and (quick := float32_rows(rewards)):
         result, values, groups, out = quick
         return result, kernel(values, None, groups, options, out, get_num_threads())
@@ -39,16 +43,21 @@ def _per_rollout(
         rewards, dtype=result_dtype(rewards), memory_format=torch.contiguous_format
     )
     call = Call()
-    if (groups := call.groups_or_ids(rewards, layout)) is not None:
+    groups = call.groups_or_ids(rewards, layout)
+    if groups is not None:
         inputs = call.array(rewards), call.array(grad), groups
-        if (bad := kernel(*inputs, options, output(result), get_num_threads())) is not None:
+        bad = kernel(*inputs, options, output(result), get_num_threads())
+        if bad is not None:
             return result, bad
     return result.fill_(math.nan), True
 
 
 @lru_cache(64, typed=True)
 def _computed_weights(weights: Harmonic | Binomial, center: bool, scale: bool) -> Any:
-    """Kept, since passing keywords to C++ would take a tenth of a small call's time."""
+    """Returns the kernel's options for TailRL or PKPO.
+
+    They are cached, since passing keywords to C++ would take a tenth of a small call's time.
+    """
     if isinstance(weights, Harmonic):
         return extension.native.RankOptions(floor=weights.floor, center=center, scale=scale)
     return extension.native.RankOptions(ks=[weights.k], center=center, scale=scale)
@@ -56,31 +65,38 @@ def _computed_weights(weights: Harmonic | Binomial, center: bool, scale: bool) -
 
 @lru_cache(64)
 def _tabulated(table: tuple[int, int, int], center: bool, scale: bool) -> Any:
+    """Returns the kernel's options for a table of weights, which is given by its addresses."""
     return extension.native.RankOptions(table=table, center=center, scale=scale)
 
 
 def rank(
     rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes a rank estimator's advantages, or with `grad` their gradient."""
     weights, center, scale = options
     if isinstance(weights, WeightTable):
         values, starts = weights
-        own = _tabulated((values.data_ptr(), starts.data_ptr(), starts.numel()), center, scale)
+        native_options = _tabulated(
+            (values.data_ptr(), starts.data_ptr(), starts.numel()), center, scale
+        )
     else:
-        own = _computed_weights(weights, center, scale)
-    return _per_rollout(extension.kernels.rank, rewards, grad, layout, own)
+        native_options = _computed_weights(weights, center, scale)
+    return _per_rollout(extension.kernels.rank, rewards, grad, layout, options=native_options)
 
 
 def moments(
     rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes (reward - mean) / divisor, or with `grad` its gradient."""
     return _per_rollout(extension.kernels.moments, rewards, grad, layout, options)
 
 
 def _per_group(
     kernel: Callable[..., bool], rewards: Tensor, layout: Layout, columns: int
 ) -> tuple[Tensor, bool]:
-    """Calls ``kernel(rewards, groups, result, threads)``."""
+    """Runs ``kernel(rewards, groups, result, threads)``, which has `columns` results for each
+    group.
+    """
     call = Call()
     groups = call.groups(rewards, layout)
     count = len(call.offsets) - 1 if groups is None else groups[1]
@@ -95,6 +111,8 @@ def _per_group(
 def best_of_k(
     rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes Best-of-k for each group and each k."""
+
     def kernel(values: Any, groups: Any, *rest: Any) -> bool:
         options = extension.native.RankOptions(ks=ks, best_of_k=True)
         return extension.kernels.rank(values, None, groups, options, *rest)
@@ -105,7 +123,9 @@ def best_of_k(
 def tail_probability(
     rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
-    floats, count = thresholds.is_floating_point(), len(thresholds)
+    """Computes the share of each group above each threshold."""
+    floats = thresholds.is_floating_point()
+    count = len(thresholds)
     levels = (thresholds.double() if floats else thresholds.long()).contiguous()
     order = None
     if count > _FEW_THRESHOLDS:  # A NaN among them would mislead the search for the others.
@@ -124,10 +144,11 @@ def tail_probability(
 
 
 def summarize(advantages: Tensor, layout: Layout, validate: bool) -> tuple[Summary, bool]:
+    """Computes the totals behind `diagnostics`."""
     call = Call()
     groups = call.groups(advantages, layout)
     if groups is None:
-        return Summary(0, 0, 0, 0.0, math.nan), True
+        return Summary(0, groups=0, with_signal=0, effective=0.0, norm=math.nan), True
     total = Summary(*extension.kernels.summarize(call.array(advantages), groups, get_num_threads()))
     may_be_bad = not total.norm < largest_value(advantages.dtype)  # No value exceeds the norm.
     if may_be_bad and Domain("advantages", advantages).violations(layout.mask).any():
@@ -136,6 +157,7 @@ def summarize(advantages: Tensor, layout: Layout, validate: bool) -> tuple[Summa
 
 
 def broadcast(advantages: Tensor, response_mask: Tensor, validate: bool) -> tuple[Tensor, bool]:
+    """Gives each token its row's advantage, times its weight in the mask."""
     result = advantages.new_empty(response_mask.shape, dtype=result_dtype(advantages))
     call = Call()
     inputs = call.array(advantages), call.array(response_mask)

@@ -13,12 +13,15 @@ __all__ = ["bin_masses", "likelihood", "mean_probability", "spread_bins"]
 
 
 def mean_probability(log_probs: Tensor, layout: Layout, validate: bool) -> tuple[Tensor, bool]:
-    result, call = log_probs.new_empty(log_probs.shape[:-1], dtype=result_dtype(log_probs)), Call()
+    """Computes each row's mean probability, over the tokens that the mask keeps."""
+    result = log_probs.new_empty(log_probs.shape[:-1], dtype=result_dtype(log_probs))
+    call = Call()
     inputs = call.array(log_probs), call.groups(log_probs, layout)
     return result, extension.kernels.mean_probability(*inputs, output(result), get_num_threads())
 
 
 def _outcomes(call: Call, log_probs: Tensor, rewards: Tensor, edges: Tensor | None = None) -> Any:
+    """Describes rows of outcomes to the kernels, with the edges of any bins."""
     width = log_probs.shape[-1]
     arrays = call.array(log_probs), call.array(rewards.expand_as(log_probs))
     bins = (0, 0) if edges is None else (edges.data_ptr(), len(edges))
@@ -26,10 +29,9 @@ def _outcomes(call: Call, log_probs: Tensor, rewards: Tensor, edges: Tensor | No
 
 
 def likelihood(log_probs: Tensor, rewards: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
-    gradient, call = (
-        log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards)),
-        Call(),
-    )
+    """Computes each row's exact objective, the log of its total probability, and the gradient."""
+    gradient = log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards))
+    call = Call()
     rows = log_probs.new_empty((*log_probs.shape[:-1], 2), dtype=torch.float64)
     given = _outcomes(call, log_probs, rewards)
     extension.kernels.likelihood(given, floor, rows.data_ptr(), output(gradient), get_num_threads())
@@ -39,8 +41,10 @@ def likelihood(log_probs: Tensor, rewards: Tensor, floor: float) -> tuple[Tensor
 def bin_masses(
     log_probs: Tensor, rewards: Tensor, bins: Bins, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes the log-probability of each row's bins."""
     *rows, width = log_probs.shape
-    blocks, call = -(-width // extension.native.outcomes_per_block), Call()
+    blocks = -(-width // extension.native.outcomes_per_block)
+    call = Call()
     masses = log_probs.new_empty((*rows, blocks, len(bins.thresholds) + 1), dtype=torch.float64)
     given = _outcomes(call, log_probs, rewards, bins.thresholds)
     is_wide = result_dtype(log_probs, rewards) is torch.float64
@@ -51,10 +55,9 @@ def bin_masses(
 def spread_bins(
     log_probs: Tensor, rewards: Tensor, bins: Bins, masses: Tensor, grad: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
-    result, call = (
-        log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards)),
-        Call(),
-    )
+    """Computes the gradient of `bin_masses`: each outcome's share of its bin's incoming gradient."""
+    result = log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards))
+    call = Call()
     given = _outcomes(call, log_probs, rewards, bins.thresholds)
     by_bin = masses.data_ptr(), grad.data_ptr()
     extension.kernels.spread_bins(given, *by_bin, output(result), get_num_threads())

@@ -26,17 +26,19 @@ _NO_OUTPUT = (0, 0, False)
 
 
 def _key(value: float) -> int:
+    """Returns the key of a non-negative float."""
     return struct.unpack("q", struct.pack("d", abs(value)))[0]
 
 
 def _value(key: int, floats: bool) -> Fraction:
+    """Returns the exact value behind a key."""
     return Fraction(struct.unpack("d", struct.pack("q", key))[0] if floats else key)
 
 
 def _quantile(
     source: tuple[Any, ...] | Tensor, count: int, quantile: float, floats: bool
 ) -> tuple[int, int, float]:
-    """The keys on either side of a quantile, and its value. No key of the batch is between them.
+    """Returns the keys on either side of a quantile, and its value. No key lies between them.
 
     The source is what `select` reads, or else how often each key occurs.
     """
@@ -53,6 +55,7 @@ def _quantile(
 
 
 def _longest_key_within(threshold: float, floats: bool) -> int:
+    """Returns the largest key whose length does not exceed the threshold."""
     if threshold < 0:
         return _NO_KEY
     if floats:  # An integer threshold may round up.
@@ -60,7 +63,8 @@ def _longest_key_within(threshold: float, floats: bool) -> int:
     return min(math.floor(threshold), LARGEST_INT64)
 
 
-def _spoilt(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCPRResult, bool]:
+def _poisoned(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCPRResult, bool]:
+    """Returns the result for a batch that is bad as a whole: NaN, and no group penalised."""
     rewards.fill_(math.nan)
     if mask is not None:
         rewards.masked_fill_(~mask, 0)
@@ -68,7 +72,9 @@ def _spoilt(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCPRR
     return RLCPRResult(rewards, gated.zero_(), nan, nan.clone()), True
 
 
-class _Survey(NamedTuple):
+class _GroupStats(NamedTuple):
+    """What the first pass finds."""
+
     extremes: Tensor  # Keys, [3, groups]: the shortest length, the longest, and the range.
     kept: int
     longest: int
@@ -76,11 +82,12 @@ class _Survey(NamedTuple):
     counts: Tensor | None  # Of each length, if they were counted.
 
 
-def _survey(call: Call, posteriors: Tensor, lengths: Tensor, groups: Any, is_wide: bool) -> _Survey:
-    extremes, short = (
-        posteriors.new_empty((3, groups[1]), dtype=torch.int64),
-        extension.native.short_lengths,
-    )
+def _group_stats(
+    call: Call, posteriors: Tensor, lengths: Tensor, groups: Any, is_wide: bool
+) -> _GroupStats:
+    """Runs the first pass, which finds each group's extremes and may count the lengths."""
+    extremes = posteriors.new_empty((3, groups[1]), dtype=torch.int64)
+    short = extension.native.short_lengths
     counts = None
     if lengths.numel() > short and not lengths.is_floating_point():
         counts = extremes.new_zeros(short)
@@ -90,15 +97,20 @@ def _survey(call: Call, posteriors: Tensor, lengths: Tensor, groups: Any, is_wid
         *arrays, groups, *addresses, is_wide, torch.get_num_threads()
     )
     counts = None if counts is None or longest >= short else counts[: longest + 1]
-    return _Survey(extremes, kept, longest, is_bad, counts)
+    return _GroupStats(extremes, kept, longest, is_bad, counts)
 
 
 def gate_keys(
     posteriors: Tensor, lengths: Tensor, layout: Layout, dtype: torch.dtype
 ) -> tuple[Keys, Keys]:
+    """Returns the keys of the lengths and of the groups' ranges, for `distributed`."""
     call = Call()
-    found = _survey(
-        call, posteriors, lengths, call.groups(posteriors, layout), dtype is torch.float64
+    found = _group_stats(
+        call,
+        posteriors,
+        lengths,
+        groups=call.groups(posteriors, layout),
+        is_wide=dtype is torch.float64,
     )
     ranges = Keys(found.extremes[2][found.extremes[2] != _NO_KEY])
     if found.counts is None:
@@ -114,22 +126,27 @@ def rlcpr(
     options: GateOptions,
     validate: bool,
 ) -> tuple[RLCPRResult, bool]:
+    """Computes RLCPR's rewards."""
     length_quantile, range_quantile, strength, length_threshold, range_threshold = options
-    kernels, threads, call = extension.kernels, torch.get_num_threads(), Call()
+    kernels = extension.kernels
+    threads = torch.get_num_threads()
+    call = Call()
     rewards = posteriors.new_empty(posteriors.shape, dtype=result_dtype(posteriors, base_rewards))
     gated = torch.empty_like(rewards, dtype=torch.bool)
     groups = call.groups(posteriors, layout)
     if groups is None:
-        return _spoilt(rewards, gated, None)
+        return _poisoned(rewards, gated, None)
 
+    # First pass: each group's shortest and longest length, and the range of its posteriors.
     posterior_array, length_array = call.array(posteriors), call.array(lengths)
-    extremes, kept, longest, bad, counts = _survey(
-        call, posteriors, lengths, groups, output(rewards)[2]
+    extremes, kept, longest, bad, counts = _group_stats(
+        call, posteriors, lengths, groups, is_wide=output(rewards)[2]
     )
     given = [t.item() for t in (length_threshold, range_threshold) if t is not None]
     if (bad and len(given) < 2) or not all(abs(t) <= LARGEST_FLOAT64 for t in given):
-        return _spoilt(rewards, gated, layout.mask)
+        return _poisoned(rewards, gated, layout.mask)
 
+    # The thresholds: delta for lengths, and alpha for ranges.
     floats = lengths.is_floating_point()
     if length_threshold is None:
         source = length_array, groups[-1], lengths.numel(), longest
@@ -143,11 +160,12 @@ def rlcpr(
         ranges = extremes[2]
         source = call.array(ranges), None, len(ranges), _key(1.0)
         filled = kernels.survey(source[0], len(ranges), threads)[0]
-        _, range_key, alpha = _quantile(source, filled, range_quantile, True)
+        _, range_key, alpha = _quantile(source, filled, range_quantile, floats=True)
     else:
         alpha = given[-1]
         range_key = _key(max(alpha, 0.0))
 
+    # Second pass: the penalty.
     base = posterior_array if base_rewards is None else call.array(base_rewards)
     inputs = base, length_array, groups, extremes.data_ptr()
     bad |= kernels.penalize(
@@ -160,11 +178,13 @@ def rlcpr(
 def _find_edges(
     call: Call, entropies: Tensor, quantiles: Sequence[float]
 ) -> tuple[Any, int, list[int]] | None:
-    """The opening arguments of the bin kernel, or None if an entropy is bad.
+    """Returns the opening arguments of the bin kernel, or None if an entropy is bad.
 
     At least c entropies are below h exactly when h is above the c-th smallest.
     """
-    array, size, threads = call.array(entropies), len(entropies), torch.get_num_threads()
+    array = call.array(entropies)
+    size = len(entropies)
+    threads = torch.get_num_threads()
     _, largest, bad = extension.kernels.survey(array, size, threads)
     if bad:
         return None
@@ -174,7 +194,9 @@ def _find_edges(
 
 
 def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
-    result, call = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies)), Call()
+    """Computes the share of the entropies that are below each."""
+    result = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies))
+    call = Call()
     return result, len(result) > 0 and extension.kernels.cdf(
         call.array(entropies), len(result), output(result), torch.get_num_threads()
     )
@@ -183,7 +205,9 @@ def entropy_cdf(entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
 def entropy_bins(
     entropies: Tensor, quantiles: Sequence[float], validate: bool
 ) -> tuple[Tensor, bool]:
-    bins, call = entropies.new_empty(entropies.shape, dtype=torch.int64), Call()
+    """Computes each prompt's bin."""
+    bins = entropies.new_empty(entropies.shape, dtype=torch.int64)
+    call = Call()
     edges = _find_edges(call, entropies, quantiles)
     if edges is None:
         return bins.fill_(-1), True
@@ -194,7 +218,9 @@ def entropy_bins(
 def retention(
     entropies: Tensor, quantiles: Sequence[float], filter_rates: Sequence[float], validate: bool
 ) -> tuple[Tensor, bool]:
-    result, call = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies)), Call()
+    """Computes each prompt's probability: one pass counts the bins, and a second writes."""
+    result = entropies.new_empty(entropies.shape, dtype=result_dtype(entropies))
+    call = Call()
     edges = _find_edges(call, entropies, quantiles)
     if edges is None:
         return result.fill_(math.nan), True

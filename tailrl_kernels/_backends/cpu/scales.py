@@ -1,29 +1,31 @@
 """Launches the kernels for the scales of a whole batch."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
 from ..._core import squares
-from ..._core.limits import LARGEST_FLOAT32
-from ..._core.types import Combination, Layout, result_dtype
+from ..._core.types import result_dtype
 from . import extension
 from .arrays import Call, output
 
-__all__ = ["combine", "deviation_totals", "inverse_scales", "rescale", "square_totals"]
+__all__ = ["inverse_scales", "rescale", "square_totals"]
 
 
 def square_totals(values: Tensor, mask: Tensor | None, validate: bool) -> tuple[Tensor, bool]:
-    totals, call = values.new_zeros(1, squares.LENGTH, dtype=torch.int64), Call()
-    if size := values.numel():
+    """Adds up the squares of the values that the mask keeps, as one row of totals."""
+    totals = values.new_zeros(1, squares.LENGTH, dtype=torch.int64)
+    call = Call()
+    size = values.numel()
+    if size:
         inputs = call.array(values), call.array(mask), size
         extension.kernels.square_totals(*inputs, totals.data_ptr(), get_num_threads())
     return totals, False
 
 
 def inverse_scales(totals: Tensor, limbs: int, validate: bool) -> tuple[Tensor, bool]:
+    """Turns each row of totals into two factors, whose product is 1 / the root mean square."""
     factors = [squares.inverse_scale(row, limbs) for row in totals.tolist()]
     return totals.new_tensor(factors, dtype=torch.float64), False
 
@@ -31,50 +33,12 @@ def inverse_scales(totals: Tensor, limbs: int, validate: bool) -> tuple[Tensor, 
 def rescale(
     values: Tensor, mask: Tensor | None, scales: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
-    result, call = values.new_empty(values.shape, dtype=result_dtype(values)), Call()
+    """Multiplies the values by both factors of their scale."""
+    result = values.new_empty(values.shape, dtype=result_dtype(values))
+    call = Call()
     ((unit, gain),) = scales.tolist()
-    if size := values.numel():
+    size = values.numel()
+    if size:
         inputs = call.array(values), call.array(mask), size
         extension.kernels.multiply(*inputs, unit, gain, output(result), get_num_threads())
     return result, math.isnan(gain)
-
-
-def _in_order(
-    call: Call, rewards: Tensor, layout: Layout, present: Tensor | None
-) -> tuple[Any, Any] | None:
-    """The kernels' first two arguments, or None for a bad layout. They take no scattered groups."""
-    if (groups := call.groups(rewards[..., 0], layout)) is None:
-        return None
-    if call.order is not None:
-        rewards = rewards.index_select(0, call.order)
-        present = present if present is None else present.index_select(0, call.order)
-    flat = (None if x is None else x.contiguous() for x in (rewards, present))
-    return (*map(call.held_array, flat), rewards.shape[-1]), (*groups[:4], 0, None)
-
-
-def deviation_totals(
-    rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
-) -> tuple[Tensor, bool]:
-    totals, call = rewards.new_zeros(rewards.shape[-1], squares.LENGTH, dtype=torch.int64), Call()
-    if (inputs := _in_order(call, rewards, layout, present)) is None:
-        totals[:, 1] = 1
-    elif rewards.numel():
-        extension.kernels.deviation_totals(*inputs, totals.data_ptr(), get_num_threads())
-    return totals, False
-
-
-def combine(
-    rewards: Tensor, layout: Layout, present: Tensor | None, how: Combination, validate: bool
-) -> tuple[Tensor, bool]:
-    result, call = rewards.new_empty(rewards.shape[:-1], dtype=result_dtype(rewards)), Call()
-    (units, gains), weights = how.scales.T.tolist(), how.weights.tolist()
-    is_bad = any(map(math.isnan, gains)) or not all(abs(w) <= LARGEST_FLOAT32 for w in weights)
-    if is_bad or (inputs := _in_order(call, rewards, layout, present)) is None:
-        return result.fill_(math.nan), True
-    spare = [0.0] * (-len(units) % 4)
-    factors = units + spare, [g * w for g, w in zip(gains, weights, strict=True)] + spare
-    if result.numel():
-        extension.kernels.combine(*inputs, *factors, how.center, output(result), get_num_threads())
-    if call.order is not None:
-        result = torch.empty_like(result).scatter_(0, call.order, result)
-    return result, False

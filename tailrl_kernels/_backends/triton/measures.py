@@ -18,7 +18,7 @@ from .runtime.listing import BAD_LAYOUT
 from .runtime.numbers import any_in_row, is_good, row_sum, widen
 from .runtime.pieces import combine
 from .runtime.schedule import Schedule, for_each_tile
-from .runtime.walk import find_slots, finishes, read, survey_length
+from .runtime.walk import find_slots, finishes, read, totals_length
 
 __all__ = ["tail_probability"]
 
@@ -53,7 +53,7 @@ def _visit(
     batch: Batch, job: TailJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    first, end = 0, survey_length(batch, rows)
+    first, end = 0, totals_length(batch, rows)
     n, bad = tl.zeros_like(size), tl.zeros_like(size)
     if batch.UNIT == TILES:
         slots = find_slots(batch, start, size, first, WIDTH)

@@ -21,7 +21,7 @@ from .runtime.devices import Device
 from .runtime.launch import Float64, Int64, fill, flat, kernel
 from .runtime.numbers import beyond, is_good, minus, row_sum, widen
 from .runtime.schedule import Schedule, for_each_tile
-from .runtime.walk import Slots, find_slots, read, survey_length, walk_length, write
+from .runtime.walk import Slots, find_slots, read, totals_length, walk_length, write
 
 RLOO = tl.constexpr(Divisor.RLOO.value)
 GRPO = tl.constexpr(Divisor.GRPO.value)
@@ -238,7 +238,7 @@ def _visit(
 ) -> None:
     _group, start, size, _live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
     held = _read(batch, job, start, size, 0, WIDTH) if batch.UNIT == TILES else None
-    moments = _measure(batch, job, start, size, survey_length(batch, rows), WIDTH, held)
+    moments = _measure(batch, job, start, size, totals_length(batch, rows), WIDTH, held)
     if batch.UNIT == PIECES and batch.is_last == 0:
         for row in tl.static_range(len(moments)):
             pieces.share(batch, rows, row, moments[row])
@@ -273,5 +273,5 @@ def moments(
     divisor, eps, correction = options
     job = MomentJob(rewards, flat(grad), results, int(divisor), eps, correction)
     schedule.walk(normalize, job, len(Moments._fields))
-    schedule.spoil(results)
+    schedule.poison(results)
     return results, schedule.verdict()

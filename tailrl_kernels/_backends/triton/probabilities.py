@@ -18,7 +18,7 @@ from .runtime.launch import BLOCK, Int64, cdiv, flat, kernel
 from .runtime.numbers import is_good, power_of_two, row_sum, widen
 from .runtime.pieces import combine
 from .runtime.schedule import Schedule, for_each_tile
-from .runtime.walk import Slots, find_slots, finishes, read, survey_length
+from .runtime.walk import Slots, find_slots, finishes, read, totals_length
 
 __all__ = ["bin_masses", "mean_probability", "spread_bins"]
 
@@ -69,7 +69,7 @@ def _visit(
     FLOAT: tl.constexpr = job.means.dtype.element_ty
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
     n, total = tl.zeros_like(size), tl.zeros(size.shape, tl.float64)
-    first, end = 0, survey_length(batch, rows)
+    first, end = 0, totals_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
         # Not by the mask, so that both are loaded at once.

@@ -17,7 +17,7 @@ from .runtime.launch import flat, kernel
 from .runtime.numbers import any_in_row, is_good, row_sum, widen
 from .runtime.pieces import combine
 from .runtime.schedule import Schedule, for_each_tile
-from .runtime.walk import find_slots, finishes, read, survey_length
+from .runtime.walk import find_slots, finishes, read, totals_length
 
 # Squares of float64 values can leave its range, so those are summed at three scales.
 _SHIFT = tl.constexpr(2.0**600)
@@ -39,7 +39,7 @@ def _visit(
     sums = ()  # type: tuple[tl.tensor, ...]
     for _row in tl.static_range(2 * SCALES):
         sums += (tl.zeros((GROUPS, 1), tl.float64),)
-    first, end = 0, survey_length(batch, rows)
+    first, end = 0, totals_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
         values = widen(read(batch, job.advantages, slots))

@@ -28,7 +28,7 @@ def spread_rows(
     lanes = tl.arange(0, WIDTH)[None, :]
     advantage = widen(tl.load(advantages + row, live, 0)).to(FLOAT)
     bad = is_good(advantage) == 0
-    # A bad weight spoils its whole row, so such a row is walked a second time.
+    # A bad weight makes its whole row NaN, so such a row is walked a second time.
     walks = tl.full((), 2, tl.int32)
     while walks > 0:
         advantage = tl.where(bad, float("nan"), advantage)

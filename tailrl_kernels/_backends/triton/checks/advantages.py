@@ -137,7 +137,7 @@ def _tail_probes(rewards: Tensor, layout: Layout, thresholds: Tensor) -> Iterato
         scale = min(scale, scale_of(thresholds.dtype))
     levels = torch.tensor([0.5, 0.0, 0.25], dtype=torch.float64) * scale  # Rewards tie with them.
     for batch in batches(rewards.shape, layout, per_group=True):
-        values = batch.spoil(cast(batch.fractions() * scale, rewards.dtype))
+        values = batch.poison(cast(batch.fractions() * scale, rewards.dtype))
         yield batch.probe(values, batch.layout, cast(levels, thresholds.dtype))
 
 

@@ -16,7 +16,7 @@ from ..runtime.probes import SPARE, MadeUpBatch, Probe, batches, cast, rows, sca
 def _log_probs(batch: MadeUpBatch, dtype: torch.dtype) -> Tensor:
     """A few are so low that their probabilities underflow in float32."""
     logs = torch.where(batch.noise() < 0.05, -120, -4 * batch.fractions())
-    return batch.spoil(cast(logs if dtype.is_signed else 0 * logs, dtype), bad_integer=1)
+    return batch.poison(cast(logs if dtype.is_signed else 0 * logs, dtype), bad_integer=1)
 
 
 def _mean_probes(log_probs: Tensor, layout: Layout) -> Iterator[Probe]:

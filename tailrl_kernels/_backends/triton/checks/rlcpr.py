@@ -30,9 +30,9 @@ def _reward_probes(
         sizes = longest * (0.4 * batch.fractions() + torch.where(is_short, 0, 0.6))
 
         own_chances, own_lengths = cast(chances, posteriors.dtype), cast(sizes, lengths.dtype)
-        own_base = None if base is None else batch.spoil(cast(batch.noise(), base.dtype))
-        if batch.turn == 2:  # A bad base spoils its group alone, so it has a turn without these.
-            own_chances, own_lengths = batch.spoil(own_chances), batch.spoil(own_lengths)
+        own_base = None if base is None else batch.poison(cast(batch.noise(), base.dtype))
+        if batch.turn == 2:  # A bad base poisons its group alone, so it has a turn without these.
+            own_chances, own_lengths = batch.poison(own_chances), batch.poison(own_lengths)
 
         # The length quantile falls among the short rollouts, or between them and the long ones.
         short, kept = int((is_short & batch.is_kept).sum()), int(batch.is_kept.sum())

@@ -79,7 +79,7 @@ def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
 def _run(schedule: Schedule, job: RankJob) -> None:
     if schedule.is_small:
         schedule.launch(small.rank_in_memory, job)
-        schedule.spoil(job.results)
+        schedule.poison(job.results)
         return
     is_harmonic, bound = job.WEIGHTS is HARMONIC or job.WEIGHTS is FLOORED, schedule.bound
     tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL

@@ -1,4 +1,4 @@
-"""Launches RLCPR: the survey of the groups, the quantiles of a large batch, and the gate."""
+"""Launches RLCPR: the groups' statistics, the quantiles of a large batch, and the gate."""
 
 import math
 
@@ -16,7 +16,7 @@ from ..runtime.listing import COUNTERS
 from ..runtime.schedule import Schedule
 from . import thresholds
 from .gate import SMALL_BLOCK, Gate, penalize, penalize_small
-from .survey import EMPTY_RANGE, SHARED, Survey, survey_groups
+from .group_stats import EMPTY_RANGE, SHARED, GroupStats, find_group_stats
 from .thresholds import Quantile, Selections, split_quantile
 
 _SMALL_BLOCK = SMALL_BLOCK.value
@@ -30,18 +30,18 @@ def _is_small(values: Tensor, layout: Layout) -> bool:
 
 
 def _select(
-    schedule: Schedule, survey: Survey, steps: int, quantiles: tuple[Quantile, ...]
+    schedule: Schedule, stats: GroupStats, steps: int, quantiles: tuple[Quantile, ...]
 ) -> None:
     device, batch = schedule.device, schedule.batch
     keys = Selections(
-        survey.lengths,
-        survey.narrow,
+        stats.lengths,
+        stats.narrow,
         batch.mask,
         batch.rollouts,
-        survey.length_counters,
-        survey.ranges,
+        stats.length_counters,
+        stats.ranges,
         batch.groups,
-        survey.range_counters,
+        stats.range_counters,
     )
     # As few programs as keep their bins cheap, unless that would leave multiprocessors idle.
     spread_out = min(striding_programs(batch.rollouts), 2 * device.multiprocessors)
@@ -96,8 +96,8 @@ def rlcpr(
         ranges.fill_(EMPTY_RANGE.value)
 
     counters = length_counters, range_counters
-    survey = Survey(posteriors, lengths, base, extremes, ranges, owners, narrow, *counters)
-    schedule.walk(survey_groups, survey, SHARED)
+    stats = GroupStats(posteriors, lengths, base, extremes, ranges, owners, narrow, *counters)
+    schedule.walk(find_group_stats, stats, SHARED)
     inputs = (
         posteriors if base is None else base,
         lengths,
@@ -117,8 +117,8 @@ def rlcpr(
         penalize_small.launch(
             device, programs, batch, gate, *quantiles, threads=threads, registers=65536 // threads
         )
-        schedule.spoil(*results)
+        schedule.poison(*results)
     else:
-        _select(schedule, survey, max(digits), quantiles)
+        _select(schedule, stats, max(digits), quantiles)
         schedule.walk(penalize, gate)
     return RLCPRResult(*results), schedule.verdict()

@@ -54,7 +54,7 @@ def find_bins(
 
 
 @kernel
-def spoil_bins(results: tl.tensor, status: tl.tensor, size: tl.int64) -> None:
+def poison_bins(results: tl.tensor, status: tl.tensor, size: tl.int64) -> None:
     if tl.load(status) != 0:
         fill(results, size, -1 if results.dtype.element_ty == tl.int64 else float("nan"))
 
@@ -99,7 +99,7 @@ def _bin(
         BLOCK,
         threads=256,
     )
-    spoil_bins.launch(device, striding_programs(size), result, status, size)
+    poison_bins.launch(device, striding_programs(size), result, status, size)
     return result, status
 
 

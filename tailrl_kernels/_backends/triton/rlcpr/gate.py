@@ -21,7 +21,7 @@ from ..runtime.numbers import (
 )
 from ..runtime.schedule import for_each_tile, has_bad_layout
 from ..runtime.walk import Slots, find_slots, read, write
-from .survey import BAD_BASE, BAD_GATE, BAD_RANGE, EMPTY_RANGE, length_key
+from .group_stats import BAD_BASE, BAD_GATE, BAD_RANGE, EMPTY_RANGE, length_key
 from .thresholds import HIGH, LARGEST, LARGEST_NARROW, LOW, VALUE, Quantile, select_in_registers
 
 SMALL_BLOCK = tl.constexpr(1024)  # A rollout for each thread.
@@ -29,7 +29,7 @@ _SMALL_BATCH = tl.constexpr(SMALL_BATCH)
 
 
 class Gate(NamedTuple):
-    """From `extremes` to `range_counters`, as in a Survey."""
+    """From `extremes` to `range_counters`, as in a GroupStats."""
 
     base: tl.tensor
     lengths: tl.tensor
@@ -85,7 +85,7 @@ def _decide(
     gate: Gate,
     group: tl.tensor,
     live: tl.tensor,
-    spoilt: tl.tensor,
+    is_all_bad: tl.tensor,
     extremes: tl.tuple,
     keys: tl.tuple,
 ) -> Penalty:
@@ -102,7 +102,7 @@ def _decide(
         is_narrow = to_key(spread) < keys[1]
     else:
         is_narrow = spread.to(tl.float64) < tl.load(gate.given_range)
-    bad = spoilt | (spread == BAD_RANGE)
+    bad = is_all_bad | (spread == BAD_RANGE)
     slope = tl.full((), gate.strength, tl.float64) / tl.maximum(minus(high, low), 1)
     return Penalty(bad | (high_key == BAD_BASE), is_long & is_narrow & (bad == 0), low, slope)
 
@@ -119,30 +119,30 @@ def _reward(penalty: Penalty, base: tl.tensor, excess: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _is_spoilt(gate: Gate, is_broken: tl.tensor, has_bad_range: tl.tensor) -> tl.tensor:
+def _is_all_bad(gate: Gate, is_broken: tl.tensor, has_bad_range: tl.tensor) -> tl.tensor:
     """Whether the whole batch is, as it is where a quantile has a bad value among its own."""
-    spoilt = is_broken
+    is_all_bad = is_broken
     if gate.given_length is None or gate.given_range is None:
-        spoilt |= has_bad_range
+        is_all_bad |= has_bad_range
     if gate.given_length is not None:
-        spoilt |= ~is_good(tl.load(gate.given_length).to(tl.float64))
+        is_all_bad |= ~is_good(tl.load(gate.given_length).to(tl.float64))
     if gate.given_range is not None:
-        spoilt |= ~is_good(tl.load(gate.given_range))
-    return spoilt
+        is_all_bad |= ~is_good(tl.load(gate.given_range))
+    return is_all_bad
 
 
 @triton.jit
 def _announce(
-    batch: Batch, gate: Gate, spoilt: tl.tensor, delta: tl.tensor, alpha: tl.tensor
+    batch: Batch, gate: Gate, is_all_bad: tl.tensor, delta: tl.tensor, alpha: tl.tensor
 ) -> None:
     """Stores the thresholds."""
     if gate.given_length is not None:
         delta = tl.load(gate.given_length).to(tl.float64)
     if gate.given_range is not None:
         alpha = tl.load(gate.given_range)
-    raise_flag(batch.status, spoilt)
-    tl.store(gate.length_threshold, tl.where(spoilt, float("nan"), delta))
-    tl.store(gate.range_threshold, tl.where(spoilt, float("nan"), alpha))
+    raise_flag(batch.status, is_all_bad)
+    tl.store(gate.length_threshold, tl.where(is_all_bad, float("nan"), delta))
+    tl.store(gate.range_threshold, tl.where(is_all_bad, float("nan"), alpha))
 
 
 @triton.jit
@@ -160,7 +160,7 @@ def _write(gate: Gate, slots: Slots, penalty: Penalty, base: tl.tensor, excess: 
 def _visit_tile(
     batch: Batch,
     gate: Gate,
-    spoilt: tl.tensor,
+    is_all_bad: tl.tensor,
     rows: Rows,
     source: tl.tensor,
     WIDTH: tl.constexpr,
@@ -180,7 +180,7 @@ def _visit_tile(
         longest = tl.where(any_in_row(~is_good(widen(base))), BAD_BASE, longest)
     keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
     extremes = length_key(low, gate.lengths), longest
-    penalty = _decide(batch, gate, group, live, spoilt, extremes, keys)
+    penalty = _decide(batch, gate, group, live, is_all_bad, extremes, keys)
     excess = (lengths - low).to(tl.float64) if lengths.dtype == tl.int32 else minus(lengths, low)
     _write(gate, slots, penalty, base, excess)
 
@@ -189,21 +189,21 @@ def _visit_tile(
 def _visit(
     batch: Batch,
     gate: Gate,
-    spoilt: tl.tensor,
+    is_all_bad: tl.tensor,
     rows: tl.tuple,
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
     if batch.UNIT == TILES:
         if gate.narrow is not None and _selected(gate.length_counters, LARGEST) <= LARGEST_NARROW:
-            _visit_tile(batch, gate, spoilt, rows, gate.narrow, WIDTH, GROUPS)
+            _visit_tile(batch, gate, is_all_bad, rows, gate.narrow, WIDTH, GROUPS)
         else:
-            _visit_tile(batch, gate, spoilt, rows, gate.lengths, WIDTH, GROUPS)
+            _visit_tile(batch, gate, is_all_bad, rows, gate.lengths, WIDTH, GROUPS)
     else:  # A piece reads its lengths only if its group is gated.
         group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
         keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
         extremes = _extremes(batch, gate, group, live)
-        penalty, first = _decide(batch, gate, group, live, spoilt, extremes, keys), 0
+        penalty, first = _decide(batch, gate, group, live, is_all_bad, extremes, keys), 0
         while first < rows.size:
             slots = find_slots(batch, start, size, first, WIDTH)
             excess = _excess(read(batch, gate.lengths, slots, penalty.is_gated), penalty.shortest)
@@ -213,21 +213,21 @@ def _visit(
 
 @kernel
 def penalize(batch: Batch, gate: Gate, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    spoilt = _is_spoilt(gate, has_bad_layout(batch), tl.load(batch.counters + BAD_GATE) != 0)
-    if for_each_tile(_visit, batch, gate, spoilt, CLASSES, GROUPS):
+    is_all_bad = _is_all_bad(gate, has_bad_layout(batch), tl.load(batch.counters + BAD_GATE) != 0)
+    if for_each_tile(_visit, batch, gate, is_all_bad, CLASSES, GROUPS):
         fill(gate.rewards, batch.rollouts, float("nan"))
         fill(gate.gated, batch.rollouts, 0)
     if tl.program_id(0) == 0:  # Last, since no load could pass these stores.
         delta = _selected(gate.length_counters, VALUE).to(tl.float64, bitcast=True)
         alpha = _selected(gate.range_counters, VALUE).to(tl.float64, bitcast=True)
-        _announce(batch, gate, spoilt, delta, alpha)
+        _announce(batch, gate, is_all_bad, delta, alpha)
 
 
 @kernel
 def penalize_small(batch: Batch, gate: Gate, length_q: Quantile, range_q: Quantile) -> None:
     """Every program finds both quantiles for itself, and then takes a block of rollouts."""
     is_broken, every = has_bad_layout(batch), tl.arange(0, _SMALL_BATCH)
-    rollouts = tl.where(is_broken, 0, batch.rollouts)  # The survey has then written nothing.
+    rollouts = tl.where(is_broken, 0, batch.rollouts)  # The first pass has then written nothing.
     delta_key, delta = tl.full((), 0, tl.int64), tl.full((), 0, tl.float64)
     alpha_key, alpha = delta_key, delta
     if gate.given_length is None:
@@ -240,15 +240,15 @@ def penalize_small(batch: Batch, gate: Gate, length_q: Quantile, range_q: Quanti
     has_bad_range = tl.max(ranges) == BAD_RANGE
     if gate.given_range is None:
         _, alpha_key, alpha = select_in_registers(to_key(ranges), range_q, ranges.dtype)
-    spoilt = _is_spoilt(gate, is_broken, has_bad_range)
+    is_all_bad = _is_all_bad(gate, is_broken, has_bad_range)
     if tl.program_id(0) == 0:
-        _announce(batch, gate, spoilt, delta, alpha)
+        _announce(batch, gate, is_all_bad, delta, alpha)
 
     at = tl.program_id(0) * SMALL_BLOCK + tl.arange(0, SMALL_BLOCK)
     group = tl.load(gate.owners + at, at < rollouts, 0) - 1
     kept, inside = group >= 0, at < batch.rollouts
     extremes = _extremes(batch, gate, group, kept)
-    penalty = _decide(batch, gate, group, kept, spoilt, extremes, (delta_key, alpha_key))
+    penalty = _decide(batch, gate, group, kept, is_all_bad, extremes, (delta_key, alpha_key))
     base, lengths = tl.load(gate.base + at, kept, 0), tl.load(gate.lengths + at, kept, 0)
     rewards = _reward(penalty, base, _excess(lengths, penalty.shortest))
     tl.store(gate.rewards + at, tl.where(kept | is_broken, rewards, 0), inside)

@@ -29,7 +29,7 @@ def _read(ids: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
 
 
 @kernel
-def survey_ids(
+def inspect_ids(
     ids: tl.tensor, size: tl.int64, counters: tl.tensor, narrow: tl.tensor, counts: tl.tensor
 ) -> None:
     """Fills those of its last three arguments that are not None."""
@@ -73,10 +73,10 @@ def find_groups(
             keys = ids.new_empty(size, dtype=torch.int32 if traits & OVER_16_BITS else torch.int16)
         if counters is not None:
             narrow = None if keys is ids else keys
-            survey_ids.launch(device, blocks, ids, size, counters, narrow, None)
+            inspect_ids.launch(device, blocks, ids, size, counters, narrow, None)
         (ids, order), counters = keys.sort(stable=True), None
     counts = ids.new_zeros(blocks, dtype=torch.int64)
-    survey_ids.launch(device, blocks, ids, size, counters, None, counts)
+    inspect_ids.launch(device, blocks, ids, size, counters, None, counts)
     ends, offsets = counts.cumsum(0), counts.new_empty(size + 1)
     write_offsets.launch(device, blocks, ids, size, ends, offsets)
     return offsets, order, ends[-1]

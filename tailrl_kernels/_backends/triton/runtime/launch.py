@@ -164,7 +164,7 @@ def striding_programs(size: int, each: int = BLOCK) -> int:
 
 @triton.jit
 def fill(results: tl.tensor, size: tl.tensor, value: tl.constexpr) -> None:
-    """All programs together. This is for spoilt results, so it is short in place of fast."""
+    """All programs together. This is for results that a bad layout voids, so it is short in place of fast."""
     start = tl.program_id(0).to(tl.int64) * 128
     while start < size:
         at = start + tl.arange(0, 128)

@@ -60,7 +60,7 @@ class MadeUpBatch:
 
     Attributes:
         turn: Which of its sets of options the launcher is to get.
-        has_bad_values: Whether `spoil` puts a bad value into every second group.
+        has_bad_values: Whether `poison` puts a bad value into every second group.
         has_result: As in a Probe.
         group, slot, is_kept: For each rollout, in the shape of the values.
     """
@@ -112,13 +112,13 @@ class MadeUpBatch:
     def values(self, dtype: torch.dtype, *, is_signed: bool = True) -> Tensor:
         """Rewards or the like, which are negative too where that is allowed."""
         fractions = self.fractions() - (0.375 if is_signed and dtype.is_signed else 0)
-        return self.spoil(cast(fractions * scale_of(dtype), dtype))
+        return self.poison(cast(fractions * scale_of(dtype), dtype))
 
     def gradient(self, like: Tensor | None) -> Tensor | None:
         """An incoming gradient, if the caller passed one."""
         return None if like is None else cast(2 * self.noise() - 0.75, like.dtype)
 
-    def spoil(self, values: Tensor, bad_integer: int = -1) -> Tensor:
+    def poison(self, values: Tensor, bad_integer: int = -1) -> Tensor:
         """Puts NaN where the mask hides it, and the bad values if this batch is to have them."""
         is_bad = (self.group % 2 == 1) & (self.slot == 0) & self.has_bad_values
         if values.is_floating_point():
@@ -237,7 +237,7 @@ def batches(
         yield batch
     elif has_ids and classes & (classes + 1) == 0:
         batch.layout = batch.layout._replace(max_group_size=max(main.sizes) - 1)
-        batch.has_result = per_group or not is_small  # See `Schedule.spoil`.
+        batch.has_result = per_group or not is_small  # See `Schedule.poison`.
         yield batch
 
 

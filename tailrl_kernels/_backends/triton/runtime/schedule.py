@@ -50,7 +50,7 @@ PLAIN_CLASSES = Classes(TILE_BOUNDS, groups_per_tile)
 
 @triton.jit
 def has_bad_layout(batch: Batch) -> tl.tensor:
-    """The same in every program. It cannot know of a small batch's ids: see `Schedule.spoil`."""
+    """The same in every program. It cannot know of a small batch's ids: see `Schedule.poison`."""
     if batch.offsets is None:
         return False
     elif batch.UNIT == GROUP:
@@ -207,9 +207,9 @@ class Schedule:
         is_listed, is_by_hash = not (is_dense or is_small), is_small and not per_group
         self.device, self.is_dense, self.is_small = device, is_dense, is_small
         self._validate, self._is_borrowed = validate, False
-        self._may_spoil = is_by_hash and ids is not None and bound < rollouts and not validate
+        self._may_poison = is_by_hash and ids is not None and bound < rollouts and not validate
 
-        if is_listed or more_counters is not None or self._may_spoil:
+        if is_listed or more_counters is not None or self._may_poison:
             counters = values.new_zeros(listing.COUNTERS + (more_counters or 0), dtype=torch.int64)
             status = counters[listing.STATUS]
         else:  # Of the counters, only BAD_LAYOUT would be written, and only with the status.
@@ -279,9 +279,9 @@ class Schedule:
             self.device.clear_flags.append(self.status)
         return False
 
-    def spoil(self, *results: Tensor) -> None:
+    def poison(self, *results: Tensor) -> None:
         """In a small batch by ids, only one program sees a group that is above `max_group_size`."""
-        if self._may_spoil:
+        if self._may_poison:
             is_broken = self.batch.counters[BAD_LAYOUT.value] != 0
             for result in results:
                 result.masked_fill_(is_broken, result.is_floating_point() and math.nan)

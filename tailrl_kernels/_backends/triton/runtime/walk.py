@@ -29,7 +29,7 @@ def walk_length(batch: Batch, rows: Span) -> tl.tensor:
 
 
 @triton.jit
-def survey_length(batch: Batch, rows: Span) -> tl.tensor:
+def totals_length(batch: Batch, rows: Span) -> tl.tensor:
     """The same for a pass that finds totals. A piece makes it in its first launch alone."""
     if batch.UNIT == PIECES:
         return tl.where(is_gathering(batch, rows), 0, rows.size)

@@ -11,7 +11,7 @@ from ..runtime.listing import COUNTERS
 from ..runtime.numbers import any_in_row, beyond, is_good, minus, to_key, widen
 from ..runtime.pieces import combine
 from ..runtime.schedule import for_each_tile
-from ..runtime.walk import Slots, find_slots, finishes, read, survey_length, write
+from ..runtime.walk import Slots, find_slots, finishes, read, totals_length, write
 from .thresholds import LARGEST, NARROW_PER_WORD
 
 # Real ranges are in [0, 1], and real keys are not negative.
@@ -22,7 +22,7 @@ BAD_GATE = tl.constexpr(COUNTERS)  # A large batch's counter: whether any range 
 SHARED = 5  # Numbers per piece.
 
 
-class Survey(NamedTuple):
+class GroupStats(NamedTuple):
     """The inputs, and what is found. Tensors that do not apply are None."""
 
     posteriors: tl.tensor
@@ -60,26 +60,26 @@ def length_key(widened: tl.tensor, lengths: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _visit(
-    batch: Batch, survey: Survey, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+    batch: Batch, stats: GroupStats, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    low_p, high_p = _no_extremes(survey.posteriors, GROUPS)
-    low, high = _no_extremes(survey.lengths, GROUPS)
-    bad_base, first, end = tl.zeros_like(size), 0, survey_length(batch, rows)
+    low_p, high_p = _no_extremes(stats.posteriors, GROUPS)
+    low, high = _no_extremes(stats.lengths, GROUPS)
+    bad_base, first, end = tl.zeros_like(size), 0, totals_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
-        lengths = widen(read(batch, survey.lengths, slots))
-        low_p, high_p = _extend(low_p, high_p, widen(read(batch, survey.posteriors, slots)), slots)
+        lengths = widen(read(batch, stats.lengths, slots))
+        low_p, high_p = _extend(low_p, high_p, widen(read(batch, stats.posteriors, slots)), slots)
         low, high = _extend(low, high, lengths, slots)
-        if survey.base is not None:
-            bad_base |= any_in_row(~is_good(widen(read(batch, survey.base, slots)))).to(tl.int32)
-        if survey.narrow is not None:  # Of no use, and never read, if a length is too long for it.
-            write(survey.narrow, slots, lengths.to(tl.int32) + 1)
-        if survey.owners is not None:
-            write(survey.owners, slots, group + 1)
+        if stats.base is not None:
+            bad_base |= any_in_row(~is_good(widen(read(batch, stats.base, slots)))).to(tl.int32)
+        if stats.narrow is not None:  # Of no use, and never read, if a length is too long for it.
+            write(stats.narrow, slots, lengths.to(tl.int32) + 1)
+        if stats.owners is not None:
+            write(stats.owners, slots, group + 1)
         if batch.ids is not None:  # The numbers up to the next group's stand for no group.
             slot = first + 1 + tl.arange(0, WIDTH)[None, :]
-            tl.store(survey.ranges + group + slot, EMPTY_RANGE, slot < size)
+            tl.store(stats.ranges + group + slot, EMPTY_RANGE, slot < size)
         first += WIDTH
     low_p, high_p = combine(batch, rows, 0, low_p, "min"), combine(batch, rows, 1, high_p, "max")
     low, high = combine(batch, rows, 2, low, "min"), combine(batch, rows, 3, high, "max")
@@ -87,29 +87,27 @@ def _visit(
 
     bad, live = (low_p < 0) | (high_p > 1) | (low < 0), finishes(batch, rows, live)
     raise_flag(batch.status, bad | bad_base)
-    if survey.owners is None:
+    if stats.owners is None:
         raise_flag(batch.counters + BAD_GATE, bad)
     spread = tl.where(high_p < 0, EMPTY_RANGE, minus(high_p, low_p))
-    tl.store(survey.ranges + group, tl.where(bad, BAD_RANGE, spread), live)
-    longest = length_key(high, survey.lengths)
-    if survey.owners is not None or batch.UNIT != TILES:  # A tile will find them again.
-        tl.store(survey.extremes + group, length_key(low, survey.lengths), live)
-        tl.store(
-            survey.extremes + batch.groups + group, tl.where(bad_base, BAD_BASE, longest), live
-        )
-    if survey.length_counters is not None:
-        tl.atomic_max(survey.length_counters + LARGEST, tl.max(longest), sem="relaxed")
+    tl.store(stats.ranges + group, tl.where(bad, BAD_RANGE, spread), live)
+    longest = length_key(high, stats.lengths)
+    if stats.owners is not None or batch.UNIT != TILES:  # A tile will find them again.
+        tl.store(stats.extremes + group, length_key(low, stats.lengths), live)
+        tl.store(stats.extremes + batch.groups + group, tl.where(bad_base, BAD_BASE, longest), live)
+    if stats.length_counters is not None:
+        tl.atomic_max(stats.length_counters + LARGEST, tl.max(longest), sem="relaxed")
 
 
 @kernel
-def survey_groups(
-    batch: Batch, survey: Survey, CLASSES: tl.constexpr, GROUPS: tl.constexpr
+def find_group_stats(
+    batch: Batch, stats: GroupStats, CLASSES: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    if survey.range_counters is not None:
-        one = to_key(tl.full((), 1, survey.ranges.dtype.element_ty))
-        tl.store(survey.range_counters + LARGEST, one, tl.program_id(0) == 0)
-    if survey.narrow is not None:  # The rest of its last word holds no keys.
+    if stats.range_counters is not None:
+        one = to_key(tl.full((), 1, stats.ranges.dtype.element_ty))
+        tl.store(stats.range_counters + LARGEST, one, tl.program_id(0) == 0)
+    if stats.narrow is not None:  # The rest of its last word holds no keys.
         spare = tl.arange(0, NARROW_PER_WORD)
         is_spare = spare < tl.where(tl.program_id(0) == 0, -batch.rollouts & NARROW_PER_WORD - 1, 0)
-        tl.store(survey.narrow + batch.rollouts + spare, 0, is_spare)
-    for_each_tile(_visit, batch, survey, None, CLASSES, GROUPS)
+        tl.store(stats.narrow + batch.rollouts + spare, 0, is_spare)
+    for_each_tile(_visit, batch, stats, None, CLASSES, GROUPS)
