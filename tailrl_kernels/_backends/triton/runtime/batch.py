@@ -62,14 +62,21 @@ class Span(NamedTuple):
 def find_groups(
     batch: Batch, rows: tl.tuple, row: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """For each row of Rows or a Span: its group, first slot and size, and whether it is one."""
+    """Returns each row's group, first slot and size, and whether the row holds a group at all.
+
+    `rows` is Rows or a Span.
+    """
     if batch.UNIT != TILES:
-        group, start, size, live = rows.group + row, rows.start + row, rows.size + row, row == 0
+        group = rows.group + row
+        start = rows.start + row
+        size = rows.size + row
+        live = row == 0
     else:
         live = row < tl.minimum(rows.end - rows.first, WIDEST).to(tl.int32)
         if batch.offsets is None:
             width = batch.width.to(tl.int32)
-            group, size = rows.first + row, tl.where(live, width, 0)
+            group = rows.first + row
+            size = tl.where(live, width, 0)
             start = rows.first * width + row * width  # Only small groups share a tile.
         else:
             has_all = rows.end == batch.groups  # As most batches' one class does. It needs no list.
@@ -84,6 +91,7 @@ def find_groups(
 def find_positions(
     batch: Batch, start: tl.tensor, slot: tl.tensor, inside: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    """Returns where in the caller's tensors these slots of each group are."""
     if batch.order is None:
         return start + slot
     else:
@@ -94,7 +102,7 @@ def find_positions(
 def find_rollouts(
     batch: Batch, start: tl.tensor, size: tl.tensor, slot: tl.tensor, DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For slots within groups: their positions, whether they exist, and whether they are kept."""
+    """Returns the positions of slots within groups, whether they exist, and whether they are kept."""
     inside = slot < size
     at = find_positions(batch, start, slot, inside, DEPTH)
     kept = inside
@@ -105,6 +113,7 @@ def find_rollouts(
 
 @triton.jit
 def count_kept(batch: Batch, kept: tl.tensor, slots_left: tl.tensor) -> tl.tensor:
+    """Returns how many of each row's slots are kept, as a column."""
     if batch.mask is None:
         # No load ties `kept` to a layout, so Triton 3.6 would have every thread sum all of it.
         return tl.minimum(tl.maximum(slots_left, 0), kept.shape[1]).to(tl.int32)
@@ -114,14 +123,19 @@ def count_kept(batch: Batch, kept: tl.tensor, slots_left: tl.tensor) -> tl.tenso
 
 @triton.jit
 def raise_flag(flag: tl.tensor, bad: tl.tensor) -> None:
+    """Sets a flag in memory to 1 if any element of `bad` is set."""
     tl.store(flag + tl.full(bad.shape, 0, tl.int32), 1, bad != 0)
 
 
 @constexpr_function
 def tile_depth(width: int) -> int:
-    """Places per thread, for tiles.py. Four threads to a group make half a sector of float32."""
+    """Returns the places per thread, for tiles.py.
+
+    Four threads to a group make half a float32 sector.
+    """
     return min(width // 4, WIDEST.value // THREADS.value)
 
 
 def groups_per_tile(width: int) -> int:
+    """Returns how many groups of this width fill a program's threads."""
     return THREADS.value * tile_depth(width) // width

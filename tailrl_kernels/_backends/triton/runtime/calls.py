@@ -19,14 +19,17 @@ _Result = TypeVar("_Result")
 
 
 def _device_of(values: Tensor) -> Device | None:
-    """None for a GPU that is not the current one, which is where Triton would launch."""
+    """Returns the values' device if it is the current one, where Triton would launch, and else
+    None.
+    """
     if IS_INTERPRETED:
         return current()
     if values.is_cuda:
         device = current()
         return device if device.tensor_index == values.get_device() else None
     try:
-        if (device := current()).tensor_index == -1:
+        device = current()
+        if device.tensor_index == -1:
             return device
     except RuntimeError:  # There is no driver at all.
         pass
@@ -57,7 +60,8 @@ def on_own_device(
     def decorate(launcher: Callable[..., _Result]) -> Callable[..., _Result]:
         @wraps(launcher)
         def run(*arguments: Any) -> _Result:
-            if (device := _device_of(arguments[0])) is None:
+            device = _device_of(arguments[0])
+            if device is None:
                 with torch.cuda.device(arguments[0].get_device()):
                     return run(*arguments)
             try:
@@ -66,7 +70,7 @@ def on_own_device(
                 except WrongForecast:
                     result = _repeat(launcher, device, *arguments)
                 if launched:
-                    check_first_use(check, launcher, device, arguments, result)
+                    check_first_use(check, launcher, device, arguments, outcome=result)
                 return result
             finally:
                 if launched:

@@ -10,7 +10,7 @@ _CHUNK = 2**20  # Values that are widened at a time, so that a huge batch needs 
 
 
 def moved(value: Any, device: torch.device | str) -> Any:
-    """The value with its tensors on the device, those in tuples and records too."""
+    """Returns the value with its tensors on the device, those in tuples and records too."""
     if isinstance(value, Tensor):
         return value.detach().to(device)
     if not isinstance(value, tuple):
@@ -20,16 +20,18 @@ def moved(value: Any, device: torch.device | str) -> Any:
 
 
 def _chunks(values: Tensor) -> Iterator[Tensor]:
+    """Yields a tensor's values in float64, a few at a time."""
     return (chunk.double() for chunk in values.reshape(-1).split(_CHUNK) if len(chunk))
 
 
 def largest(values: Tensor) -> float:
-    """The largest finite magnitude, or 0."""
+    """Returns the largest finite magnitude, or 0."""
     peaks = (chunk.nan_to_num(0, 0, 0).abs().max().item() for chunk in _chunks(values))
     return max(peaks, default=0.0)
 
 
 def _as_tensor(field: Any) -> Tensor:
+    """Returns a field of a result as a tensor, which it may be already."""
     if isinstance(field, Tensor):
         return field
     return torch.tensor(field, dtype=torch.float64, device="cpu")

@@ -1,4 +1,4 @@
-"""What is kept for each GPU."""
+"""The state that the library holds for each GPU."""
 
 import copy
 import os
@@ -18,7 +18,8 @@ class Device:
     """A GPU, as Triton's driver numbers it. The interpreter is one too, without a target."""
 
     def __init__(self, index: Any) -> None:
-        self.index, self.multiprocessors = index, 1
+        self.index = index
+        self.multiprocessors = 1
         self.target: Any = None
         self.tensor_index = -1  # What `get_device` gives for its tensors.
         if not IS_INTERPRETED:
@@ -33,9 +34,12 @@ class Device:
         self.recent_traits: deque[int] = deque(maxlen=16)  # See forecast.py.
 
     def with_forecast(self, traits: int) -> "Device":
-        """The same GPU and kernels, but it expects these traits and lends flags of its own."""
+        """Returns a copy of the same GPU and kernels that expects these traits, and has its own
+        flags.
+        """
         other = copy.copy(self)
-        other.clear_flags, other.recent_traits = [], deque([traits])
+        other.clear_flags = []
+        other.recent_traits = deque([traits])
         return other
 
 
@@ -43,5 +47,6 @@ _devices: dict[Any, Device] = {}
 
 
 def current() -> Device:
+    """Returns the Device on which Triton would launch now."""
     index = None if IS_INTERPRETED else driver.active.get_current_device()
     return _devices.get(index) or _devices.setdefault(index, Device(index))

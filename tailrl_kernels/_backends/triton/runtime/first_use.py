@@ -23,6 +23,7 @@ from .variants import Variant, take_launched
 
 
 def _each_field(result: Any) -> Sequence[Any]:
+    """Returns a result's fields, or the result itself as the only one."""
     return result if isinstance(result, tuple) else [result]
 
 
@@ -44,6 +45,7 @@ class Check(NamedTuple):
 
 
 def _is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, during which nothing may be read back."""
     try:
         return torch.cuda.is_current_stream_capturing()
     except RuntimeError:  # PyTorch has no GPU, so the kernels are being simulated.
@@ -51,18 +53,23 @@ def _is_capturing() -> bool:
 
 
 def _tolerance(values: Tensor) -> float:
-    """More than both back ends' errors together, since a false alarm stops a run."""
+    """Returns the allowed error: more than both back ends' together, since a false alarm stops a
+    run.
+    """
     return 1e-10 if values.dtype is torch.float64 else 1e-4
 
 
 def _caller_got_the_right_result(
     check: Check, on_cpu: Callable[..., Any], arguments: Sequence[Any], outcome: Any
 ) -> bool:
+    """Whether the result and the flag that the caller got agree with the CPU kernels'."""
     *given, validate = moved(tuple(arguments), "cpu")
-    (got, is_flagged), (want, is_bad) = moved(outcome, "cpu"), on_cpu(*given, validate)
+    (got, is_flagged) = moved(outcome, "cpu")
+    (want, is_bad) = on_cpu(*given, validate)
     if validate and (is_flagged or is_bad):  # The caller gets an error, and no result.
         return bool(is_flagged) == is_bad
-    fields, tolerance = (check.fields(got), check.fields(want)), _tolerance(given[0])
+    fields = (check.fields(got), check.fields(want))
+    tolerance = _tolerance(given[0])
     if agree(*fields, tolerance, is_strict=False):
         return True
     return check.term_size is not None and agree(
@@ -73,6 +80,7 @@ def _caller_got_the_right_result(
 def _passes(
     check: Check, launcher: Callable[..., Any], device: Device, where: torch.device, probe: Probe
 ) -> bool:
+    """Runs a probe on the GPU and on the CPU, and returns whether the two agree."""
     # A forecast and flags of its own leave no trace on the device, nor in a CUDA graph's memory.
     device = device.with_forecast(probe.forecast)
     try:
@@ -82,7 +90,8 @@ def _passes(
     want, is_bad = getattr(cpu, launcher.__name__)(*probe.arguments, True)
     if bool(is_flagged) != is_bad:
         return False
-    fields, tolerance = (check.fields(got), check.fields(want)), _tolerance(probe.arguments[0])
+    fields = (check.fields(got), check.fields(want))
+    tolerance = _tolerance(probe.arguments[0])
     return not probe.has_result or agree(*fields, tolerance, is_strict=True)
 
 
@@ -96,7 +105,8 @@ def _condemn(variants: set[Variant], name: str, values: Tensor) -> RuntimeError:
         "TAILRL_KERNELS_BACKEND=reference (plain PyTorch), or pass CPU tensors"
     )
     for variant in variants:
-        variant.fault, variant.is_unchecked = fault, True
+        variant.fault = fault
+        variant.is_unchecked = True
     return RuntimeError(fault)
 
 
@@ -108,7 +118,8 @@ def check_first_use(
     outcome: Any,
 ) -> None:
     """Checks the new variants of ``outcome = launcher(device, *arguments)``, or raises."""
-    unchecked, values = take_launched(), arguments[0]
+    unchecked = take_launched()
+    values = arguments[0]
     if not unchecked or not values.numel():
         return
     name = check.name if isinstance(check.name, str) else check.name(*arguments[:-1])
@@ -122,7 +133,7 @@ def check_first_use(
         probes = list(check.probes(*arguments[:-1]))
     probed: set[Variant] = set()
     for probe in probes:
-        has_passed = _passes(check, launcher, device, values.device, probe)
+        has_passed = _passes(check, launcher, device, where=values.device, probe=probe)
         probed |= take_launched()
         if not has_passed:
             raise _condemn(unchecked | probed, name, values)

@@ -29,6 +29,8 @@ class WrongForecast(Exception):
 
 
 class _Planned(threading.local):
+    """The traits that this thread last launched kernels for."""
+
     traits = EVERYTHING
 
 
@@ -36,21 +38,27 @@ _planned = _Planned()
 
 
 def note_planned(traits: int) -> None:
+    """Records the traits that this thread is launching kernels for."""
     _planned.traits = traits
 
 
 def last_planned() -> int:
-    """The traits that this thread last launched kernels for. The probes of those need them."""
+    """Returns the traits that this thread last launched kernels for. Their probes need them."""
     return _planned.traits
 
 
 def _bits(flags: list[int]) -> int:
+    """Packs flags into an integer, the first as its lowest bit."""
     return sum(1 << i for i, flag in enumerate(flags) if flag)
 
 
 def _look(layout: Layout, smallest: int) -> int:
-    """A batch's traits, in PyTorch, which waits. Groups below `smallest` are left out."""
-    ids, of_ids = layout.group_ids, list[Tensor]()
+    """Finds a batch's traits in PyTorch, which synchronises.
+
+    Groups below `smallest` are left out.
+    """
+    ids = layout.group_ids
+    of_ids = list[Tensor]()
     if ids is None:
         assert layout.offsets is not None
         sizes = layout.offsets.diff()
@@ -65,6 +73,7 @@ def _look(layout: Layout, smallest: int) -> int:
 
 
 def expect(device: Device, layout: Layout, smallest: int) -> int:
+    """Returns the traits to launch for: those of the recent batches or, at first, of this one."""
     if not device.recent_traits:
         device.recent_traits.append(_look(layout, smallest))
     return reduce(or_, device.recent_traits.copy())

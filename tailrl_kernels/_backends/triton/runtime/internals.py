@@ -13,6 +13,7 @@ from ...._core.notices import warn_once
 
 
 def _lacking(name: str) -> ImportError:
+    """Returns the error for a name that this release of Triton lacks."""
     return ImportError(
         f"tailrl_kernels needs {name}, and Triton {triton.__version__} lacks it. Upgrade "
         "tailrl_kernels, or install an earlier Triton"
@@ -20,16 +21,15 @@ def _lacking(name: str) -> ImportError:
 
 
 def _required(path: str) -> Any:
+    """Returns an undocumented name of Triton's, or refuses the import."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
         raise _lacking(path) from error
 
 
-constexpr_function, driver = (
-    _required("triton:constexpr_function"),
-    _required("triton.runtime:driver"),
-)
+constexpr_function = _required("triton:constexpr_function")
+driver = _required("triton.runtime:driver")
 IS_INTERPRETED = _required("triton:knobs.runtime.interpret")  # As when the kernels were defined.
 knobs = triton.knobs.runtime
 _HOOKS = "launch_enter_hook", "launch_exit_hook"
@@ -40,7 +40,7 @@ _OF_THE_DRIVER = "get_current_target", "utils.get_device_properties", "get_activ
 
 
 def describe(index: Any) -> tuple[Any, int, bool]:
-    """The current device's target and multiprocessors, and whether it is a GPU to PyTorch."""
+    """Returns the current device's target and multiprocessors, and whether PyTorch calls it a GPU."""
     try:
         target, properties, device = attrgetter(*_OF_THE_DRIVER)(driver.active)
         return target(), properties(index)["multiprocessor_count"], device().type != "cpu"
@@ -49,11 +49,12 @@ def describe(index: Any) -> tuple[Any, int, bool]:
 
 
 def has_known_launcher() -> bool:
+    """Whether direct launches have been tested under this release."""
     return ".".join(triton.__version__.split(".")[:2]) in KNOWN_LAUNCHERS
 
 
 def launcher(code: Any) -> tuple[Any, ...] | None:
-    """What launches a compiled kernel directly, or None if it must go through Triton."""
+    """Returns what launches a compiled kernel directly, or None if it must go through Triton."""
     cause: Any = "this release's launcher has not been tested"
     if has_known_launcher():
         try:

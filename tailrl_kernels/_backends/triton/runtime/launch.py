@@ -56,26 +56,34 @@ class _Field(NamedTuple):
     is_in_record: bool
 
     def variant(self) -> str:
-        """What chooses the compiled code. A tl.constexpr is slow to hash, and its value is not."""
+        """Returns the expression by which this field chooses the compiled code.
+
+        A tl.constexpr is slow to hash, and its value is not.
+        """
         if self.kind == "tensor":
             return f"{self.name} is None or {self.name}.dtype"
         return f"{self.name}.value" if self.is_in_record else self.name
 
 
 def _source(name: str, kinds: dict[str, Any]) -> str:
-    """The entry point, which takes the fields of records one by one, and its `launch`."""
+    """Writes the source of a kernel's entry point, which takes records field by field, and
+    `launch`.
+    """
     fields: list[_Field] = []
     arguments, unpacking = [], []
     for parameter, kind in kinds.items():
         if hasattr(kind, "_fields"):
             hints = get_type_hints(kind, include_extras=True).items()
-            own = [_Field(f"{parameter}_{key}", _ANNOTATIONS[hint], True) for key, hint in hints]
-            names = ", ".join(field.name for field in own)
-            fields += own
+            of_record = [
+                _Field(f"{parameter}_{key}", _ANNOTATIONS[hint], is_in_record=True)
+                for key, hint in hints
+            ]
+            names = ", ".join(field.name for field in of_record)
+            fields += of_record
             arguments.append(f"{kind.__name__}({names})")
             unpacking.append(f"{names}, = {parameter}")
         else:
-            fields.append(_Field(parameter, _ANNOTATIONS[kind], False))
+            fields.append(_Field(parameter, _ANNOTATIONS[kind], is_in_record=False))
             arguments.append(parameter)
     typed = ", ".join(f"{field.name}: tl.{field.kind}" for field in fields)
     return f"def {name}({typed}):\n    body({', '.join(arguments)})\n" + _LAUNCH.format(
@@ -101,9 +109,11 @@ class kernel:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        name, kinds = function.__name__, dict(function.__annotations__)
+        name = function.__name__
+        kinds = dict(function.__annotations__)
         del kinds["return"]
-        source, file = _source(name, kinds), f"<entry of {function.__module__}.{name}>"
+        source = _source(name, kinds)
+        file = f"<entry of {function.__module__}.{name}>"
         linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
         self._plans: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._variants: dict[tuple[Any, ...], Variant] = {}
@@ -120,25 +130,30 @@ class kernel:
     def _through_triton(
         self, device: Device, key: tuple[Any, ...], grid: tuple[int, int], *fields: Any
     ) -> None:
+        """Launches by Triton's own way, which compiles if need be, and notes how to launch
+        directly.
+        """
         if device.target is None:
             self._jit[grid](*fields)
             return
         # Multiplies and adds are never fused unasked, so that all releases round alike.
         # Integers wrap round on purpose, which TRITON_DEBUG=1 would otherwise assert on.
         options = {"enable_fp_fusion": False, "sanitize_overflow": False}
-        warps, limit = max(key[1] // device.target.warp_size, 1), {"maxnreg": key[2]}
+        warps = max(key[1] // device.target.warp_size, 1)
+        limit = {"maxnreg": key[2]}
         variant = self._variants.setdefault(key, Variant(device.is_checked))
         if variant.is_unchecked:
             variant.note_launch()
         code = self._jit[grid](
             *fields, num_warps=warps, **options, **limit if device.is_nvidia else {}
         )
-        if launcher := internals.launcher(code):
+        launcher = internals.launcher(code)
+        if launcher:
             self._plans[key] = *launcher, variant, code
 
 
 def flat(values: Any) -> Any:
-    """A tensor as contiguous memory that Triton can load; None stays None."""
+    """Returns a tensor as contiguous memory that Triton can load. None stays None."""
     if values is None:
         return None
     values = values.contiguous()
@@ -146,7 +161,7 @@ def flat(values: Any) -> Any:
 
 
 def filled(numbers: Sequence[float], dtype: torch.dtype, like: Tensor) -> Tensor:
-    """A small tensor made on the device, since a copy from the host would wait."""
+    """Returns a small tensor that is made on the device, since a copy from the host would wait."""
     result = like.new_empty(len(numbers), dtype=dtype)
     for entry, number in zip(result, numbers, strict=True):
         entry.fill_(number)
@@ -154,17 +169,21 @@ def filled(numbers: Sequence[float], dtype: torch.dtype, like: Tensor) -> Tensor
 
 
 def cdiv(size: int, each: int) -> int:
-    """triton.cdiv takes a microsecond on the host."""
+    """Divides and rounds up. triton.cdiv takes a microsecond on the host."""
     return -(-size // each)
 
 
 def striding_programs(size: int, each: int = BLOCK) -> int:
+    """Returns how many programs to launch for a kernel that strides over `size` elements."""
     return max(1, min(cdiv(size, each), MOST_STRIDING_PROGRAMS))
 
 
 @triton.jit
 def fill(results: tl.tensor, size: tl.tensor, value: tl.constexpr) -> None:
-    """All programs together. This is for results that a bad layout voids, so it is short in place of fast."""
+    """Sets all results to one value, with all programs together.
+
+    This is only for a bad layout, so it is short in place of fast.
+    """
     start = tl.program_id(0).to(tl.int64) * 128
     while start < size:
         at = start + tl.arange(0, 128)

@@ -28,19 +28,25 @@ COUNTERS = STATUS + 1
 
 
 def list_room(groups: int, rollouts: int) -> int:
+    """Returns how many int64 the lists of all classes may need."""
     rooms = [rollouts // bound for bound in BOUNDS.value[:-1]]
     return groups + sum(rooms) + rooms[-1]
 
 
 @constexpr_function
 def class_of(width: int) -> int:
+    """Returns the index of the class whose tiles have this width."""
     return sum(bound < width for bound in BOUNDS.value)
 
 
 @triton.jit
 def class_list(batch: Batch, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where a class's list begins, and its room. After the last are its groups' first runs."""
-    listed, room = batch.lists, batch.groups.to(tl.int64)
+    """Returns where a class's list begins, and its room.
+
+    After the last are its groups' first runs.
+    """
+    listed = batch.lists
+    room = batch.groups.to(tl.int64)
     for below in tl.static_range(LARGE):
         listed += tl.where(below < index, room, 0)
         room = tl.where(below < index, batch.rollouts.to(tl.int64) >> log2(BOUNDS[below]), room)
@@ -51,7 +57,10 @@ def class_list(batch: Batch, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _append(
     batch: Batch, group: tl.tensor, size: tl.tensor, member: tl.tensor, index: tl.tensor
 ) -> None:
-    """One atomic takes both a large group's entry and its runs, so first runs ascend."""
+    """Appends the groups that are members of a class to its list.
+
+    One atomic takes both a large group's entry and its runs, so first runs ascend.
+    """
     runs = tl.where(index == LARGE, (size - 1) // WIDEST + 1, 0)
     adds = tl.where(member, (runs.to(tl.int64) << 32) + 1, 0)
     before = tl.atomic_add(batch.counters + LISTED + index, tl.sum(adds), sem="relaxed")
@@ -64,6 +73,7 @@ def _append(
 
 @triton.jit
 def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Bitwise or, for tl.reduce."""
     return a | b
 
 
@@ -80,10 +90,13 @@ def list_groups(batch: Batch, count: tl.tensor, smallest: tl.int64) -> None:
     if count is not None:
         if first >= groups:
             return
-    lane, own = tl.arange(0, GROUPS_PER_PROGRAM), tl.minimum(groups - first, GROUPS_PER_PROGRAM)
-    group, live = first + lane, lane < own.to(tl.int32)
+    lane = tl.arange(0, GROUPS_PER_PROGRAM)
+    in_block = tl.minimum(groups - first, GROUPS_PER_PROGRAM)
+    group = first + lane
+    live = lane < in_block.to(tl.int32)
     bad = (tl.load(offsets) != 0) | (tl.load(offsets + groups) != rollouts)
-    start, end = tl.load(offsets + group, live, 0), tl.load(offsets + group + 1, live, 0)
+    start = tl.load(offsets + group, live, 0)
+    end = tl.load(offsets + group + 1, live, 0)
     size = (end - start).to(tl.int32)
 
     # A bit for each group's class. Then come one for groups that are left out, and one for bad.
@@ -93,25 +106,27 @@ def list_groups(batch: Batch, count: tl.tensor, smallest: tl.int64) -> None:
     is_bad = (end < start) | ((end - start).to(tl.uint64) > tl.minimum(batch.width, rollouts))
     bit = tl.where(live, tl.where(is_bad, 4 * 2**LARGE, bit), 0)
     present = tl.reduce(bit, 0, _either)
+
+    # Flag a bad layout, or else append the groups: all at once if they are of one class.
     if bad | (present >= 4 * 2**LARGE):
         tl.store(batch.status, 1)
         tl.store(counters + BAD_LAYOUT, 1)
     elif (present & present - 1 == 0) & (present > 0) & (present < 2**LARGE):  # It needs no scan.
         only = bit_length(present) - 1
-        before = tl.atomic_add(counters + LISTED + only, own, sem="relaxed")
+        before = tl.atomic_add(counters + LISTED + only, in_block, sem="relaxed")
         listed, room = class_list(batch, only)
-        tl.store(listed + before + lane, group, tl.where(before + own <= room, live, False))
+        tl.store(listed + before + lane, group, tl.where(before + in_block <= room, live, False))
     else:
         index = tl.zeros((), tl.int32)
         while index <= LARGE:
             if present & 1 << index != 0:
-                _append(batch, group, size, bit == 1 << index, index)
+                _append(batch, group, size, member=bit == 1 << index, index=index)
             index += 1
 
 
 @triton.jit
 def count_listed(batch: Batch, INDEX: tl.constexpr) -> tl.tensor:
-    """A class's counter. Bad offsets leave no groups, so nothing is read or written by them."""
+    """Returns a class's counter, or 0 for bad offsets, so that nothing is read or written by those."""
     count = tl.load(batch.counters + LISTED + INDEX)
     return tl.where(tl.load(batch.counters + BAD_LAYOUT) != 0, 0, count)
 
@@ -128,6 +143,7 @@ class SortedRun(NamedTuple):
 
 @triton.jit
 def count_runs(batch: Batch) -> tl.tensor:
+    """Returns how many runs of WIDEST slots the large groups have in all."""
     if batch.offsets is None:
         return batch.groups.to(tl.int64) * tl.cdiv(batch.width.to(tl.int64), WIDEST)
     else:
@@ -136,18 +152,22 @@ def count_runs(batch: Batch) -> tl.tensor:
 
 @triton.jit
 def find_run(batch: Batch, number: tl.tensor) -> SortedRun:
+    """Returns the run with this number. In a flat batch its group is found by bisection."""
     if batch.offsets is None:
         size = batch.width.to(tl.int64)
         group = number // tl.cdiv(size, WIDEST)
-        start, first_run = group * size, group * tl.cdiv(size, WIDEST)
+        start = group * size
+        first_run = group * tl.cdiv(size, WIDEST)
     else:
         listed, room = class_list(batch, LARGE)
-        entry, left = tl.zeros((), tl.int64), count_listed(batch, LARGE) & 0xFFFFFFFF
+        entry = tl.zeros((), tl.int64)
+        left = count_listed(batch, LARGE) & 0xFFFFFFFF
         while left > 1:
             half = left // 2
             entry += tl.where(tl.load(listed + room + entry + half) <= number, half, 0)
             left -= half
-        group, first_run = tl.load(listed + entry), tl.load(listed + room + entry)
+        group = tl.load(listed + entry)
+        first_run = tl.load(listed + room + entry)
         start = tl.load(batch.offsets + group)
         size = tl.load(batch.offsets + group + 1) - start
-    return SortedRun(group, start, size, first_run, (number - first_run) * WIDEST)
+    return SortedRun(group, start, size, first_run, first=(number - first_run) * WIDEST)

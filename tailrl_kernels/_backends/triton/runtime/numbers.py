@@ -15,7 +15,7 @@ NO_KEY = tl.constexpr(-1)
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
-    """To float32 if that holds the type, otherwise to float64 or int64."""
+    """Converts to float32 if that holds the type, and otherwise to float64 or int64."""
     if values.dtype == tl.float64:
         return values
     elif values.dtype == tl.int32 or values.dtype == tl.int64:
@@ -26,6 +26,7 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_good(widened: tl.tensor) -> tl.tensor:
+    """Flags the widened values that are finite and within the library's limit."""
     if widened.dtype == tl.float64:
         return tl.abs(widened) <= _LARGEST_FLOAT64
     elif widened.dtype == tl.float32:
@@ -36,7 +37,10 @@ def is_good(widened: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def beyond(DTYPE: tl.constexpr) -> tl.tensor:
-    """A widened value that no good one exceeds. It is finite, so a weight of 0 silences it."""
+    """Returns a widened value that no good one exceeds.
+
+    It is finite, so a weight of 0 silences it.
+    """
     if tl.int64 == DTYPE:
         return tl.full((), INT64_MAX, DTYPE)
     else:
@@ -45,7 +49,7 @@ def beyond(DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def minus(high: tl.tensor, low: tl.tensor) -> tl.tensor:
-    """high - low in float64, where high >= low. Integers are subtracted before rounding."""
+    """Returns high - low in float64, where high >= low. Integers are subtracted before rounding."""
     if high.dtype == tl.int64:
         return (high - low).to(tl.uint64, bitcast=True).to(tl.float64)
     else:
@@ -54,11 +58,13 @@ def minus(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 @constexpr_function
 def log2(power: int) -> int:
+    """Returns the exponent of a power of two."""
     return power.bit_length() - 1
 
 
 @triton.jit
 def bit_length(value: tl.tensor) -> tl.tensor:
+    """Returns the bits that a non-negative scalar needs, as Python's int.bit_length does."""
     bits = tl.zeros((), tl.int32)
     for step in tl.static_range(5, -1, -1):
         bits += tl.where(value.to(tl.int64) >> (bits + 2**step - 1) > 0, 2**step, 0)
@@ -67,28 +73,31 @@ def bit_length(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
-    """As float64, for an exponent from -1022 to 1023."""
+    """Returns 2^exponent as float64, for an exponent from -1022 to 1023."""
     return (exponent.to(tl.int64) + 1023 << 52).to(tl.float64, bitcast=True)
 
 
 @triton.jit
 def row_sum(values: tl.tensor) -> tl.tensor:
+    """Returns each row's sum, as a column."""
     return tl.sum(values, 1, keep_dims=True)
 
 
 @triton.jit
 def any_in_row(flags: tl.tensor) -> tl.tensor:
+    """Returns whether each row has a flag set, as a column."""
     return tl.max(flags.to(tl.int32), 1, keep_dims=True) > 0
 
 
 def key_size(dtype: torch.dtype) -> int:
-    """The bytes of a key that can be other than 0."""
+    """Returns how many bytes of this type's keys can be other than 0."""
     return max(dtype.itemsize, 4) if dtype.is_floating_point else dtype.itemsize
 
 
 @triton.jit
 def to_key(values: tl.tensor) -> tl.tensor:
-    """A non-negative int64 that orders like the value: an integer itself, or a float's bits.
+    """Returns a non-negative int64 that orders like the value: an integer itself, or a float's
+    bits.
 
     Negative and bad values get NO_KEY.
     """
@@ -105,7 +114,7 @@ def to_key(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_key(key: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The value behind a key, as float64 or int64."""
+    """Returns the value behind a key, as float64 or int64."""
     if tl.float64 == DTYPE:
         return key.to(tl.float64, bitcast=True)
     elif DTYPE.is_floating():

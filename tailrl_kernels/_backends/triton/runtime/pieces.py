@@ -19,48 +19,63 @@ _MOST_PROGRAMS = 2039  # Only a group's first runs stand for pieces. A prime spr
 
 
 def may_split(size: int) -> bool:
+    """Whether a group of this size has more than one piece."""
     return size >= 2 * SHORTEST.value
 
 
 def room(rollouts: int) -> int:
-    """For one shared number of every piece."""
+    """Returns the scratch that one shared number of every piece needs."""
     return rollouts // SHORTEST.value
 
 
 def programs(rollouts: int) -> int:
+    """Returns how many programs to launch over the pieces."""
     return min(cdiv(rollouts, WIDEST.value), _MOST_PROGRAMS)
 
 
 @triton.jit
 def find(run: SortedRun) -> Span:
-    """The piece that has the run's number within its group, if there are that many."""
-    piece, size = (run.first // WIDEST).to(tl.int32), run.size.to(tl.int32)
+    """Returns the piece that has the run's number within its group. There may not be that many."""
+    piece = (run.first // WIDEST).to(tl.int32)
+    size = run.size.to(tl.int32)
     pieces = tl.maximum(tl.minimum(size // SHORTEST, MOST), 1)
     each = size // pieces // 32 * 32
-    own = tl.where(piece + 1 == pieces, size - piece * each, each)
-    return Span(run.group, run.start + piece * each, own, piece, pieces, run.start // SHORTEST)
+    piece_size = tl.where(piece + 1 == pieces, size - piece * each, each)
+    return Span(
+        run.group,
+        start=run.start + piece * each,
+        size=piece_size,
+        piece=piece,
+        pieces=pieces,
+        first_piece=run.start // SHORTEST,
+    )
 
 
 @triton.jit
 def _row(batch: Batch, span: Span, row: tl.tensor) -> tl.tensor:
+    """Returns the address of one shared number of the group's first piece."""
     return batch.scratch + row * (batch.rollouts.to(tl.int64) // SHORTEST) + span.first_piece
 
 
 @triton.jit
 def is_gathering(batch: Batch, span: Span) -> tl.tensor:
+    """Whether this piece reads its group's totals from the others, in place of finding its own."""
     return (span.pieces > 1) & (batch.is_last != 0)
 
 
 @triton.jit
 def share(batch: Batch, span: Span, row: tl.tensor, value: tl.tensor) -> None:
-    """In the first launch. The value is a tile of one element."""
+    """Stores one of a piece's numbers for the second launch. The value is a tile of one element."""
     bits = value.to(tl.float64).to(tl.int64, bitcast=True) if value.dtype.is_floating() else value
     tl.store(_row(batch, span, row) + span.piece + tl.full(value.shape, 0, tl.int32), bits)
 
 
 @triton.jit
 def gather(batch: Batch, span: Span, row: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """In the second: what each piece has shared, then `other`, which has its type."""
+    """Loads what each piece of the group has shared.
+
+    Spare places get `other`, which sets the type.
+    """
     piece = tl.arange(0, MOST)[None, :]
     bits = tl.load(_row(batch, span, row) + piece, piece < span.pieces, 0)
     values = bits.to(tl.float64, bitcast=True) if other.dtype.is_floating() else bits
@@ -71,7 +86,10 @@ def gather(batch: Batch, span: Span, row: tl.tensor, other: tl.tensor) -> tl.ten
 def combine(
     batch: Batch, span: Span, row: tl.tensor, value: tl.tensor, HOW: tl.constexpr
 ) -> tl.tensor:
-    """A group's "sum", "min" or "max" in the last launch. A piece that gathers passes the identity.
+    """Returns a group's "sum", "min" or "max" of a value in the last launch, and shares it in the
+    first.
+
+    A piece that gathers passes the identity.
 
     Any other unit is a whole group already.
     """

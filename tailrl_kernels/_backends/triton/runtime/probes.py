@@ -23,7 +23,9 @@ _WIDEST = WIDEST.value
 _LARGE_SIZES = _WIDEST + SPARE, 2 * pieces.SHORTEST.value + SPARE  # Of one piece, and of two.
 _SMALL_BATCH_SIZES = 1, 2, 3, 5, 13, 70, 128, 300, 600  # A program takes 128 slots at a time.
 _LARGE_CLASS = (CLASSES + 1) // 2
-_EQUAL_GROUP, _MASKED_GROUP = 3, 4  # In one all values are equal, and in one none is kept.
+# In one all values are equal, and in one none is kept.
+_EQUAL_GROUP = 3
+_MASKED_GROUP = 4
 
 
 class Probe(NamedTuple):
@@ -45,13 +47,14 @@ class _Plan(NamedTuple):
 
 
 def scale_of(dtype: torch.dtype) -> int:
-    """What a made-up 1 becomes in this type. Integers use their upper bits too."""
+    """Returns what a made-up 1 becomes in this type. Integers use their upper bits too."""
     if dtype.is_floating_point or dtype is torch.bool:
         return 1
     return min(torch.iinfo(dtype).max, 2**40)
 
 
 def cast(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Converts made-up values to a type, rounding them for an integer one."""
     return (values if dtype.is_floating_point else values.round()).to(dtype)
 
 
@@ -90,7 +93,8 @@ class MadeUpBatch:
                 group, slot = group[order], slot[order]
             step = 2**16 if plan.id_traits & OVER_16_BITS else 1  # Cut short, they would merge.
             ids = (group - len(sizes) // 2) * (2**32 if plan.id_traits & OVER_32_BITS else step)
-        self.group, self.slot = group, slot
+        self.group = group
+        self.slot = slot
 
         self.is_kept = torch.ones_like(group, dtype=torch.bool)
         if like.mask is not None:
@@ -100,22 +104,22 @@ class MadeUpBatch:
         self.layout = Layout(offsets, ids, None if like.mask is None else self.is_kept)
 
     def noise(self) -> Tensor:
-        """float64 in [0, 1), for each rollout."""
+        """Returns a float64 in [0, 1) for each rollout."""
         return torch.rand(self.group.shape, dtype=torch.float64, generator=self._random)
 
     def fractions(self) -> Tensor:
-        """float64 in [0, 1], with ties and with a group of equal values."""
+        """Returns a float64 in [0, 1] for each rollout, with ties and with a group of equal values."""
         noise = self.noise()
         tied = torch.where(self.noise() < 0.5, (8 * noise).round() / 8, noise)
         return tied.masked_fill(self.group == _EQUAL_GROUP, 0.75)
 
     def values(self, dtype: torch.dtype, *, is_signed: bool = True) -> Tensor:
-        """Rewards or the like, which are negative too where that is allowed."""
+        """Returns rewards or the like, which are negative too where that is allowed."""
         fractions = self.fractions() - (0.375 if is_signed and dtype.is_signed else 0)
         return self.poison(cast(fractions * scale_of(dtype), dtype))
 
     def gradient(self, like: Tensor | None) -> Tensor | None:
-        """An incoming gradient, if the caller passed one."""
+        """Returns a made-up incoming gradient, if the caller passed a real one."""
         return None if like is None else cast(2 * self.noise() - 0.75, like.dtype)
 
     def poison(self, values: Tensor, bad_integer: int = -1) -> Tensor:
@@ -127,11 +131,15 @@ class MadeUpBatch:
         return values.masked_fill(is_bad, bad_integer) if values.dtype.is_signed else values
 
     def probe(self, *arguments: Any) -> Probe:
+        """Returns a call with these arguments, under this batch's forecast."""
         return Probe(arguments, self._plan.forecast, self._plan.surprises, self.has_result)
 
 
 def _dense_plans(shape: torch.Size, widest_class: int, keeps_small: bool) -> list[_Plan]:
-    """Classes end at powers of two, up to `widest_class`. All wider groups share their kernels."""
+    """Returns dense batches whose widths get the kernels of the caller's.
+
+    Classes end at powers of two, up to `widest_class`. All wider groups share their kernels.
+    """
     if shape[-1] > widest_class:
         widths = sorted({widest_class + SPARE, max(widest_class + SPARE, _LARGE_SIZES[-1])})
     else:
@@ -147,7 +155,7 @@ def _dense_plans(shape: torch.Size, widest_class: int, keeps_small: bool) -> lis
 
 
 def _sizes_in(classes: int) -> list[int]:
-    """For each class whose bit is set, more groups than one tile holds."""
+    """Returns sizes of groups: for each class whose bit is set, more than one tile holds."""
     sizes: list[int] = []
     for index, (low, high) in enumerate(zip((0, *BOUNDS.value), BOUNDS.value, strict=False)):
         if classes >> index & 1 and high > _WIDEST:
@@ -158,15 +166,17 @@ def _sizes_in(classes: int) -> list[int]:
 
 
 def _beyond_a_small_batch(sizes: list[int]) -> list[int]:
+    """Adds groups until the batch is too large for the single launch."""
     missing = max(small.SMALL_BATCH + 1 - sum(sizes), 0)
     return sizes + [max(sizes)] * math.ceil(missing / max(sizes))
 
 
 def _listed_plans(rollouts: int, has_ids: bool) -> list[_Plan]:
-    """For a large flat batch, whose kernels are those of the traits that it was planned for."""
+    """Returns large flat batches that get the kernels which the caller's batch was planned for."""
     planned = forecast.last_planned()
     classes = planned & (CLASSES if rollouts > _WIDEST else CLASSES - _LARGE_CLASS) or 1
-    id_traits, sizes = planned & ~CLASSES, _sizes_in(classes)
+    id_traits = planned & ~CLASSES
+    sizes = _sizes_in(classes)
     main = _Plan(_beyond_a_small_batch(sizes), id_traits, classes | id_traits)
     plans = [main]
     if classes != _LARGE_CLASS:  # Groups of one size are listed by a shorter way.
@@ -195,7 +205,7 @@ def batches(
     widest_class: int = _WIDEST,
     keeps_small: bool = False,
 ) -> Iterator[MadeUpBatch]:
-    """Batches like the one that this thread has just launched, good ones and then bad ones.
+    """Yields batches like the one that this thread has just launched, good ones and then bad ones.
 
     Args:
         shape, layout: The caller's.
@@ -206,7 +216,8 @@ def batches(
         widest_class: The widest dense group with a kernel for its own class of size.
         keeps_small: Whether a dense batch has other kernels if it is small.
     """
-    rollouts, has_ids = math.prod(shape), layout.group_ids is not None
+    rollouts = math.prod(shape)
+    has_ids = layout.group_ids is not None
     groups = rollouts if layout.offsets is None else len(layout.offsets) - 1
     is_small = small.fits(rollouts, groups)
     if layout.is_dense:
@@ -242,7 +253,10 @@ def batches(
 
 
 def rows(count: int, width: int, *, is_masked: bool = False, turns: int = 1) -> list[MadeUpBatch]:
-    """Dense batches of one shape, for kernels that no size chooses. The last has bad values."""
+    """Returns dense batches of one shape, for kernels that no size chooses.
+
+    The last has bad values.
+    """
     like = Layout(mask=torch.empty(0) if is_masked else None)
     plan = _Plan([width] * count)
     made = [MadeUpBatch(like, plan, turn, 0, True) for turn in (*range(turns), 0)]

@@ -13,7 +13,7 @@ from .internals import constexpr_function
 
 @triton.jit
 def _run(TEXT: tl.constexpr, KINDS: tl.constexpr, inputs: tl.tuple) -> tl.tensor:
-    """Marked as having effects, so that it keeps its place among barriers and other such code.
+    """Runs PTX that is marked as having effects, so that it keeps its place among barriers.
 
     The result has the type of the first input.
     """
@@ -22,35 +22,38 @@ def _run(TEXT: tl.constexpr, KINDS: tl.constexpr, inputs: tl.tuple) -> tl.tensor
 
 @constexpr_function
 def _declaration(words: int) -> str:
+    """Returns PTX that declares shared memory, and gives its address."""
     return f"{{ .shared .align 16 .b8 table[{4 * words}]; mov.u32 $0, table; }}"
 
 
 @triton.jit
 def allocate_shared(WORDS: tl.constexpr) -> tl.tensor:
-    """The address of the program's own 32-bit words of shared memory."""
+    """Returns the address of the program's own 32-bit words of shared memory."""
     tl.static_assert(4 * WORDS <= 40 * 1024, "with Triton's own, at most 48 KiB need no opt-in")
     return _run(_declaration(WORDS), "=r,r", (tl.program_id(0),))
 
 
 @triton.jit
 def pin(value: tl.tensor) -> tl.tensor:
-    """The value, but LLVM cannot compute what follows from it early and hold that in registers."""
+    """Returns the value, but keeps LLVM from computing early what follows from it, into registers."""
     return _run("mov.b32 $0, $1;", "=r,r", (value,))
 
 
 @triton.jit
 def thread_of(place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
-    """place % THREADS, pinned."""
+    """Returns place % THREADS, pinned."""
     return (place % THREADS ^ pin(tl.full((), 0, tl.int32))) & THREADS - 1
 
 
 @triton.jit
 def load_shared(address: tl.tensor, DTYPE: tl.constexpr = tl.float32) -> tl.tensor:
+    """Loads 32 bits from shared memory."""
     return _run("ld.shared.b32 $0, [$1];", "=r,r", (address,)).to(DTYPE, bitcast=True)
 
 
 @triton.jit
 def load_shared_long(address: tl.tensor) -> tl.tensor:
+    """Loads an int64 from shared memory."""
     return tl.inline_asm_elementwise(
         "ld.shared.b64 $0, [$1];", "=l,r", (address,), tl.int64, False, 1
     )
@@ -58,16 +61,19 @@ def load_shared_long(address: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store_shared_long(address: tl.tensor, value: tl.tensor) -> None:
+    """Stores an int64 in shared memory."""
     _run("st.shared.b64 [$1], $2;", "=r,r,l", (address, value))
 
 
 @constexpr_function
 def _guarded(instruction: str, guard: str) -> str:
+    """Returns PTX that runs an instruction only where the operand `guard` is not 0."""
     return f"{{ .reg .pred p; setp.ne.b32 p, {guard}, 0; @p {instruction}; }}"
 
 
 @triton.jit
 def store_shared(address: tl.tensor, value: tl.tensor, live: tl.tensor = None) -> None:
+    """Stores 32 bits in shared memory, where `live`."""
     bits = value.to(tl.int32, bitcast=True)
     if live is None:
         _run("st.shared.b32 [$1], $2;", "=r,r,r", (address, bits))
@@ -78,22 +84,25 @@ def store_shared(address: tl.tensor, value: tl.tensor, live: tl.tensor = None) -
 
 @constexpr_function
 def _transfers(form: str, size: int) -> str:
+    """Returns one line of PTX for each of a thread's registers, from a format string."""
     return "\n".join(form.format(i=i, next=i + 2, last=size, offset=4 * i) for i in range(size))
 
 
 @constexpr_function
 def _operands(outputs: str, output_count: int, inputs: str, input_count: int) -> str:
+    """Returns the constraints of an inline assembly with this many outputs and inputs."""
     return ",".join([outputs] * output_count + [inputs] * input_count)
 
 
 @constexpr_function
 def _floats(size: int) -> tuple[tl.dtype, ...]:
+    """Returns the types of `size` float32 results."""
     return (tl.float32,) * size
 
 
 @triton.jit
 def load_registers(address: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
-    """Each thread's SIZE float32 from its address on."""
+    """Loads SIZE float32 into each thread, from its address in shared memory on."""
     text: tl.constexpr = _transfers("ld.shared.f32 ${i}, [${last}+{offset}];", SIZE)
     kinds: tl.constexpr = _operands("=&f", SIZE, "r", 1)
     return tl.inline_asm_elementwise(text, kinds, (address,), _floats(SIZE), False, 1)
@@ -101,13 +110,14 @@ def load_registers(address: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def store_registers(address: tl.tensor, x: tl.tuple) -> None:
+    """Stores each thread's float32 in shared memory, from its address on."""
     text: tl.constexpr = _transfers("st.shared.f32 [$1+{offset}], ${next};", len(x))
     _run(text, _operands("=r,r", 1, "f", len(x)), (address,) + x)
 
 
 @triton.jit
 def load_global(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """float64, or 0. Unlike tl.load, it leaves elements in the threads that have them."""
+    """Loads float64, or 0 where not `live`. Unlike tl.load, it leaves elements in their threads."""
     text: tl.constexpr = _guarded("ld.global.f64 $0, [$2]", "$3")
     inputs = (tl.zeros(live.shape, tl.float64), pointer.to(tl.int64), live.to(tl.int32))
     return _run(text, "=d,0,l,r", inputs)
@@ -115,19 +125,19 @@ def load_global(pointer: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def count_shared(address: tl.tensor) -> None:
-    """Adds 1, atomically."""
+    """Adds 1 to a counter in shared memory, atomically."""
     _run("red.shared.add.u32 [$1], 1;", "=r,r", (address,))
 
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """To within an ulp, in one instruction. Triton's division also allows for huge divisors."""
+    """Returns 1 / x to within an ulp, in one instruction. Triton's division takes more."""
     return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", (x,), x.dtype, True, 1)
 
 
 @constexpr_function
 def _sorting_network(size: int) -> list[tuple[int, int]]:
-    """Batcher's odd-even merge sort: 63 comparators for 16 values, and 191 for 32."""
+    """Returns the pairs of Batcher's odd-even merge sort: 63 for 16 values, and 191 for 32."""
     pairs = []
     for run in (1 << phase for phase in range(size.bit_length() - 1)):
         for step in (run >> stage for stage in range(run.bit_length())):
@@ -139,14 +149,17 @@ def _sorting_network(size: int) -> list[tuple[int, int]]:
 
 @constexpr_function
 def _merging_network(size: int) -> list[tuple[int, int]]:
-    """Sorts a bitonic sequence."""
+    """Returns the pairs of a network that sorts a bitonic sequence."""
     steps = [size >> stage for stage in range(1, size.bit_length())]
     return [(i, i + step) for step in steps for i in range(size) if not i & step]
 
 
 @constexpr_function
 def _stage(size: int, kind: str, distance: int) -> str:
-    """Outputs start as the inputs times a sign, the last operand. NaN reaches every output."""
+    """Returns the PTX of a "sort" or "merge" within each lane, or of an "exchange" between lanes.
+
+    Outputs start as the inputs times a sign, the last operand. NaN reaches every output.
+    """
     lines = [f"mul.rn.f32 ${i}, ${size + i}, ${2 * size};" for i in range(size)]
     if kind == "exchange":
         exchange = (
@@ -164,6 +177,7 @@ def _stage(size: int, kind: str, distance: int) -> str:
 def _apply(
     x: tl.tuple, negate: tl.tensor, KIND: tl.constexpr, DISTANCE: tl.constexpr = 0
 ) -> tl.tuple:
+    """Runs a `_stage` on each thread's registers, which are first negated where `negate` is set."""
     inputs = x + (tl.where(negate != 0, -1.0, 1.0),)
     text: tl.constexpr = _stage(len(x), KIND, DISTANCE)
     kinds: tl.constexpr = _operands("=&f", len(x), "f", len(x) + 1)
@@ -172,9 +186,12 @@ def _apply(
 
 @constexpr_function
 def _exchange_text(size: int, cells: int) -> str:
-    """As `_stage`, through the addresses after the sign: the lane's own, and its partner's."""
-    sign, own, other = (f"${2 * size + i}" for i in range(3))
-    give = f"mul.rn.f32 ${{0}}, ${{1}}, {sign}; st.shared.f32 [{own}+{{2}}], ${{0}};"
+    """Returns the PTX of an exchange through shared memory, for lanes of different warps.
+
+    After the sign come two addresses: the lane's own, and its partner's.
+    """
+    sign, mine, other = (f"${2 * size + i}" for i in range(3))
+    give = f"mul.rn.f32 ${{0}}, ${{1}}, {sign}; st.shared.f32 [{mine}+{{2}}], ${{0}};"
     take = f"ld.shared.f32 t, [{other}+{{2}}]; neg.f32 t, t; min.NaN.f32 ${{0}}, ${{0}}, t;"
     lines = []
     for first in range(0, size, cells):
@@ -186,9 +203,14 @@ def _exchange_text(size: int, cells: int) -> str:
 
 @triton.jit
 def _exchange_between_warps(
-    x: tl.tuple, negate: tl.tensor, own: tl.tensor, other: tl.tensor, CELLS: tl.constexpr
+    x: tl.tuple,
+    negate: tl.tensor,
+    own_cells: tl.tensor,
+    other_cells: tl.tensor,
+    CELLS: tl.constexpr,
 ) -> tl.tuple:
-    inputs = x + (tl.where(negate != 0, -1.0, 1.0), own, other)
+    """Runs `_exchange_text` on each thread's registers."""
+    inputs = x + (tl.where(negate != 0, -1.0, 1.0), own_cells, other_cells)
     kinds: tl.constexpr = _operands("=&f", len(x), "f", len(x) + 1) + ",r,r"
     return tl.inline_asm_elementwise(
         _exchange_text(len(x), CELLS), kinds, inputs, _floats(len(x)), False, 1
@@ -219,16 +241,24 @@ def sort_registers(
             if bit < 5:
                 x = _apply(x, negated ^ wanted, "exchange", 1 << bit)
             else:
-                own, other = cell(table, thread * CELLS), cell(table, (thread ^ 1 << bit) * CELLS)
-                x = _exchange_between_warps(x, negated ^ wanted, own, other, CELLS)
+                own_cells = cell(table, thread * CELLS)
+                other_cells = cell(table, (thread ^ 1 << bit) * CELLS)
+                x = _exchange_between_warps(
+                    x,
+                    negate=negated ^ wanted,
+                    own_cells=own_cells,
+                    other_cells=other_cells,
+                    CELLS=CELLS,
+                )
             negated = wanted
-        x, negated = _apply(x, negated ^ falling, "merge"), falling
+        x = _apply(x, negated ^ falling, "merge")
+        negated = falling
     return x
 
 
 @triton.jit
 def cell(table: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """The address of a place in a table that skips one word in 33.
+    """Returns the address of a place in a table that skips one word in 33.
 
     Then neither 32 neighbouring places nor 32 threads' runs of places share a bank: threads that
     read places 0, 32 and 64 read words 0, 33 and 66.
@@ -238,6 +268,7 @@ def cell(table: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 @constexpr_function
 def table_words(places: int) -> int:
+    """Returns the words of shared memory that a table of this many places takes, pads included."""
     return places // 32 * 33
 
 
@@ -250,6 +281,7 @@ def place_of(table: tl.tensor, address: tl.tensor) -> tl.tensor:
 
 @constexpr_function
 def _descent(size: int, is_last: bool) -> str:
+    """Returns the PTX of a binary search in `size` cells, unrolled."""
     lines = []
     for step in (size >> level for level in range(1, size.bit_length())):
         before, stride = (4 * (places + places // 32) for places in (step - 1, step))
@@ -263,7 +295,7 @@ def _descent(size: int, is_last: bool) -> str:
 def search(
     row: tl.tensor, value: tl.tensor, SIZE: tl.constexpr, IS_LAST: tl.constexpr = False
 ) -> tl.tensor:
-    """The first cell that is not below the value, or else the last, of SIZE ascending cells.
+    """Returns the first of SIZE ascending cells that is not below the value, or else the last.
 
     With IS_LAST, the last that is not above it, or else the first. The row begins at a place that
     is a multiple of SIZE, a power of two.

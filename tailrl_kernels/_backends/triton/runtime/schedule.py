@@ -50,7 +50,10 @@ PLAIN_CLASSES = Classes(TILE_BOUNDS, groups_per_tile)
 
 @triton.jit
 def has_bad_layout(batch: Batch) -> tl.tensor:
-    """The same in every program. It cannot know of a small batch's ids: see `Schedule.poison`."""
+    """Whether the layout is bad. It cannot know of a small batch's ids: see `Schedule.poison`.
+
+    The answer is the same in every program.
+    """
     if batch.offsets is None:
         return False
     elif batch.UNIT == GROUP:
@@ -68,15 +71,25 @@ def _visit_listed(
     CLASSES: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    """Tiles are numbered through the classes. The counters are read anew, to spare registers."""
-    tile, has_more, is_broken = tl.program_id(0).to(tl.int64), True, False
+    """Visits this program's tiles of a listed batch, and returns whether the layout is bad.
+
+    Tiles are numbered through the classes. The counters are read anew, to spare registers.
+    """
+    tile = tl.program_id(0).to(tl.int64)
+    has_more = True
+    is_broken = False
     while has_more:
-        chosen, first, end, passed = 0, tile, tile, tile * 0
+        # Find the class that this tile's number falls in, and the tile's groups in its list.
+        chosen = 0
+        first = tile
+        end = tile
+        passed = tile * 0
         is_broken = has_bad_layout(batch)  # Here, it shares the counters' trip to memory.
         for index in tl.static_range(len(CLASSES)):
             count = tl.load(batch.counters + LISTED + class_of(CLASSES[index]))
             is_reached = tile >= passed
-            chosen, end = tl.where(is_reached, 1 << index, chosen), tl.where(is_reached, count, end)
+            chosen = tl.where(is_reached, 1 << index, chosen)
+            end = tl.where(is_reached, count, end)
             first = tl.where(is_reached, (tile - passed) * GROUPS[index], first)
             passed += count + GROUPS[index] - 1 >> log2(GROUPS[index])
         passed = tl.where(is_broken, 0, passed)
@@ -99,7 +112,11 @@ def _visit_class_by_class(
     CLASSES: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """A trip to memory for each class, but ptxas holds one class's loop invariants at a time."""
+    """Visits this program's tiles of a listed batch, one class after the other.
+
+    That takes a trip to memory for each class, but ptxas holds one class's loop invariants at a
+    time.
+    """
     for index in tl.static_range(len(CLASSES)):
         end = listing.count_listed(batch, class_of(CLASSES[index]))
         first = tl.program_id(0).to(tl.int64) * GROUPS[index]
@@ -126,23 +143,38 @@ def for_each_tile(
     """
     is_broken = False if batch.UNIT == TILES else has_bad_layout(batch)
     if batch.UNIT == PIECES:
-        number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+        # Pieces of large groups.
+        number = tl.program_id(0).to(tl.int64)
+        runs = count_runs(batch)
         while number < runs:
             piece = pieces.find(find_run(batch, number))
             if (piece.piece < piece.pieces) & ((piece.pieces > 1) | (batch.is_last != 0)):
                 visit(batch, job, held, piece, WIDEST, 1)
             number += tl.num_programs(0)
     elif batch.ids is not None:
-        wanted, start, is_first, has_more = tl.full((), 0, tl.int64), 0, True, True
+        # A small batch by ids: the groups whose ids hash to this program.
+        wanted = tl.full((), 0, tl.int64)
+        start = 0
+        is_first = True
+        has_more = True
         while has_more:
             size, before, wanted, has_more = small.scan_ids(batch, wanted, start, is_first)
             tl.debug_barrier()
             if size > 0:
                 tl.store(batch.status, 1, size > batch.width)
                 tl.store(batch.counters + BAD_LAYOUT, 1, size > batch.width)
-                visit(batch, job, held, Span(start, start, size, 0, 1, 0), small.STEP, 1)
-            start, is_first = tl.where(is_first, before, start + size), False
+                visit(
+                    batch,
+                    job,
+                    held,
+                    Span(start, start, size, piece=0, pieces=1, first_piece=0),
+                    small.STEP,
+                    1,
+                )
+            start = tl.where(is_first, before, start + size)
+            is_first = False
     elif batch.UNIT == GROUP:
+        # A small batch by offsets: groups in turn.
         tl.store(batch.status, 1, is_broken)
         tl.store(batch.counters + BAD_LAYOUT, 1, is_broken)
         group = tl.program_id(0)
@@ -150,19 +182,21 @@ def for_each_tile(
             visit(batch, job, held, small.group_at(batch, group), small.STEP, 1)
             group += tl.num_programs(0)
     elif batch.offsets is not None:
+        # A large flat batch: tiles from the lists.
         if IS_CROWDED:
             _visit_class_by_class(visit, batch, job, held, CLASSES, GROUPS)
             is_broken = has_bad_layout(batch)
         else:
             is_broken = _visit_listed(visit, batch, job, held, CLASSES, GROUPS)
     else:
+        # A dense batch: one tile.
         rows = Rows(None, tl.program_id(0).to(tl.int64) * GROUPS[0], batch.groups)
         visit(batch, job, held, rows, CLASSES[0], GROUPS[0])
     return is_broken
 
 
 def _extent(values: Tensor, layout: Layout) -> tuple[int, int]:
-    """A Batch's groups and width. Ids have room for a group per rollout."""
+    """Returns a Batch's groups and width. Ids have room for a group per rollout."""
     offsets, ids, _, hint = layout
     if offsets is None and ids is None:
         *rows, width = values.shape
@@ -193,7 +227,8 @@ class Schedule:
         more_counters: int | None = None,
         scratch: int = 0,
     ) -> None:
-        """
+        """Groups the batch on the device, which for a large flat one takes launches.
+
         Args:
             validate: Whether `verdict` is wanted.
             per_group: The count of groups is exact, and empty groups are visited too.
@@ -201,21 +236,29 @@ class Schedule:
                 counters and `status` may be read on the device.
             scratch: In a small flat batch, the int64 to set aside per rollout, after the order.
         """
-        (groups, bound), (offsets, ids, mask, _) = _extent(values, layout), layout
-        rollouts, is_dense = values.numel(), offsets is None and ids is None
+        (groups, bound) = _extent(values, layout)
+        (offsets, ids, mask, _) = layout
+        rollouts = values.numel()
+        is_dense = offsets is None and ids is None
         is_small = not is_dense and small.fits(rollouts, groups)
-        is_listed, is_by_hash = not (is_dense or is_small), is_small and not per_group
-        self.device, self.is_dense, self.is_small = device, is_dense, is_small
-        self._validate, self._is_borrowed = validate, False
+        is_listed = not (is_dense or is_small)
+        is_by_hash = is_small and not per_group
+        self.device = device
+        self.is_dense = is_dense
+        self.is_small = is_small
+        self._validate = validate
+        self._is_borrowed = False
         self._may_poison = is_by_hash and ids is not None and bound < rollouts and not validate
 
+        # The counters, and the flag for bad values.
         if is_listed or more_counters is not None or self._may_poison:
             counters = values.new_zeros(listing.COUNTERS + (more_counters or 0), dtype=torch.int64)
             status = counters[listing.STATUS]
         else:  # Of the counters, only BAD_LAYOUT would be written, and only with the status.
             status = self._borrow(values) if validate else values.new_empty((), dtype=torch.int64)
             counters = status
-        self.status, self._traits = status, forecast.EVERYTHING
+        self.status = status
+        self._traits = forecast.EVERYTHING
         self._forecast: tuple[Layout, int] | None = None
         # `bound` chooses the kernels, so it does not depend on the size of a flat batch.
         self.bound = bound
@@ -223,11 +266,13 @@ class Schedule:
             self._plan(layout, int(not per_group))
         self.largest = min(self.bound, rollouts)
 
+        # Turn ids into offsets, unless the kernel does that itself, and list the groups by class.
         order = count = lists = room = None
         if ids is not None and not is_by_hash:
             noted = None if self._forecast is None else counters
             offsets, order, count = by_id.find_groups(device, flat(ids), self._traits, noted)
-            ids, groups = None, int(count) if per_group else groups
+            ids = None
+            groups = int(count) if per_group else groups
         if is_listed:
             lists = values.new_empty(listing.list_room(groups, rollouts), dtype=torch.int64)
         elif is_small and (scratch or ids is not None):
@@ -253,6 +298,7 @@ class Schedule:
         forecast.note_planned(self._traits)
 
     def _borrow(self, values: Tensor) -> Tensor:
+        """Takes a clear flag from the device, or makes one."""
         self._is_borrowed = True
         try:
             return self.device.clear_flags.pop()
@@ -260,7 +306,12 @@ class Schedule:
             return values.new_zeros((), dtype=torch.int64)
 
     def confirm(self) -> bool:
-        """After the last launch. If there was a forecast, waits for it and gives the verdict."""
+        """Waits for the kernels and checks the forecast, if there was one.
+
+        Call it after the last launch.
+
+        Returns whether anything was bad, or False without a forecast.
+        """
         if self._forecast is None:
             return False
         counters = self.batch.counters[: listing.COUNTERS].tolist()
@@ -268,7 +319,10 @@ class Schedule:
         return counters[listing.STATUS] != 0
 
     def verdict(self) -> bool:
-        """After the last launch: whether anything was bad, if that was asked for."""
+        """Returns whether anything was bad, if that was asked for.
+
+        Call it after the last launch.
+        """
         if not self._validate:
             return False
         if self._forecast is not None:
@@ -280,11 +334,14 @@ class Schedule:
         return False
 
     def poison(self, *results: Tensor) -> None:
-        """In a small batch by ids, only one program sees a group that is above `max_group_size`."""
+        """Makes the results NaN if a small batch by ids has a group above `max_group_size`.
+
+        The kernel cannot, since only one of its programs sees that group.
+        """
         if self._may_poison:
             is_broken = self.batch.counters[BAD_LAYOUT.value] != 0
             for result in results:
-                result.masked_fill_(is_broken, result.is_floating_point() and math.nan)
+                result.masked_fill_(is_broken, math.nan if result.is_floating_point() else False)
 
     def has_large(self, classes: Classes = PLAIN_CLASSES) -> bool:
         """Whether there may be groups that `launch` leaves out."""
@@ -307,9 +364,11 @@ class Schedule:
             programs = cdiv(batch.groups, tiles[1][0]) or 1
         elif self.is_small:  # Ids do not tell how many groups there are.
             groups = batch.groups if batch.ids is None else cdiv(batch.rollouts, 8)
-            tiles, programs = _ONE_GROUP, min(groups, 8 * self.device.multiprocessors) or 1
+            tiles = _ONE_GROUP
+            programs = min(groups, 8 * self.device.multiprocessors) or 1
         else:  # A tile or two each, if the groups fill their classes.
-            if not (tiles := classes.flat[self._traits % len(classes.flat)]):
+            tiles = classes.flat[self._traits % len(classes.flat)]
+            if not tiles:
                 return
             programs = max(cdiv(batch.rollouts, _WIDEST), cdiv(batch.groups, _WIDEST), 1)
         function.launch(
@@ -323,7 +382,10 @@ class Schedule:
         shared: int = 0,
         classes: Classes = PLAIN_CLASSES,
     ) -> None:
-        """`launch`, and then the large groups. Pieces of one may `pieces.share` some numbers."""
+        """Does `launch`, and then launches over the large groups' pieces.
+
+        `shared` is how many numbers each piece may `pieces.share`.
+        """
         self.launch(function, job, classes)
         if self.has_large():
             room = self.status.new_empty(shared * pieces.room(self.batch.rollouts))

@@ -23,12 +23,15 @@ _SCAN = tl.constexpr(4 * THREADS.value)
 
 
 def fits(rollouts: int, groups: int) -> bool:
+    """Whether a flat batch is small enough for one launch."""
     return rollouts <= SMALL_BATCH and groups <= SMALL_BATCH
 
 
 @triton.jit
 def has_bad_offsets(batch: Batch) -> tl.tensor:
-    bad, first = tl.full((_SCAN,), 0, tl.int32), 0
+    """Whether the offsets fall, start or end wrongly, or make a group above the bound."""
+    bad = tl.full((_SCAN,), 0, tl.int32)
+    first = 0
     while first <= batch.groups:  # Before the first bound stands a 0.
         at = first + tl.arange(0, _SCAN)
         live = at <= batch.groups
@@ -42,14 +45,15 @@ def has_bad_offsets(batch: Batch) -> tl.tensor:
 
 @triton.jit
 def group_at(batch: Batch, group: tl.tensor) -> Span:
+    """Returns a group of a batch with offsets, as one Span."""
     start = tl.load(batch.offsets + group).to(tl.int32)
     size = tl.load(batch.offsets + group + 1).to(tl.int32) - start
-    return Span(group, start, size, 0, 1, 0)
+    return Span(group, start, size, piece=0, pieces=1, first_piece=0)
 
 
 @triton.jit
 def _owner(ids: tl.tensor) -> tl.tensor:
-    """By the golden ratio, which spreads consecutive ids evenly."""
+    """Returns the program that takes each id, by a hash that spreads consecutive ids evenly."""
     mixed = (ids.to(tl.uint32) + (ids >> 32).to(tl.uint32) * 0x6A09E667) * 0x9E3779B9
     return (mixed >> 16).to(tl.int32) * tl.num_programs(0) >> 16
 
@@ -63,8 +67,11 @@ def scan_ids(
     Returns how many it listed, how many rollouts earlier programs have, and this program's next id,
     if it has one.
     """
-    size, first, rollouts = 0, 0, batch.rollouts.to(tl.int32)
-    tally, following = tl.full((_SCAN,), 0, tl.int32), tl.full((_SCAN,), INT64_MAX, tl.int64)
+    size = 0
+    first = 0
+    rollouts = batch.rollouts.to(tl.int32)
+    tally = tl.full((_SCAN,), 0, tl.int32)
+    following = tl.full((_SCAN,), INT64_MAX, tl.int64)
     while first < rollouts:
         at = first + tl.arange(0, _SCAN)
         ids = tl.load(batch.ids + at, at < rollouts, 0)

@@ -16,18 +16,19 @@ THREADS = tl.constexpr(128)  # Per program, in the kernels that are built on thi
 
 @triton.jit
 def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Even and odd places."""
+    """Splits each row into its even and its odd places."""
     return tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
 
 
 @triton.jit
 def _interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    """Undoes `_halves`."""
     return tl.reshape(tl.join(even, odd), (even.shape[0], 2 * even.shape[1]))
 
 
 @triton.jit
 def _by_thread(x: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Flat, with every thread's first place, then every thread's second, and so on."""
+    """Flattens a tile to every thread's first place, then every thread's second, and so on."""
     return tl.ravel(tl.trans(tl.reshape(x, (x.numel // DEPTH, DEPTH))))
 
 
@@ -39,7 +40,10 @@ def _by_place(x: tl.tensor, SHAPE: tl.constexpr, DEPTH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def strided_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """A slot for each place, when any order will do. Neighbouring threads get neighbouring ones."""
+    """Returns a slot for each place, such that neighbouring threads get neighbouring slots.
+
+    This is for reads and writes in which any order will do.
+    """
     place = tl.arange(0, WIDTH)[None, :]
     return place % DEPTH * (WIDTH // DEPTH) + place // DEPTH
 
@@ -48,6 +52,10 @@ def strided_slots(WIDTH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
 def load_by_thread(
     base: tl.tensor, at: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    """Loads a tile so that each thread holds DEPTH neighbouring places.
+
+    It is 0 where not `live`.
+    """
     if at.numel == THREADS:  # Each thread has one, and there is less to compile.
         return tl.load(base + at, live, 0)
     else:
@@ -59,6 +67,7 @@ def load_by_thread(
 def store_by_thread(
     base: tl.tensor, at: tl.tensor, values: tl.tensor, live: tl.tensor, DEPTH: tl.constexpr
 ) -> None:
+    """Stores a tile from the layout of `load_by_thread`, without changing it first."""
     if at.numel == THREADS:
         tl.store(base + at, values, live)
     else:
@@ -67,19 +76,20 @@ def store_by_thread(
 
 @triton.jit
 def _bits(x: tl.tensor) -> tl.tensor:
+    """Returns the values' bits as integers of the same width."""
     return x.to(tl.int32 if x.dtype.primitive_bitwidth == 32 else tl.int64, bitcast=True)
 
 
 @triton.jit
 def value_at(x: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """Each row's value at a place, as a column. Integer sums of zeros fold away."""
+    """Returns each row's value at a place, as a column. Integer sums of zeros fold away."""
     chosen = tl.where(tl.arange(0, x.shape[1])[None, :] == place, _bits(x), 0)
     return tl.sum(chosen, 1, keep_dims=True).to(x.dtype, bitcast=True)
 
 
 @triton.jit
 def partner(x: tl.tensor, DISTANCE: tl.constexpr, DEPTH: tl.constexpr = 1) -> tl.tensor:
-    """x[place ^ DISTANCE]. The sum and the difference cancel, leaving at most a shuffle.
+    """Returns x[place ^ DISTANCE]. The sum and the difference cancel, leaving at most a shuffle.
 
     Between warps, values pass through shared memory in the tensor's order. That order is made the
     threads', since a stride of DEPTH words would send them all to the same few banks.
@@ -94,7 +104,10 @@ def partner(x: tl.tensor, DISTANCE: tl.constexpr, DEPTH: tl.constexpr = 1) -> tl
 
 @triton.jit
 def neighbours(x: tl.tensor, STEP: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """x[place + STEP] for a STEP of 1 or -1. The place at the row's end gets some other value."""
+    """Returns x[place + STEP] for a STEP of 1 or -1.
+
+    The place at the row's end gets some other value.
+    """
     if DEPTH == 1:
         # Blocks of threads double, each passing on the value at its edge. tl.gather would be
         # shorter, but it changes the layout of a row that spans warps.
@@ -116,11 +129,13 @@ def neighbours(x: tl.tensor, STEP: tl.constexpr, DEPTH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _combine(a: tl.tensor, b: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
+    """Multiplies or adds."""
     return a * b if PRODUCT else a + b
 
 
 @triton.jit
 def _before(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """Returns the sum or product of the places before each, along rows."""
     if DEPTH == 1:
         thread = tl.arange(0, x.shape[1])[None, :]
         before = tl.full(x.shape, 1 if PRODUCT else 0, x.dtype)
@@ -138,7 +153,7 @@ def _before(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def cumulative(x: tl.tensor, PRODUCT: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    """Running sums or products along rows. Triton's own would first change this layout."""
+    """Returns running sums or products along rows. Triton's own would first change this layout."""
     if DEPTH == 1:
         return tl.cumprod(x, 1) if PRODUCT else tl.cumsum(x, 1)
     else:

@@ -4,6 +4,8 @@ from threading import get_ident
 
 
 class Variant:
+    """One compiled version of a kernel, on one device."""
+
     def __init__(self, is_unchecked: bool) -> None:
         self.is_unchecked = is_unchecked
         self.fault = ""  # The error's message, if it failed its check.

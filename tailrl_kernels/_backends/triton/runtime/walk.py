@@ -24,13 +24,16 @@ class Slots(NamedTuple):
 
 @triton.jit
 def walk_length(batch: Batch, rows: Span) -> tl.tensor:
-    """How far a pass goes. For a tile it is one step, and the compiler drops the loop."""
+    """Returns how many slots a pass covers.
+
+    For a tile it is one step, and the compiler drops the loop.
+    """
     return tl.full((), 1, tl.int32) if batch.UNIT == TILES else rows.size
 
 
 @triton.jit
 def totals_length(batch: Batch, rows: Span) -> tl.tensor:
-    """The same for a pass that finds totals. A piece makes it in its first launch alone."""
+    """The same for a pass that finds totals, which a piece makes in its first launch alone."""
     if batch.UNIT == PIECES:
         return tl.where(is_gathering(batch, rows), 0, rows.size)
     else:
@@ -39,7 +42,7 @@ def totals_length(batch: Batch, rows: Span) -> tl.tensor:
 
 @triton.jit
 def finishes(batch: Batch, rows: Span, live: tl.tensor) -> tl.tensor:
-    """The live groups whose result this visit writes."""
+    """Flags the live groups whose result this visit writes."""
     if batch.UNIT == PIECES:  # Not by &, since the interpreter mistypes a scalar comparison.
         live = tl.where((batch.is_last != 0) & (rows.piece == 0), live, False)
     return live
@@ -49,14 +52,16 @@ def finishes(batch: Batch, rows: Span, live: tl.tensor) -> tl.tensor:
 def find_slots(
     batch: Batch, start: tl.tensor, size: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr
 ) -> Slots:
+    """Returns the WIDTH slots of each group from slot `first` on."""
     DEPTH: tl.constexpr = start.shape[0] * WIDTH // THREADS
     slot = strided_slots(WIDTH, DEPTH)
     if batch.UNIT == TILES:
         at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)
     else:  # Spare lanes repeat the last slot, so no load needs a predicate. Short of those, ptxas
         # would wait for each load before it issues the next.
-        inside, last = slot + first < size, tl.minimum(slot + first, size - 1)
-        at = find_positions(batch, start, last, _all(last), DEPTH)
+        inside = slot + first < size
+        last = tl.minimum(slot + first, size - 1)
+        at = find_positions(batch, start, slot=last, inside=_all(last), DEPTH=DEPTH)
         kept = inside
         if batch.mask is not None:
             kept &= load_by_thread(batch.mask, at, _all(at), DEPTH) != 0
@@ -65,12 +70,13 @@ def find_slots(
 
 @triton.jit
 def _all(like: tl.tensor) -> tl.tensor:
+    """Returns True in the shape of a tensor."""
     return tl.full(like.shape, True, tl.int1)
 
 
 @triton.jit
 def read(batch: Batch, values: tl.tensor, slots: Slots, live: tl.tensor = True) -> tl.tensor:
-    """0 for all that is left out."""
+    """Loads the values of some slots, with 0 for all that is left out."""
     DEPTH: tl.constexpr = slots.at.numel // THREADS
     if batch.UNIT == TILES:
         return load_by_thread(values, slots.at, slots.kept & live, DEPTH)
@@ -81,6 +87,6 @@ def read(batch: Batch, values: tl.tensor, slots: Slots, live: tl.tensor = True) 
 
 @triton.jit
 def write(results: tl.tensor, slots: Slots, values: tl.tensor) -> None:
-    """0 for masked rollouts."""
+    """Stores the results of some slots, with 0 for masked rollouts."""
     values = tl.where(slots.kept, values.to(results.dtype.element_ty), 0)
-    store_by_thread(results, slots.at, values, slots.inside, slots.at.numel // THREADS)
+    store_by_thread(results, slots.at, values, live=slots.inside, DEPTH=slots.at.numel // THREADS)
