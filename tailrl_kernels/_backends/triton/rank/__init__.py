@@ -36,7 +36,10 @@ _WIDE_TYPES = frozenset({torch.float64, torch.int64, torch.int32})  # float32 do
 
 
 def _with_binomial_table(schedule: Schedule, job: RankJob, has_one_size: bool) -> RankJob:
-    """Rows for all the sizes of group that may be in a tile: at most 4 MiB."""
+    """Returns the job with PKPO's weights as a table, for all sizes that a tile may have.
+
+    That is at most 4 MiB.
+    """
     size = schedule.bound if has_one_size else min(schedule.largest, _WIDEST)
     room, rows = (size, 1) if has_one_size else (size * (size + 1) // 2, size + 1)
     table = job.rewards.new_empty(room, dtype=torch.float64)
@@ -49,6 +52,7 @@ def _with_binomial_table(schedule: Schedule, job: RankJob, has_one_size: bool) -
 
 
 def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
+    """Sorts and scans the groups that are wider than a tile."""
     device, batch, rewards = schedule.device, schedule.batch, job.rewards
     if schedule.is_dense:
         runs = batch.groups * cdiv(batch.width, _WIDEST)
@@ -59,12 +63,14 @@ def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
     if schedule.bound == LARGEST_GROUP:
         passes = min(passes, most_passes)
 
+    # Scratch for the sort and the scan.
     keys = rewards.new_empty(2 * batch.rollouts, dtype=sorted_type(rewards.dtype))
     kept = None if batch.mask is None else keys.new_zeros(runs, dtype=torch.int32)
     scratch = Sorted(keys, torch.empty_like(keys, dtype=torch.int32), kept, passes)
     sums = keys.new_empty(0 if job.PASS is BEST_OF_K else batch.rollouts, dtype=torch.float64)
     scan = Scanned(sums, sums.new_empty(max(SUMMARY_ROWS, job.k_count) * runs), runs)
 
+    # Sort each run, merge the runs, and scan in two launches.
     programs = min(runs, cdiv(batch.rollouts, _WIDEST), MOST_STRIDING_PROGRAMS)
     unmasked = batch._replace(mask=None)
     sort_runs.launch(device, programs, batch, scratch, rewards)
@@ -77,11 +83,15 @@ def _run_large(schedule: Schedule, job: RankJob, most_passes: int) -> None:
 
 
 def _run(schedule: Schedule, job: RankJob) -> None:
+    """Launches the kernels that suit the job, the types and the sizes of the groups."""
     if schedule.is_small:
         schedule.launch(small.rank_in_memory, job)
         schedule.poison(job.results)
         return
-    is_harmonic, bound = job.WEIGHTS is HARMONIC or job.WEIGHTS is FLOORED, schedule.bound
+
+    # The kernels that search are quicker than those that carry tags, but serve fewer jobs.
+    is_harmonic = job.WEIGHTS is HARMONIC or job.WEIGHTS is FLOORED
+    bound = schedule.bound
     tabulates = job.PASS is ADVANTAGES and job.WEIGHTS is BINOMIAL
     has_one_size = schedule.is_dense and schedule.batch.mask is None
     by_search = (
@@ -95,7 +105,8 @@ def _run(schedule: Schedule, job: RankJob) -> None:
     if is_wide and by_search and is_harmonic and job.PASS is ADVANTAGES:
         wide.run(schedule, job)
         return
-    classes, tabulates = PLAIN_CLASSES, tabulates and by_search
+    classes = PLAIN_CLASSES
+    tabulates = tabulates and by_search
     if not by_search:
         schedule.launch(rank_by_tags, job)
     else:
@@ -105,7 +116,9 @@ def _run(schedule: Schedule, job: RankJob) -> None:
             threads, registers = search.resources(schedule.device, schedule.batch, tile_job)
             schedule.launch(search.rank_by_search, tile_job, classes, threads, registers)
     if schedule.has_large(classes):
-        _run_large(schedule, job, _PASSES_WITHOUT_A_BOUND - tabulates)
+        # Tabulating has taken one of the launches.
+        most_passes = _PASSES_WITHOUT_A_BOUND - 1 if tabulates else _PASSES_WITHOUT_A_BOUND
+        _run_large(schedule, job, most_passes)
 
 
 @on_own_device(checks.RANK)
@@ -117,17 +130,27 @@ def rank(
     grad: Tensor | None,
     validate: bool,
 ) -> tuple[Tensor, bool]:
+    """Computes a rank estimator's advantages, or with `grad` their gradient."""
     schedule = Schedule(device, rewards, layout, validate, scratch=small.SCRATCH)
-    rewards, (weights, center, scale) = flat(rewards), options
+    rewards = flat(rewards)
+    (weights, center, scale) = options
     results = torch.empty_like(rewards, dtype=result_dtype(rewards))
-    own: dict[str, Any]
+    weight_fields: dict[str, Any]
     if isinstance(weights, Harmonic):
-        own = {"floor": weights.floor, "WEIGHTS": FLOORED if weights.floor > 0 else HARMONIC}
+        weight_fields = {
+            "floor": weights.floor,
+            "WEIGHTS": FLOORED if weights.floor > 0 else HARMONIC,
+        }
     elif isinstance(weights, Binomial):
-        own = {"k": weights.k, "WEIGHTS": BINOMIAL}
+        weight_fields = {"k": weights.k, "WEIGHTS": BINOMIAL}
     else:
         table, starts = weights
-        own = {"table": table, "starts": starts, "table_size": len(starts), "WEIGHTS": TABLE}
+        weight_fields = {
+            "table": table,
+            "starts": starts,
+            "table_size": len(starts),
+            "WEIGHTS": TABLE,
+        }
     job = RankJob(
         rewards,
         grad=flat(grad),
@@ -136,7 +159,7 @@ def rank(
         center=int(center),
         scale=int(scale),
         PASS=ADVANTAGES if grad is None else GRADIENTS,
-        **own,
+        **weight_fields,
     )
     _run(schedule, job)
     return results, schedule.verdict()
@@ -146,6 +169,7 @@ def rank(
 def best_of_k(
     device: Device, rewards: Tensor, layout: Layout, ks: Sequence[int], validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes Best-of-k for each group and each k."""
     scratch = small.SCRATCH
     schedule = Schedule(device, rewards, layout, validate, per_group=True, scratch=scratch)
     shape = *layout.result_shape(rewards, schedule.batch.groups), len(ks)

@@ -25,14 +25,22 @@ def share_below(
     size: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Keys fall, and bad ones come first. Neighbouring threads probe the same sectors."""
+    """Writes the share of the keys that are below each, to the prompt that its tag names.
+
+    Keys fall, and bad ones come first. Neighbouring threads probe the same sectors.
+    """
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.load(keys + place, place < size, 0)
-    reaching, left = tl.zeros_like(place), size.to(tl.int64) + 1
+
+    # Count the keys that are at least this one, by bisection.
+    reaching = tl.zeros_like(place)
+    left = size.to(tl.int64) + 1
     while left > 1:
         half = left // 2
         reaching += tl.where(tl.load(keys + reaching + half - 1) >= key, half, 0)
         left -= half
+
+    # The first key is the highest and the last the lowest, so they show any bad one.
     bad = ~is_good(tl.load(keys)) | (tl.load(keys + size - 1) < 0)
     tl.store(status, 1, bad)
     share = (size - reaching).to(tl.float64) / tl.where(bad, float("nan"), size.to(tl.float64))
@@ -41,7 +49,9 @@ def share_below(
 
 @on_own_device(checks.ENTROPY_CDF)
 def entropy_cdf(device: Device, entropies: Tensor, validate: bool) -> tuple[Tensor, bool]:
-    size, schedule = len(entropies), Schedule(device, entropies, Layout(), validate)
+    """Computes the share of the entropies that are below each."""
+    size = len(entropies)
+    schedule = Schedule(device, entropies, Layout(), validate)
     shares = entropies.new_empty(size, dtype=result_dtype(entropies))
     passes = pairwise_passes(size)
     keys = entropies.new_empty(2, size, dtype=sorted_type(entropies.dtype))

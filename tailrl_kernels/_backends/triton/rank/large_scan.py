@@ -52,17 +52,20 @@ class Scanned(NamedTuple):
 
 @triton.jit
 def _places(first: tl.tensor) -> tl.tensor:
+    """Returns the places of a run that starts at `first`, as one row."""
     return first + tl.arange(0, WIDEST)[None, :]
 
 
 @triton.jit
 def _load(values: tl.tensor, place: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Loads a run's values, with 0 where not `live`."""
     return load_by_thread(values, place, live, 1)
 
 
 @triton.jit
 def _weights(job: RankJob, first: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
-    weights = rank_weights(job, _places(first), n, k, 1)
+    """Returns the rank weights of the run that starts at place `first`."""
+    weights = rank_weights(job, place=_places(first), n=n, k=k, DEPTH=1)
     if job.WEIGHTS == BINOMIAL:
         weights *= binomial_weight(first - 1, n, k.to(tl.int64), WIDEST)
     return weights
@@ -70,12 +73,16 @@ def _weights(job: RankJob, first: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.t
 
 @kernel
 def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -> None:
-    number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+    """Scans within each run, and stores the run's summary."""
+    number = tl.program_id(0).to(tl.int64)
+    runs = count_runs(batch)
     while number < runs:
         run = find_run(batch, number)
         keys, tags, n = find_sorted(batch, scratch, run)
-        place, summary = _places(run.first), scan.summaries + number
+        place = _places(run.first)
+        summary = scan.summaries + number
         if job.PASS == BEST_OF_K:
+            # The run's part of the weighted mean, for each k.
             rewards = _load(keys, place, place < n).to(tl.float64)
             column = tl.zeros((), tl.int64)
             while column < job.k_count:
@@ -84,7 +91,9 @@ def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -
                 column += 1
         else:
             if job.PASS == ADVANTAGES:
-                values, lower = _load(keys, place, place < n), _load(keys, place + 1, place + 1 < n)
+                # Each gap's term, and their sums from each place down to the run's end.
+                values = _load(keys, place, place < n)
+                lower = _load(keys, place + 1, place + 1 < n)
                 weights = _weights(job, run.first, n, job.k)
                 terms = tl.where(place + 1 < n, minus(values, lower), 0) * weights
                 magnitude = row_sum(tl.abs(terms))
@@ -95,12 +104,17 @@ def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -
                 tl.store(summary + MEAN * scan.room, tl.sum(terms * surviving_share(place, n)))
                 tl.store(summary + LOWEST_TERM * scan.room, tl.sum(lowest_term))
             else:
+                # The incoming gradient in sorted order, and its sums from the run's top.
                 tl.static_assert(job.PASS == GRADIENTS)
-                at = find_positions(batch, run.start, _load(tags, place, place < n), place < n, 1)
+                at = find_positions(
+                    batch, run.start, slot=_load(tags, place, place < n), inside=place < n, DEPTH=1
+                )
                 partial = tl.cumsum(_load(job.grad, at, place < n).to(tl.float64), 1)
                 total = tl.sum(value_at(partial, WIDEST - 1))
             tl.store(summary + TOTAL * scan.room, total)
-            store_by_thread(scan.partial + run.start, place, partial, place < n, 1)
+            store_by_thread(
+                scan.partial + run.start, at=place, values=partial, live=place < n, DEPTH=1
+            )
         number += tl.num_programs(0)
 
 
@@ -108,7 +122,7 @@ def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -
 def _add_up(
     scan: Scanned, row: tl.tensor, first: tl.tensor, end: tl.tensor, magnitude: tl.tensor = None
 ) -> tl.tensor:
-    """The sum of a row of summaries over some runs; in fixed point if there is a magnitude."""
+    """Returns the sum of a row of summaries over some runs; in fixed point if there is a magnitude."""
     total = tl.zeros((128,), tl.float64 if magnitude is None else tl.int64)
     while first < end:
         at = first + tl.arange(0, 128)
@@ -122,11 +136,18 @@ def _add_up(
 def _advantages(
     job: RankJob, scan: Scanned, run: SortedRun, number: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
-    """A run's total is its top place's partial sum, so a tie across two runs gets the same bits."""
-    first, end, place = run.first_run, run.first_run + tl.cdiv(run.size, WIDEST), _places(run.first)
+    """Returns a run's advantages: its own sums, plus the totals of the runs below it.
+
+    A run's total is its top place's partial sum, so a tie across two runs gets the same bits.
+    """
+    first = run.first_run
+    end = run.first_run + tl.cdiv(run.size, WIDEST)
+    place = _places(run.first)
     magnitude = _add_up(scan, MAGNITUDE, first, end)
     partial = _load(scan.partial + run.start, place, place < n)
-    steps = _add_up(scan, TOTAL, number + 1, end, magnitude) + to_fixed(partial, magnitude)
+    steps = _add_up(scan, row=TOTAL, first=number + 1, end=end, magnitude=magnitude) + to_fixed(
+        partial, magnitude
+    )
     lowest_run = first + tl.maximum(n - 1, 0) // WIDEST
     lowest_term = tl.load(scan.summaries + LOWEST_TERM * scan.room + lowest_run)
     mean = _add_up(scan, MEAN, first, end)
@@ -137,10 +158,13 @@ def _advantages(
 def _gradients(
     job: RankJob, scan: Scanned, run: SortedRun, number: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
-    """As in tile.py: c * S at each place, less the same at the place above."""
-    first, end, place = run.first_run, run.first_run + tl.cdiv(run.size, WIDEST), _places(run.first)
+    """Returns a run's gradients. As in tile.py, each is c * S less the same at the place above."""
+    first = run.first_run
+    end = run.first_run + tl.cdiv(run.size, WIDEST)
+    place = _places(run.first)
     mean = _add_up(scan, TOTAL, first, end) / tl.maximum(n, 1).to(tl.float64)
-    mean, before = tl.where(job.center != 0, mean, 0), _add_up(scan, TOTAL, first, number)
+    mean = tl.where(job.center != 0, mean, 0)
+    before = _add_up(scan, TOTAL, first, number)
     partial = scan.partial + run.start
     sums = before + _load(partial, place, place < n) - mean * (place + 1).to(tl.float64)
     sums_above = before + _load(partial, place - 1, (place > run.first) & (place < n))
@@ -155,7 +179,9 @@ def _gradients(
 
 @kernel
 def finish_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -> None:
-    number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+    """Joins each run's scan with the summaries of its group, and writes the results."""
+    number = tl.program_id(0).to(tl.int64)
+    runs = count_runs(batch)
     while number < runs:
         run = find_run(batch, number)
         keys, tags, n = find_sorted(batch, scratch, run)
@@ -163,7 +189,8 @@ def finish_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -> N
         bad = is_bad_size(job, n) | ~is_good(highest)
         raise_flag(batch.status, bad)
         if job.PASS == BEST_OF_K:
-            lowest, end = tl.load(keys + n - 1, n > 0, 0), run.first_run + tl.cdiv(run.size, WIDEST)
+            lowest = tl.load(keys + n - 1, n > 0, 0)
+            end = run.first_run + tl.cdiv(run.size, WIDEST)
             column = number - run.first_run  # The group's runs share out the k.
             while column < job.k_count:
                 best = within(_add_up(scan, column, run.first_run, end), lowest, highest)
@@ -175,13 +202,19 @@ def finish_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -> N
                 result = _advantages(job, scan, run, number, n)
             else:
                 result = _gradients(job, scan, run, number, n)
+
+            # Scale, and store each result where its rollout came from.
             place = _places(run.first)
             factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float64))
             inside = place < run.size
             positions = find_positions(
-                batch, run.start, to_slots(_load(tags, place, inside)), inside, 1
+                batch, run.start, slot=to_slots(_load(tags, place, inside)), inside=inside, DEPTH=1
             )
             store_by_thread(
-                job.results, positions, tl.where(place < n, result * factor, 0), inside, 1
+                job.results,
+                at=positions,
+                values=tl.where(place < n, result * factor, 0),
+                live=inside,
+                DEPTH=1,
             )
         number += tl.num_programs(0)

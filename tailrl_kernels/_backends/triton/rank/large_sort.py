@@ -19,14 +19,14 @@ from .network import is_above, sort_tile
 
 
 def sorted_type(dtype: torch.dtype) -> torch.dtype:
-    """That of the keys, as `widen` makes them."""
+    """Returns the type of the keys for rewards of this type, as `widen` makes them."""
     if dtype in (torch.int32, torch.int64):
         return torch.int64
     return dtype if dtype is torch.float64 else torch.float32
 
 
 def pairwise_passes(size: int) -> int:
-    """How often a group's runs must be merged in pairs."""
+    """Returns how often a group's runs must be merged in pairs."""
     return (max(size - 1, 0) // WIDEST.value).bit_length()
 
 
@@ -51,7 +51,7 @@ def _plan_merges(size: tl.tensor, passes: tl.tensor) -> tuple[tl.tensor, tl.tens
 def find_sorted(
     batch: Batch, scratch: Sorted, run: SortedRun
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """After the last pass: the group's keys and tags, falling, and how many are kept."""
+    """Returns a group's keys and tags after the last pass, falling, and how many are kept."""
     at = _plan_merges(run.size, scratch.passes)[1] % 2 * batch.rollouts.to(tl.int64) + run.start
     n = run.size if scratch.kept is None else tl.load(scratch.kept + run.first_run).to(tl.int64)
     return scratch.keys + at, scratch.tags + at, n
@@ -59,11 +59,15 @@ def find_sorted(
 
 @kernel
 def sort_runs(batch: Batch, scratch: Sorted, rewards: tl.tensor) -> None:
-    number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+    """Sorts each run by itself into the scratch's first row, and counts the rollouts that are kept."""
+    number = tl.program_id(0).to(tl.int64)
+    runs = count_runs(batch)
     while number < runs:
         run = find_run(batch, number)
         size, first = run.size.to(tl.int32), run.first.to(tl.int32)
-        keys, tags, kept = sort_tile(batch, rewards, run.start, size, first, True, WIDEST)
+        keys, tags, kept = sort_tile(
+            batch, rewards, run.start, size, first_slot=first, STABLE=True, WIDTH=WIDEST
+        )
         place = first + tl.arange(0, WIDEST)
         tl.store(scratch.keys + run.start + place, tl.ravel(keys), place < size)
         tl.store(scratch.tags + run.start + place, tl.ravel(tags), place < size)
@@ -76,22 +80,32 @@ def sort_runs(batch: Batch, scratch: Sorted, rewards: tl.tensor) -> None:
 def _count_above(
     keys: tl.tensor, tags: tl.tensor, size: tl.tensor, key: tl.tensor, tag: tl.tensor
 ) -> tl.tensor:
-    """How many of `size` falling keys are above each key. Neighbours probe the same sectors."""
-    above, left = tl.zeros_like(tag), size.to(tl.uint32) + 1
+    """Returns how many of `size` falling keys are above each key.
+
+    Neighbours probe the same sectors.
+    """
+    above = tl.zeros_like(tag)
+    left = size.to(tl.uint32) + 1
     while left > 1:
         half = (left // 2).to(tl.int32)
         # Only a tie needs the tag, but a load that waited to know would be a second trip to memory.
         other, other_tag = tl.load(keys + above + (half - 1)), tl.load(tags + above + (half - 1))
-        above += tl.where(is_above(other, other_tag, key, tag, True), half, 0)
+        above += tl.where(
+            is_above(other, tag=other_tag, other=key, other_tag=tag, STABLE=True), half, 0
+        )
         left -= left // 2
     return above
 
 
 @kernel
 def merge_runs(batch: Batch, scratch: Sorted, step: tl.int64) -> None:
-    """A key's new place is its place among those sorted with it, plus the keys above it in each of
-    the sorted stretches that they are merged with."""
-    number, runs = tl.program_id(0).to(tl.int64), count_runs(batch)
+    """Makes one pass of merging, from one scratch row into the other.
+
+    A key's new place is its place among those sorted with it, plus the keys above it in each of the
+    sorted stretches that they are merged with.
+    """
+    number = tl.program_id(0).to(tl.int64)
+    runs = count_runs(batch)
     while number < runs:
         run = find_run(batch, number)
         bits, passes = _plan_merges(run.size, scratch.passes)
@@ -99,16 +113,23 @@ def merge_runs(batch: Batch, scratch: Sorted, step: tl.int64) -> None:
             source = step % 2 * batch.rollouts.to(tl.int64) + run.start
             target = (step + 1) % 2 * batch.rollouts.to(tl.int64) + run.start
             keys, tags = scratch.keys + source, scratch.tags + source
+
+            # The sorted stretch that holds this run, and the first of those that it is merged with.
             stretch = tl.full((), WIDEST, tl.int64) << (bits * step)
-            own, sibling = run.first & -stretch, run.first & -(stretch << bits)
+            home = run.first & -stretch
+            sibling = run.first & -(stretch << bits)
             end = tl.minimum(sibling + (stretch << bits), run.size)
             place = run.first + tl.arange(0, WIDEST)
             inside = place < run.size
             key, tag = tl.load(keys + place, inside, 0), tl.load(tags + place, inside, 0)
-            merged = (place - own + sibling).to(tl.int32)
+
+            # Count the keys that come before each of this run's.
+            merged = (place - home + sibling).to(tl.int32)
             while sibling < end:
-                size = tl.where(sibling == own, 0, tl.minimum(stretch, end - sibling))
-                merged += _count_above(keys + sibling, tags + sibling, size, key, tag)
+                size = tl.where(sibling == home, 0, tl.minimum(stretch, end - sibling))
+                merged += _count_above(
+                    keys + sibling, tags=tags + sibling, size=size, key=key, tag=tag
+                )
                 sibling += stretch
             tl.store(scratch.keys + target + merged, key, inside)
             tl.store(scratch.tags + target + merged, tag, inside)

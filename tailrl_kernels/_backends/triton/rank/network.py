@@ -14,6 +14,7 @@ from ..runtime.tiles import load_by_thread, partner, strided_slots
 
 @triton.jit
 def to_slots(tags: tl.tensor) -> tl.tensor:
+    """Returns the slot behind each tag, whether or not its rollout is left out."""
     return tl.where(tags >= 0, tags, -1 - tags)
 
 
@@ -21,7 +22,7 @@ def to_slots(tags: tl.tensor) -> tl.tensor:
 def is_above(
     key: tl.tensor, tag: tl.tensor, other: tl.tensor, other_tag: tl.tensor, STABLE: tl.constexpr
 ) -> tl.tensor:
-    """With STABLE, the earlier of two ties is the lower."""
+    """Whether a key sorts above another. With STABLE, the earlier of two ties is the lower."""
     if STABLE:
         return (key > other) | ((key == other) & (tag > other_tag))
     else:
@@ -37,13 +38,21 @@ def _exchange(
     STABLE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Makes one stage of the network: orders each pair of places that are DISTANCE apart."""
     others, other_tags = partner(keys, DISTANCE, DEPTH), partner(tags, DISTANCE, DEPTH)
     first = (tl.arange(0, keys.shape[1])[None, :] & DISTANCE) == 0
-    above = is_above(keys, tags, others, other_tags, STABLE)
+    above = is_above(keys, tag=tags, other=others, other_tag=other_tags, STABLE=STABLE)
     if STABLE and DISTANCE >= DEPTH:
         swap = above == (first == rising)
     else:  # Both of a pair ask the same question. Within a thread it is asked once.
-        swap = tl.where(first, above, is_above(others, other_tags, keys, tags, STABLE)) == rising
+        swap = (
+            tl.where(
+                first,
+                above,
+                is_above(others, tag=other_tags, other=keys, other_tag=tags, STABLE=STABLE),
+            )
+            == rising
+        )
     return tl.where(swap, others, keys), tl.where(swap, other_tags, tags)
 
 
@@ -51,24 +60,36 @@ def _exchange(
 def _sort(
     keys: tl.tensor, tags: tl.tensor, STABLE: tl.constexpr, DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Phases across threads are a loop that skips stages, so 1024 places compile 16 and not 55."""
-    OWN: tl.constexpr = log2(DEPTH)
+    """Sorts each row's keys, falling, and moves the tags with them.
+
+    Phases across threads are a loop that skips stages, so 1024 places compile 16 and not 55.
+    """
+    THREAD_PHASES: tl.constexpr = log2(DEPTH)
     STAGES: tl.constexpr = log2(keys.shape[1])
     place = tl.arange(0, keys.shape[1])[None, :]
-    for own_phase in tl.static_range(1, OWN + 1):
-        for stage in tl.static_range(own_phase - 1, -1, -1):
-            keys, tags = _exchange(keys, tags, place & 2**own_phase != 0, 2**stage, STABLE, DEPTH)
-    for phase in range(OWN + 1, STAGES + 1):
-        rising = place // DEPTH >> (phase - OWN) & 1 != 0
+    for thread_phase in tl.static_range(1, THREAD_PHASES + 1):
+        for stage in tl.static_range(thread_phase - 1, -1, -1):
+            keys, tags = _exchange(
+                keys,
+                tags,
+                rising=place & 2**thread_phase != 0,
+                DISTANCE=2**stage,
+                STABLE=STABLE,
+                DEPTH=DEPTH,
+            )
+    for phase in range(THREAD_PHASES + 1, STAGES + 1):
+        rising = place // DEPTH >> (phase - THREAD_PHASES) & 1 != 0
         for stage in tl.static_range(STAGES - 1, -1, -1):
-            if stage <= OWN or stage < phase:
-                keys, tags = _exchange(keys, tags, rising, 2**stage, STABLE, DEPTH)
+            if stage <= THREAD_PHASES or stage < phase:
+                keys, tags = _exchange(
+                    keys, tags, rising, DISTANCE=2**stage, STABLE=STABLE, DEPTH=DEPTH
+                )
     return keys, tags
 
 
 @triton.jit
 def to_keys(values: tl.tensor, kept: tl.tensor) -> tl.tensor:
-    """Keys are widened rewards. Bad ones become the highest and the left out the lowest."""
+    """Returns widened rewards as keys. Bad ones become the highest, and the left out the lowest."""
     values = widen(values)
     if values.dtype == tl.int64:  # No int64 is spare, so the tags must part the left out.
         return tl.where(kept, values, -INT64_MAX - 1)
@@ -87,7 +108,10 @@ def sort_tile(
     STABLE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sorted keys and tags of WIDTH slots of each group, and how many of them are kept."""
+    """Loads and sorts WIDTH slots of each group.
+
+    Returns their keys, tags, and how many are kept.
+    """
     DEPTH: tl.constexpr = tile_depth(WIDTH)
     slot = first_slot + strided_slots(WIDTH, DEPTH)
     at, inside, kept = find_rollouts(batch, start, size, slot, DEPTH)

@@ -38,18 +38,23 @@ from .weights import ADVANTAGES, BEST_OF_K, GRADIENTS, HARMONIC, TABLE, RankJob,
 
 # After a flat batch's tables stands a directory: each group's size above its start, as an int64.
 # With ids, each place's position follows, or -1.
-_SIZE_BIT, _DIRECTORY = tl.constexpr(48), tl.constexpr(8 * 64)
+_SIZE_BIT = tl.constexpr(48)
+_DIRECTORY = tl.constexpr(8 * 64)
 _CELL_BITS = tl.constexpr(15)  # Of a cell's offset in its table.
 _NEEDS_MORE_REGISTERS = triton.__version__.startswith(("3.6.", "3.7.", "3.8."))
 
 
 @constexpr_function
 def program_threads(width: int) -> int:
+    """Returns the threads of a program whose groups have this width."""
     return max(64, width // 32)
 
 
 def _dense_depth(width: int) -> int:
-    """Deeper threads shuffle less, but take registers from the warps that hide memory's latency."""
+    """Returns the places that a thread sorts in a dense tile.
+
+    Deeper threads shuffle less, but take registers from the warps that hide memory's latency.
+    """
     return min(width, 16 if width <= 256 else 32)
 
 
@@ -60,7 +65,7 @@ FLAT = Classes(TILE_BOUNDS, lambda width: 64 * 16 // width)
 
 
 def resources(device: Device, batch: Batch, job: RankJob) -> tuple[int, int]:
-    """Threads, and registers for each: the fewest with which no variant spills.
+    """Returns a launch's threads, and the fewest registers for each with which no variant spills.
 
     An SM has 24 warps at 80 registers, 20 at 96, 16 at 128 and 12 at 168.
     """
@@ -78,7 +83,7 @@ def resources(device: Device, batch: Batch, job: RankJob) -> tuple[int, int]:
 
 @triton.jit
 def _strided_cell(table: tl.tensor, place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
-    """`ptx.cell`, split so that the compiler sees one address per thread, plus constants."""
+    """Returns `ptx.cell`, split so that the compiler sees one address per thread, plus constants."""
     return ptx.cell(table, place % THREADS) + ptx.cell(0, place // THREADS * THREADS)
 
 
@@ -86,28 +91,33 @@ def _strided_cell(table: tl.tensor, place: tl.tensor, THREADS: tl.constexpr) -> 
 def _find_slots(
     directory: tl.tensor, place: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """In a flat batch: each place's slot from the batch's start, and whether it exists."""
+    """Returns each place's slot from the start of a flat batch, and whether it exists."""
     THREADS: tl.constexpr = program_threads(WIDTH)
-    own, turn = ptx.thread_of(place, THREADS), place // THREADS * THREADS
-    entry = ptx.load_shared_long(directory + own // WIDTH * 8 + turn // WIDTH * 8)
-    own, turn = own % WIDTH, turn % WIDTH
-    return (entry & 2**_SIZE_BIT - 1) + own + turn, turn < (entry >> _SIZE_BIT).to(tl.int32) - own
+    lane = ptx.thread_of(place, THREADS)
+    turn = place // THREADS * THREADS
+    entry = ptx.load_shared_long(directory + lane // WIDTH * 8 + turn // WIDTH * 8)
+    lane, turn = lane % WIDTH, turn % WIDTH
+    return (entry & 2**_SIZE_BIT - 1) + lane + turn, turn < (entry >> _SIZE_BIT).to(tl.int32) - lane
 
 
 @triton.jit
 def _locate(
     batch: Batch, rows: Rows, directory: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """An origin, each place's position from there, and whether it exists.
+    """Returns an origin, each place's position from there, and whether it exists.
 
     They are flat, which makes Triton stride them: neighbouring threads get neighbouring ones.
     """
     THREADS: tl.constexpr = program_threads(WIDTH)
     if batch.offsets is None:  # Positions are then int32.
-        row, slot = tl.arange(0, GROUPS)[:, None], tl.arange(0, WIDTH)[None, :]
-        size, start = find_groups(batch, rows, row)[2], row * batch.width.to(tl.int32)
-        own, turn = slot % THREADS, slot // THREADS * THREADS  # Split as in `_strided_cell`.
-        return rows.first * batch.width, tl.ravel(start + own + turn), tl.ravel(turn < size - own)
+        row = tl.arange(0, GROUPS)[:, None]
+        slot = tl.arange(0, WIDTH)[None, :]
+        size = find_groups(batch, rows, row)[2]
+        start = row * batch.width.to(tl.int32)
+        # Split as in `_strided_cell`.
+        lane = slot % THREADS
+        turn = slot // THREADS * THREADS
+        return rows.first * batch.width, tl.ravel(start + lane + turn), tl.ravel(turn < size - lane)
     else:
         place = tl.arange(0, GROUPS * WIDTH)
         if batch.order is None:
@@ -127,7 +137,7 @@ def read_rewards(
     inside: tl.tensor,
     IS_TILE: tl.constexpr = False,
 ) -> tl.tensor:
-    """Rewards, with `beyond` for all that is left out, so that it sorts last.
+    """Loads rewards, with `beyond` for all that is left out, so that it sorts last.
 
     With IS_TILE, no position in `at` is beyond its length.
     """
@@ -150,6 +160,7 @@ def read_rewards(
 
 @triton.jit
 def _count_kept(row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Returns how many of a sorted row's places hold a reward, and not padding."""
     padding = beyond(tl.float32)
     found = ptx.search(row, padding, WIDTH)
     return ptx.place_of(row, found) + (ptx.load_shared(found) < padding).to(tl.int32)
@@ -164,15 +175,20 @@ def _visit(
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
+    """Computes one tile's results."""
     THREADS: tl.constexpr = program_threads(WIDTH)
     LANES: tl.constexpr = THREADS // GROUPS
     DEPTH: tl.constexpr = WIDTH // LANES
     SECOND: tl.constexpr = 4 * ptx.table_words(THREADS * DEPTH)  # From a reward to its result.
     tl.static_assert(DEPTH <= 32, "a thread's places lie between two pads")
-    table, thread, place = shared, tl.arange(0, THREADS), tl.arange(0, THREADS * DEPTH)
+    table = shared
+    thread = tl.arange(0, THREADS)
+    place = tl.arange(0, THREADS * DEPTH)
     if batch.offsets is not None:  # Or every class's addresses would be held throughout the loop.
-        table, thread = ptx.pin(shared), ptx.thread_of(thread, THREADS)
-    directory, lane = table + 2 * SECOND, thread % LANES
+        table = ptx.pin(shared)
+        thread = ptx.thread_of(thread, THREADS)
+    directory = table + 2 * SECOND
+    lane = thread % LANES
     group, start, n, live = find_groups(batch, rows, thread // LANES)
     if batch.offsets is not None:  # Each team looks up one group, for all who will read it.
         entry = start + (n.to(tl.int64) << _SIZE_BIT)
@@ -188,38 +204,43 @@ def _visit(
         ptx.store_shared_long(directory + _DIRECTORY + 8 * place, at)
         tl.debug_barrier()
 
-    # By rollout.
+    # By rollout: load the rewards, and put them into the table.
     origin, at, inside = _locate(batch, rows, directory, WIDTH, GROUPS)
-    rewards = read_rewards(batch, job, origin, at, inside, batch.offsets is None)
+    rewards = read_rewards(batch, job, origin, at, inside, IS_TILE=batch.offsets is None)
     cells = _strided_cell(table, place, THREADS)
     if batch.order is not None:
         tl.debug_barrier()  # And these.
     ptx.store_shared(cells, rewards)
     tl.debug_barrier()
 
-    # By team.
-    own, row = ptx.cell(table, thread * DEPTH), ptx.cell(table, thread // LANES * WIDTH)
-    x = ptx.sort_registers(ptx.load_registers(own, DEPTH), thread, table, log2(LANES), DEPTH)
-    ptx.store_registers(own, x)
+    # By team: sort each group in registers, and write it back.
+    own_cells = ptx.cell(table, thread * DEPTH)
+    row = ptx.cell(table, thread // LANES * WIDTH)
+    x = ptx.sort_registers(ptx.load_registers(own_cells, DEPTH), thread, table, log2(LANES), DEPTH)
+    ptx.store_registers(own_cells, x)
     tl.debug_barrier()
 
+    # Check each group by its size and its extremes.
     if batch.mask is not None:
         n = _count_kept(row, WIDTH)
-    lowest, highest = ptx.load_shared(row), ptx.load_shared(ptx.cell(row, tl.maximum(n - 1, 0)))
+    lowest = ptx.load_shared(row)
+    highest = ptx.load_shared(ptx.cell(row, tl.maximum(n - 1, 0)))
     bad = live & (is_bad_size(job, n) | ((n > 0) & ~(is_good(lowest) & is_good(highest))))
     raise_flag(batch.status, bad)
     factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float32))
     own_row = _strided_cell(table, place // WIDTH * WIDTH, THREADS)
 
     if job.PASS == BEST_OF_K:
+        # A weighted mean of the sorted rewards, for each k.
         column = tl.zeros((), tl.int64)
         while column < job.k_count:
             k = tl.minimum(tl.load(job.ks + column), WIDTH).to(tl.int32)
-            best = within(best_of(k, own, lane, n, DEPTH, LANES), lowest, highest)
+            best = within(best_of(k, own_cells, lane, n, DEPTH, LANES), lowest, highest)
             result = job.results + group * job.k_count + column
             tl.store(result, tl.where(bad, float("nan"), best), live & (lane == 0))
             column += 1
     elif job.PASS == ADVANTAGES:
+        # Add up gap * weight into the second table. Each rollout then searches for its place.
         if job.WEIGHTS == TABLE:
             terms, first, only_rises = table_terms(job, row, lane, n, DEPTH, LANES, SECOND)
         else:
@@ -229,12 +250,13 @@ def _visit(
             only_rises = True
         # Places from n on may hold anything, since sums only run upwards.
         sums = running_sums(terms, first, factor, lane, LANES)
-        ptx.store_registers(own + SECOND, never_falling(sums, lane, LANES, only_rises))
+        ptx.store_registers(own_cells + SECOND, never_falling(sums, lane, LANES, only_rises))
         if batch.mask is not None:  # Masked rollouts will find place n.
             ptx.store_shared(ptx.cell(row, n) + SECOND, tl.zeros_like(n), lane == n // DEPTH)
         tl.debug_barrier()
         results = ptx.load_shared(ptx.search(own_row, rewards, WIDTH) + SECOND)
     else:
+        # Sort again, for stable ranks, and scan the incoming gradient in that order.
         tl.static_assert(job.PASS == GRADIENTS and SECOND < 2**_CELL_BITS)
         # Offsets are multiples of 4. As float32 from 2.0 up, these numbers keep their order.
         found = ptx.search(own_row, rewards, WIDTH) - table
@@ -244,7 +266,7 @@ def _visit(
         incoming = tl.load(job.grad + origin + at, kept, 0).to(tl.float32)
         tl.debug_barrier()
         ptx.store_shared(cells, incoming)
-        keys = ptx.load_registers(own + SECOND, DEPTH)
+        keys = ptx.load_registers(own_cells + SECOND, DEPTH)
         keys = ptx.sort_registers(keys, thread, table + SECOND, log2(LANES), DEPTH)
         tl.debug_barrier()
         homes = [table + (key.to(tl.int32, bitcast=True) & 2**_CELL_BITS - 1) for key in keys]
@@ -263,10 +285,11 @@ def _visit(
 
 @kernel
 def rank_by_search(batch: Batch, job: RankJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    """The kernel: sets aside the tables in shared memory, and visits this program's tiles."""
     PLACES: tl.constexpr = CLASSES[0] * GROUPS[0]
-    EXTRA: tl.constexpr = (batch.offsets is not None) * _DIRECTORY + (
-        batch.order is not None
-    ) * 8 * PLACES
+    DIRECTORY_BYTES: tl.constexpr = 0 if batch.offsets is None else _DIRECTORY
+    POSITION_BYTES: tl.constexpr = 0 if batch.order is None else 8 * PLACES
+    EXTRA: tl.constexpr = DIRECTORY_BYTES + POSITION_BYTES
     shared = ptx.allocate_shared(2 * ptx.table_words(PLACES) + EXTRA // 4)
-    if for_each_tile(_visit, batch, job, shared, CLASSES, GROUPS):
+    if for_each_tile(_visit, batch, job, held=shared, CLASSES=CLASSES, GROUPS=GROUPS):
         fill(job.results, job.result_size, float("nan"))

@@ -31,27 +31,36 @@ from .weights import (
 def _visit(
     batch: Batch, job: RankJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    """Computes one tile's results."""
     DEPTH: tl.constexpr = tile_depth(WIDTH)
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
     place = tl.arange(0, WIDTH)[None, :]
-    values, tags, n = sort_tile(batch, job.rewards, start, size, 0, job.PASS == GRADIENTS, WIDTH)
-    highest, lowest = value_at(values, 0), value_at(values, n - 1)
+
+    # Sort each group, and check it by its size and its highest key.
+    values, tags, n = sort_tile(
+        batch, job.rewards, start, size, first_slot=0, STABLE=job.PASS == GRADIENTS, WIDTH=WIDTH
+    )
+    highest = value_at(values, 0)
+    lowest = value_at(values, n - 1)
     bad = live & (is_bad_size(job, n) | ((n > 0) & ~is_good(highest)))
     raise_flag(batch.status, bad)
 
     if job.PASS == BEST_OF_K:
+        # A weighted mean of the sorted rewards, for each k.
         column = tl.zeros((), tl.int64)
         while column < job.k_count:
-            weights = rank_weights(job, place, n, tl.load(job.ks + column), DEPTH)
+            weights = rank_weights(job, place, n, k=tl.load(job.ks + column), DEPTH=DEPTH)
             best = within(row_sum(weights * values.to(tl.float64)), lowest, highest)
             at = group * job.k_count + column
             tl.store(job.results + at, tl.where(bad, float("nan"), best), live)
             column += 1
     else:
-        weights, kept = rank_weights(job, place, n, job.k, DEPTH), place < n
+        weights = rank_weights(job, place, n, job.k, DEPTH)
+        kept = place < n
         inside = to_slots(tags) < size
-        at = find_positions(batch, start, to_slots(tags), inside, DEPTH)
+        at = find_positions(batch, start, slot=to_slots(tags), inside=inside, DEPTH=DEPTH)
         if job.PASS == ADVANTAGES:
+            # Each place gets the sum of gap * weight over the gaps below it.
             gaps = tl.where(place + 1 < n, minus(values, neighbours(values, 1, DEPTH)), 0)
             terms = gaps * weights
             lowest_term = row_sum(tl.where(place + 1 == n, weights, 0)) * lowest.to(tl.float64)
@@ -63,14 +72,19 @@ def _visit(
             # less the same for the place above.
             incoming = tl.where(kept, load_by_thread(job.grad, at, inside, DEPTH).to(tl.float64), 0)
             mean = tl.where(job.center != 0, row_sum(incoming) / tl.maximum(n, 1).to(tl.float64), 0)
-            pulls = weights * cumulative(incoming - mean, False, DEPTH)
+            pulls = weights * cumulative(incoming - mean, PRODUCT=False, DEPTH=DEPTH)
             result = pulls - tl.where(place > 0, neighbours(pulls, -1, DEPTH), 0)
+
+        # Scale, and store each result where its rollout came from.
         factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float64))
         result = tl.where(kept, result * factor, 0).to(job.results.dtype.element_ty)
-        store_by_thread(job.results, at, result, inside, DEPTH)
+        store_by_thread(job.results, at, values=result, live=inside, DEPTH=DEPTH)
 
 
 @kernel
 def rank_by_tags(batch: Batch, job: RankJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    if for_each_tile(_visit, batch, job, None, CLASSES, GROUPS, IS_CROWDED=True):
+    """The kernel: visits this program's tiles. A bad layout makes all results NaN."""
+    if for_each_tile(
+        _visit, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS, IS_CROWDED=True
+    ):
         fill(job.results, job.result_size, float("nan"))

@@ -44,15 +44,16 @@ class RankJob(NamedTuple):
 
 @triton.jit
 def fewest_survivors(n: tl.tensor, floor: tl.tensor) -> tl.tensor:
-    """The least s for which s / n < floor is false. The product is only a guess at it."""
-    size, share = tl.maximum(n, 1).to(tl.float64), tl.full((), floor, tl.float64)
+    """Returns the least s for which s / n < floor is false. The product is only a guess at it."""
+    size = tl.maximum(n, 1).to(tl.float64)
+    share = tl.full((), floor, tl.float64)
     guess = tl.floor(share * size + 0.5)
     return tl.maximum(tl.where(guess / size < share, guess + 1, guess).to(tl.int32), 1)
 
 
 @triton.jit
 def find_row(job: RankJob, n: tl.tensor) -> tl.tensor:
-    """Where the table's row for groups of n begins. Negative if it has none."""
+    """Returns where the table's row for groups of n begins, or a negative number if it has none."""
     if job.starts is None:
         return tl.where(n == job.table_size, 0, -1)
     else:
@@ -61,6 +62,7 @@ def find_row(job: RankJob, n: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def is_bad_size(job: RankJob, n: tl.tensor) -> tl.tensor:
+    """Flags the groups that are smaller than k, or that the table has no row for."""
     bad = n < job.k
     if job.WEIGHTS == TABLE:
         bad |= find_row(job, n) < 0
@@ -69,7 +71,8 @@ def is_bad_size(job: RankJob, n: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def binomial_steps(place: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
-    """Factors whose running product is C(j - 1, k - 1) / C(N, k), for the rank j = N - place.
+    """Returns factors whose running product is C(j - 1, k - 1) / C(N, k), for the rank j = N -
+    place.
 
     That is k / N at the top, and the step down to rank j multiplies it by (j + 1 - k) / j. No
     binomial is ever formed, so none can overflow.
@@ -82,15 +85,17 @@ def binomial_steps(place: tl.tensor, n: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def binomial_weight(place: tl.tensor, n: tl.tensor, k: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The product of the steps down to one place, so that a tile need not wait for those above.
+    """Returns the product of the steps down to one place, so that a tile need not wait for others.
 
     With a and b the less and the greater of `place` and k - 1, it is k / N times the product of
     (N - b - i) / (N - i) for i up to a. That underflows once a * b exceeds 746 N, which bounds a.
     """
     size = tl.maximum(n, 1).to(tl.int64)
-    a, b = tl.minimum(place, k - 1), tl.minimum(tl.maximum(place, k - 1), size)
+    a = tl.minimum(place, k - 1)
+    b = tl.minimum(tl.maximum(place, k - 1), size)
     vanishes = (a + b >= size) | (a * b > 746 * size)
-    product, done = tl.full((WIDTH,), 1, tl.float64), tl.zeros((), tl.int64)
+    product = tl.full((WIDTH,), 1, tl.float64)
+    done = tl.zeros((), tl.int64)
     while done < tl.where(vanishes, 0, a):
         left = size - done - 1 - tl.arange(0, WIDTH)
         ratio = (left - b).to(tl.float64) / tl.maximum(left, 1).to(tl.float64)
@@ -104,14 +109,18 @@ def binomial_weight(place: tl.tensor, n: tl.tensor, k: tl.tensor, WIDTH: tl.cons
 def rank_weights(
     job: RankJob, place: tl.tensor, n: tl.tensor, k: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """0 from place n on. Binomial ones are relative to the weight of the place before the tile."""
+    """Returns the weight of each place, which is 0 from place n on.
+
+    Binomial ones are relative to the weight of the place before the tile.
+    """
     counted = (place >= 0) & (place < n)
     if job.WEIGHTS == BINOMIAL:
-        return cumulative(binomial_steps(place, n, k), True, DEPTH)
+        return cumulative(binomial_steps(place, n, k), PRODUCT=True, DEPTH=DEPTH)
     elif job.WEIGHTS == TABLE:
         row = find_row(job, n)
         row, place = tl.broadcast(row, place)  # The interpreter mistypes a scalar comparison.
-        at, counted = row + place, counted & (row >= 0)
+        at = row + place
+        counted = counted & (row >= 0)
         return load_by_thread(job.table, at, counted, DEPTH)
     else:
         if job.WEIGHTS == FLOORED:
@@ -123,7 +132,7 @@ def rank_weights(
 
 @triton.jit
 def to_fixed(values: tl.tensor, magnitude: tl.tensor) -> tl.tensor:
-    """In units of 2^-62 of a magnitude that no sum of the values exceeds.
+    """Converts to int64, in units of 2^-62 of a magnitude that no sum of the values exceeds.
 
     Integer sums are associative, so ties get the same bits however a scan is split.
     """
@@ -132,25 +141,33 @@ def to_fixed(values: tl.tensor, magnitude: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_fixed(steps: tl.tensor, magnitude: tl.tensor) -> tl.tensor:
+    """Undoes `to_fixed`."""
     return steps.to(tl.float64) * 2.0**-62 * tl.maximum(magnitude, 2.0**-1022)
 
 
 @triton.jit
 def suffix_sums(terms: tl.tensor, magnitude: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    """Sums from each place to the row's end."""
+    """Returns the sums from each place to the row's end."""
     steps = to_fixed(terms, magnitude)
-    return from_fixed(row_sum(steps) - (cumulative(steps, False, DEPTH) - steps), magnitude)
+    return from_fixed(
+        row_sum(steps) - (cumulative(steps, PRODUCT=False, DEPTH=DEPTH) - steps), magnitude
+    )
 
 
 @triton.jit
 def surviving_share(place: tl.tensor, n: tl.tensor) -> tl.tensor:
-    """The part of a gap's term that goes to the group's mean. Times n, it could overflow."""
+    """Returns the part of a gap's term that goes to the group's mean.
+
+    Times n, it could overflow.
+    """
     return (place + 1).to(tl.float64) * (1 / tl.maximum(n, 1).to(tl.float64))
 
 
 @triton.jit
 def first_term(job: RankJob, lowest_term: tl.tensor, mean: tl.tensor) -> tl.tensor:
-    """What the lowest reward gets. `mean` is the sum of each gap's term times its surviving share.
+    """Returns what the lowest reward gets.
+
+    `mean` adds up each gap's term times its surviving share.
 
     Centring only moves this term, and the mean is made of gaps alone. So equal rewards get exact
     zeros, and a large common offset costs nothing.
@@ -160,7 +177,7 @@ def first_term(job: RankJob, lowest_term: tl.tensor, mean: tl.tensor) -> tl.tens
 
 @triton.jit
 def within(mean: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
-    """Best-of-k is a weighted mean; holding it in range makes it exact for equal rewards."""
+    """Clamps Best-of-k to its group's range, which makes it exact for equal rewards."""
     return tl.minimum(tl.maximum(mean, lowest.to(tl.float64)), highest.to(tl.float64))
 
 
@@ -168,7 +185,7 @@ def within(mean: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
 def tabulate_binomial(
     table: tl.tensor, starts: tl.tensor, size: tl.int64, k: tl.int64, WIDTH: tl.constexpr
 ) -> None:
-    """A row per program: for n = 0, 1, 2 and so on or, without `starts`, for n = size."""
+    """Writes PKPO's weights, a row per program: for n = 0, 1, 2 and so on, or else for n = size."""
     n = size.to(tl.int32)
     if starts is not None:
         n = tl.program_id(0)

@@ -27,6 +27,7 @@ WIDTHS = 8192, 16384
 
 @triton.jit
 def _sampled(x: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
+    """Returns every STEP-th of a thread's registers."""
     chosen = ()
     for i in tl.static_range(0, len(x), STEP):
         chosen += (x[i],)
@@ -35,6 +36,7 @@ def _sampled(x: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _infinite_beyond(x: tl.tuple, count: tl.tensor) -> tl.tuple:
+    """Returns a thread's registers, with infinity from the `count`-th on."""
     kept = ()
     for i in tl.static_range(len(x)):
         kept += (tl.where(i < count, x[i], float("inf")),)
@@ -43,7 +45,10 @@ def _infinite_beyond(x: tl.tuple, count: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _registers(x: tl.tensor) -> tl.tuple:
-    """The columns of ``[threads, n]``, in some order. A load for each would compile for 30 s."""
+    """Returns the columns of ``[threads, n]``, in some order.
+
+    A load for each would compile for 30 s.
+    """
     if x.shape[1] == 2:
         return tl.split(x)
     else:
@@ -55,56 +60,79 @@ def _registers(x: tl.tensor) -> tl.tuple:
 def _read(
     batch: Batch, job: RankJob, origin: tl.tensor, at: tl.tensor, size: tl.tensor
 ) -> tl.tensor:
-    """The mask comes first, and chooses the loads. Both at once would overflow the registers."""
+    """Loads a group's rewards, with padding for all that is left out.
+
+    The mask comes first, and chooses the loads. Both at once would overflow the registers.
+    """
     if batch.mask is None:
-        return read_rewards(batch, job, origin, at, at < size)
+        return read_rewards(batch, job, origin, at, inside=at < size)
     else:
-        kept, padding = tl.load(batch.mask + origin + at, at < size, 0) != 0, beyond(tl.float32)
+        kept = tl.load(batch.mask + origin + at, at < size, 0) != 0
+        padding = beyond(tl.float32)
         loaded = widen(tl.load(job.rewards + origin + at, kept, 0))
         return tl.where(kept, tl.minimum(loaded, padding / 2), padding)  # NaN stays bad.
 
 
 @kernel
 def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
+    """Computes one group's advantages."""
     THREADS: tl.constexpr = WIDTH // DEPTH
     STEP: tl.constexpr = WIDTH // _CELLS
     tl.static_assert(STEP == 1 or STEP == 2, "a rollout adds at most one term")
-    table, thread = ptx.allocate_shared(ptx.table_words(_CELLS)), tl.arange(0, THREADS)
-    size, padding = batch.width.to(tl.int32), beyond(tl.float32)
-    origin, own = tl.program_id(0).to(tl.int64) * size, ptx.cell(table, thread * (DEPTH // STEP))
+    table = ptx.allocate_shared(ptx.table_words(_CELLS))
+    thread = tl.arange(0, THREADS)
+    size = batch.width.to(tl.int32)
+    padding = beyond(tl.float32)
+    origin = tl.program_id(0).to(tl.int64) * size
+    own_cells = ptx.cell(table, thread * (DEPTH // STEP))
 
+    # Load the group, and sort it in registers.
     at = tl.arange(0, WIDTH)
     rewards = _read(batch, job, origin, at, size)
     n = size if batch.mask is None else tl.sum((rewards < padding).to(tl.int32))
     x = _registers(tl.trans(tl.reshape(rewards, (DEPTH, THREADS))))
     x = ptx.sort_registers(x, thread, table, log2(THREADS), DEPTH // STEP)
 
-    ptx.store_shared(own, x[DEPTH - 1])
+    # Find the reward before each thread's first and the group's extremes, and check those.
+    ptx.store_shared(own_cells, x[DEPTH - 1])
     tl.debug_barrier()
     before = ptx.load_shared(ptx.cell(table, tl.maximum(thread - 1, 0) * (DEPTH // STEP)))
-    highest, top, is_top = x[0], x[0], top_place(job, n) - thread * DEPTH
+    highest = x[0]
+    top = x[0]
+    is_top = top_place(job, n) - thread * DEPTH
     for i in tl.static_range(1, DEPTH):
         highest = tl.where(i < n - thread * DEPTH, x[i], highest)
         top = tl.where(i <= is_top, x[i], top)
     # A NaN has reached every place. A minimum with the padding keeps it out of the reductions.
     is_bad = (thread * DEPTH < n) & ~(is_good(x[0]) & is_good(highest))
-    bad, lowest = tl.max(is_bad.to(tl.int32)) != 0, tl.min(tl.minimum(x[0], padding))
+    bad = tl.max(is_bad.to(tl.int32)) != 0
+    lowest = tl.min(tl.minimum(x[0], padding))
     top = tl.max(tl.where(is_top >= 0, tl.minimum(top, padding), -padding))
     raise_flag(batch.status, bad)
     factor = tl.where(bad, float("nan"), tl.where(job.scale != 0, n, 1).to(tl.float32))
     lower = tl.where(thread == 0, lowest, before)
     tl.debug_barrier()
-    ptx.store_registers(own, _sampled(x, STEP))  # Now, so that the sums can have their registers.
-    terms, first = harmonic_terms(job, x, thread, n + tl.zeros_like(thread), lowest, lower, top)
-    results = never_falling(running_sums(terms, first, factor, thread, THREADS), thread, THREADS)
+    ptx.store_registers(
+        own_cells, _sampled(x, STEP)
+    )  # Now, so that the sums can have their registers.
+
+    # Add up gap / survivors.
+    terms, first = harmonic_terms(
+        job, x, lane=thread, n=n + tl.zeros_like(thread), lowest=lowest, lower=lower, top=top
+    )
+    results = never_falling(
+        running_sums(terms, first, factor, lane=thread, LANES=THREADS), thread, THREADS
+    )
     if STEP == 2:
         results = _infinite_beyond(results, n - thread * DEPTH)
     results = [ptx.pin(result) for result in _sampled(results, STEP)]
     tl.debug_barrier()
 
+    # Each rollout searches for its cell.
     # The rewards are read again, from the cache, since they would have crowded the registers.
     # A position is the thread's own part plus a constant, so that none needs a register either.
-    part, turn = ptx.thread_of(at, THREADS), at // THREADS * THREADS
+    part = ptx.thread_of(at, THREADS)
+    turn = at // THREADS * THREADS
     at = part + turn
     rewards = widen(tl.load(job.rewards + origin + at, turn < size - part, 0))
     cells = ptx.search(table + tl.zeros_like(at), rewards, _CELLS, True)
@@ -113,7 +141,9 @@ def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
         survivors = tl.maximum(n - 2 * ptx.place_of(table, cells) - 1, 1)
         missing = gaps * ptx.reciprocal(survivors.to(tl.float32))
     tl.debug_barrier()
-    ptx.store_registers(own, results)
+
+    # The results replace the rewards in the table, and each rollout takes its own.
+    ptx.store_registers(own_cells, results)
     if STEP == 2:  # So that the word after each cell holds the next result, even where it is a pad.
         last = ptx.cell(table, (thread * (DEPTH // STEP) - 1) & (_CELLS - 1))
         ptx.store_shared(last + 4, tl.where(thread == 0, float("inf"), results[0]))
@@ -130,7 +160,9 @@ def rank_wide_group(batch: Batch, job: RankJob, WIDTH: tl.constexpr) -> None:
 
 
 def run(schedule: Schedule, job: RankJob) -> None:
-    width, batch = next(width for width in WIDTHS if width >= schedule.bound), schedule.batch
+    """Launches a program for each group, at the narrowest width that holds it."""
+    width = next(width for width in WIDTHS if width >= schedule.bound)
+    batch = schedule.batch
     threads = width // DEPTH.value
     rank_wide_group.launch(
         schedule.device, batch.groups, batch, job, width, threads=threads, registers=128
