@@ -24,7 +24,7 @@ _HAS_BASE = tl.constexpr(False), tl.constexpr(True)
 
 
 def _is_small(values: Tensor, layout: Layout) -> bool:
-    """A dense batch can be small too, for its quantiles."""
+    """Whether one program can find the batch's quantiles. A dense batch can be small too."""
     groups = math.prod(values.shape[:-1]) if layout.offsets is None else layout.offsets.numel() - 1
     return small.fits(values.numel(), groups)
 
@@ -32,16 +32,17 @@ def _is_small(values: Tensor, layout: Layout) -> bool:
 def _select(
     schedule: Schedule, stats: GroupStats, steps: int, quantiles: tuple[Quantile, ...]
 ) -> None:
+    """Launches the radix selection of both quantiles: `steps` counting passes, and one to finish."""
     device, batch = schedule.device, schedule.batch
     keys = Selections(
         stats.lengths,
-        stats.narrow,
-        batch.mask,
-        batch.rollouts,
-        stats.length_counters,
-        stats.ranges,
-        batch.groups,
-        stats.range_counters,
+        narrow_lengths=stats.narrow,
+        mask=batch.mask,
+        rollouts=batch.rollouts,
+        length_counters=stats.length_counters,
+        ranges=stats.ranges,
+        groups=batch.groups,
+        range_counters=stats.range_counters,
     )
     # As few programs as keep their bins cheap, unless that would leave multiprocessors idle.
     spread_out = min(striding_programs(batch.rollouts), 2 * device.multiprocessors)
@@ -66,6 +67,7 @@ def rlcpr(
     options: GateOptions,
     validate: bool,
 ) -> tuple[RLCPRResult, bool]:
+    """Computes RLCPR's rewards."""
     length_q, range_q, strength, given_length, given_range = options
     posteriors, lengths, base = flat(posteriors), flat(lengths), flat(base_rewards)
     rewards = torch.empty_like(posteriors, dtype=result_dtype(posteriors, base))
@@ -74,8 +76,10 @@ def rlcpr(
     alpha = torch.empty_like(delta)
     quantiles = split_quantile(length_q), split_quantile(range_q)
 
+    # Scratch: a small batch notes each rollout's group, and a large one counts digits.
     owners = narrow = length_counters = range_counters = None
-    if is_small := _is_small(posteriors, layout):
+    is_small = _is_small(posteriors, layout)
+    if is_small:
         schedule = Schedule(device, posteriors, layout, validate)
         owners = torch.empty_like(rewards, dtype=torch.int32)
     else:  # The selections' counters follow the schedule's, so that one launch clears them all.
@@ -91,13 +95,17 @@ def rlcpr(
             words = cdiv(lengths.numel(), thresholds.NARROW_PER_WORD.value)
             narrow = lengths.new_empty(words, dtype=torch.int64).view(torch.uint16)
     batch = schedule.batch
-    extremes, ranges = batch.status.new_empty(2 * batch.groups), rewards.new_empty(batch.groups)
+    extremes = batch.status.new_empty(2 * batch.groups)
+    ranges = rewards.new_empty(batch.groups)
     if batch.lists is not None:  # Empty groups are not listed.
         ranges.fill_(EMPTY_RANGE.value)
 
+    # First pass: each group's extremes.
     counters = length_counters, range_counters
     stats = GroupStats(posteriors, lengths, base, extremes, ranges, owners, narrow, *counters)
     schedule.walk(find_group_stats, stats, SHARED)
+
+    # The quantiles, and the second pass: the penalty.
     inputs = (
         posteriors if base is None else base,
         lengths,

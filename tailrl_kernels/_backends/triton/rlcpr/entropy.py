@@ -21,8 +21,9 @@ from ..runtime.numbers import to_key
 
 @triton.jit
 def _count_below(ascending: tl.tensor, size: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """How many of the `size` ascending values in memory are below each key."""
-    found, left = tl.zeros_like(keys), size.to(tl.int64) + 1
+    """Returns how many of the `size` ascending values in memory are below each key."""
+    found = tl.zeros_like(keys)
+    left = size.to(tl.int64) + 1
     while left > 1:
         half = left // 2
         found += tl.where(to_key(tl.load(ascending + found + half - 1)) < keys, half, 0)
@@ -55,6 +56,7 @@ def find_bins(
 
 @kernel
 def poison_bins(results: tl.tensor, status: tl.tensor, size: tl.int64) -> None:
+    """Overwrites all results, with -1 or NaN, if any entropy was bad."""
     if tl.load(status) != 0:
         fill(results, size, -1 if results.dtype.element_ty == tl.int64 else float("nan"))
 
@@ -66,7 +68,9 @@ def _bin(
     filter_rates: Sequence[float] | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    size, status = len(entropies), entropies.new_zeros((), dtype=torch.int32)
+    """Returns each prompt's bin or, given `filter_rates`, its probability; and the flag."""
+    size = len(entropies)
+    status = entropies.new_zeros((), dtype=torch.int32)
     result = entropies.new_empty(size, dtype=dtype)
     if size == 0:
         return result, status
@@ -107,7 +111,8 @@ def _bin(
 def entropy_bins(
     device: Device, entropies: Tensor, quantiles: Sequence[float], validate: bool
 ) -> tuple[Tensor, Tensor]:
-    return _bin(device, entropies, quantiles, None, torch.int64)
+    """Computes each prompt's bin."""
+    return _bin(device, entropies, quantiles, filter_rates=None, dtype=torch.int64)
 
 
 @on_own_device(checks.RETENTION)
@@ -118,4 +123,5 @@ def retention(
     filter_rates: Sequence[float],
     validate: bool,
 ) -> tuple[Tensor, Tensor]:
-    return _bin(device, entropies, quantiles, filter_rates, result_dtype(entropies))
+    """Computes each prompt's probability."""
+    return _bin(device, entropies, quantiles, filter_rates, dtype=result_dtype(entropies))

@@ -29,7 +29,10 @@ _SMALL_BATCH = tl.constexpr(SMALL_BATCH)
 
 
 class Gate(NamedTuple):
-    """From `extremes` to `range_counters`, as in a GroupStats."""
+    """What the second pass reads and writes.
+
+    From `extremes` to `range_counters`, as in GroupStats.
+    """
 
     base: tl.tensor
     lengths: tl.tensor
@@ -50,7 +53,7 @@ class Gate(NamedTuple):
 
 
 class Penalty(NamedTuple):
-    """Of each group."""
+    """What is decided for each group."""
 
     is_bad: Any
     is_gated: Any
@@ -60,7 +63,7 @@ class Penalty(NamedTuple):
 
 @triton.jit
 def _exceeds(length: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """length > threshold, without rounding an integer on either side."""
+    """Returns length > threshold, without rounding an integer on either side."""
     if length.dtype == threshold.dtype:
         return length > threshold
     elif length.dtype == tl.int64:
@@ -75,6 +78,7 @@ def _exceeds(length: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _extremes(batch: Batch, gate: Gate, group: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """Loads the keys of each group's shortest and longest length, which the first pass stored."""
     low = tl.load(gate.extremes + group, live, 0)
     return low, tl.load(gate.extremes + batch.groups + group, live, 0)
 
@@ -89,7 +93,10 @@ def _decide(
     extremes: tl.tuple,
     keys: tl.tuple,
 ) -> Penalty:
-    """The keys are the length quantile's LOW and the range quantile's HIGH, unless it is given."""
+    """Decides whether each group is penalised, and by how much for each token.
+
+    The keys are the length quantile's LOW and the range quantile's HIGH, unless it is given.
+    """
     DTYPE: tl.constexpr = gate.lengths.dtype.element_ty
     low_key, high_key = extremes
     spread = tl.load(gate.ranges + group, live, EMPTY_RANGE)
@@ -109,18 +116,22 @@ def _decide(
 
 @triton.jit
 def _excess(lengths: tl.tensor, shortest: tl.tensor) -> tl.tensor:
+    """Returns each length less its group's shortest, in float64."""
     return minus(widen(lengths) if lengths.dtype.is_floating() else lengths.to(tl.int64), shortest)
 
 
 @triton.jit
 def _reward(penalty: Penalty, base: tl.tensor, excess: tl.tensor) -> tl.tensor:
+    """Returns the base reward less any penalty, or NaN in a bad group."""
     loss = tl.where(penalty.is_gated, penalty.slope * excess, 0)
     return tl.where(penalty.is_bad, float("nan"), widen(base).to(tl.float64) - loss)
 
 
 @triton.jit
 def _is_all_bad(gate: Gate, is_broken: tl.tensor, has_bad_range: tl.tensor) -> tl.tensor:
-    """Whether the whole batch is, as it is where a quantile has a bad value among its own."""
+    """Whether the whole batch gets NaN: for a bad layout or threshold, or a bad value in a
+    quantile.
+    """
     is_all_bad = is_broken
     if gate.given_length is None or gate.given_range is None:
         is_all_bad |= has_bad_range
@@ -147,11 +158,13 @@ def _announce(
 
 @triton.jit
 def _selected(counters: tl.tensor, ENTRY: tl.constexpr) -> tl.tensor:
+    """Loads an entry of a selection's counters, or returns 0 if there was no selection."""
     return tl.full((), 0, tl.int64) if counters is None else tl.load(counters + ENTRY)
 
 
 @triton.jit
 def _write(gate: Gate, slots: Slots, penalty: Penalty, base: tl.tensor, excess: tl.tensor) -> None:
+    """Stores the rewards of some slots, and whether they were penalised."""
     write(gate.rewards, slots, _reward(penalty, base, excess))
     write(gate.gated, slots, penalty.is_gated.to(tl.uint8))
 
@@ -166,18 +179,27 @@ def _visit_tile(
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
-    """It finds its groups' extremes again, so that all that it reads comes in one trip."""
+    """Penalises a tile of groups, whose lengths are read from `source`.
+
+    It finds its groups' extremes again, so that all that it reads comes in one trip.
+    """
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    slots = find_slots(batch, start, size, 0, WIDTH)
-    base, lengths = read(batch, gate.base, slots), read(batch, source, slots)
+    slots = find_slots(batch, start, size, first=0, WIDTH=WIDTH)
+    base = read(batch, gate.base, slots)
+    lengths = read(batch, source, slots)
     if lengths.dtype == tl.uint16:
-        lengths, far = lengths.to(tl.int32) - 1, tl.full((), LARGEST_NARROW, tl.int32)
+        lengths = lengths.to(tl.int32) - 1
+        far = tl.full((), LARGEST_NARROW, tl.int32)
     else:
         lengths, far = widen(lengths), beyond(widen(lengths).dtype)
+
+    # Each group's extremes.
     low = tl.min(tl.where(slots.kept, lengths, far), 1, keep_dims=True)
     longest = length_key(tl.max(lengths, 1, keep_dims=True), gate.lengths)
     if gate.HAS_OWN_BASE:
         longest = tl.where(any_in_row(~is_good(widen(base))), BAD_BASE, longest)
+
+    # Compare them with the thresholds, and write.
     keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
     extremes = length_key(low, gate.lengths), longest
     penalty = _decide(batch, gate, group, live, is_all_bad, extremes, keys)
@@ -194,27 +216,34 @@ def _visit(
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
+    """Penalises a tile of groups, or a piece of a large one."""
     if batch.UNIT == TILES:
         if gate.narrow is not None and _selected(gate.length_counters, LARGEST) <= LARGEST_NARROW:
-            _visit_tile(batch, gate, is_all_bad, rows, gate.narrow, WIDTH, GROUPS)
+            _visit_tile(
+                batch, gate, is_all_bad, rows, source=gate.narrow, WIDTH=WIDTH, GROUPS=GROUPS
+            )
         else:
-            _visit_tile(batch, gate, is_all_bad, rows, gate.lengths, WIDTH, GROUPS)
+            _visit_tile(
+                batch, gate, is_all_bad, rows, source=gate.lengths, WIDTH=WIDTH, GROUPS=GROUPS
+            )
     else:  # A piece reads its lengths only if its group is gated.
         group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
         keys = _selected(gate.length_counters, LOW), _selected(gate.range_counters, HIGH)
         extremes = _extremes(batch, gate, group, live)
-        penalty, first = _decide(batch, gate, group, live, is_all_bad, extremes, keys), 0
+        penalty = _decide(batch, gate, group, live, is_all_bad, extremes, keys)
+        first = 0
         while first < rows.size:
             slots = find_slots(batch, start, size, first, WIDTH)
             excess = _excess(read(batch, gate.lengths, slots, penalty.is_gated), penalty.shortest)
-            _write(gate, slots, penalty, read(batch, gate.base, slots), excess)
+            _write(gate, slots, penalty, base=read(batch, gate.base, slots), excess=excess)
             first += WIDTH
 
 
 @kernel
 def penalize(batch: Batch, gate: Gate, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    """The kernel for a large batch, whose quantiles have been selected already."""
     is_all_bad = _is_all_bad(gate, has_bad_layout(batch), tl.load(batch.counters + BAD_GATE) != 0)
-    if for_each_tile(_visit, batch, gate, is_all_bad, CLASSES, GROUPS):
+    if for_each_tile(_visit, batch, job=gate, held=is_all_bad, CLASSES=CLASSES, GROUPS=GROUPS):
         fill(gate.rewards, batch.rollouts, float("nan"))
         fill(gate.gated, batch.rollouts, 0)
     if tl.program_id(0) == 0:  # Last, since no load could pass these stores.
@@ -225,11 +254,18 @@ def penalize(batch: Batch, gate: Gate, CLASSES: tl.constexpr, GROUPS: tl.constex
 
 @kernel
 def penalize_small(batch: Batch, gate: Gate, length_q: Quantile, range_q: Quantile) -> None:
-    """Every program finds both quantiles for itself, and then takes a block of rollouts."""
-    is_broken, every = has_bad_layout(batch), tl.arange(0, _SMALL_BATCH)
+    """The kernel for a small batch.
+
+    Each program finds both quantiles, and takes a block of rollouts.
+    """
+    is_broken = has_bad_layout(batch)
+    every = tl.arange(0, _SMALL_BATCH)
     rollouts = tl.where(is_broken, 0, batch.rollouts)  # The first pass has then written nothing.
+
+    # The thresholds: delta for lengths, and alpha for ranges.
     delta_key, delta = tl.full((), 0, tl.int64), tl.full((), 0, tl.float64)
-    alpha_key, alpha = delta_key, delta
+    alpha_key = delta_key
+    alpha = delta
     if gate.given_length is None:
         kept = every < rollouts
         if batch.mask is not None:
@@ -244,11 +280,21 @@ def penalize_small(batch: Batch, gate: Gate, length_q: Quantile, range_q: Quanti
     if tl.program_id(0) == 0:
         _announce(batch, gate, is_all_bad, delta, alpha)
 
+    # This program's rollouts, each with its group's penalty.
     at = tl.program_id(0) * SMALL_BLOCK + tl.arange(0, SMALL_BLOCK)
     group = tl.load(gate.owners + at, at < rollouts, 0) - 1
-    kept, inside = group >= 0, at < batch.rollouts
+    kept = group >= 0
+    inside = at < batch.rollouts
     extremes = _extremes(batch, gate, group, kept)
-    penalty = _decide(batch, gate, group, kept, is_all_bad, extremes, (delta_key, alpha_key))
+    penalty = _decide(
+        batch,
+        gate,
+        group,
+        live=kept,
+        is_all_bad=is_all_bad,
+        extremes=extremes,
+        keys=(delta_key, alpha_key),
+    )
     base, lengths = tl.load(gate.base + at, kept, 0), tl.load(gate.lengths + at, kept, 0)
     rewards = _reward(penalty, base, _excess(lengths, penalty.shortest))
     tl.store(gate.rewards + at, tl.where(kept | is_broken, rewards, 0), inside)

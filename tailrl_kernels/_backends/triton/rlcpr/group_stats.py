@@ -40,7 +40,7 @@ class GroupStats(NamedTuple):
 def _extend(
     low: tl.tensor, high: tl.tensor, values: tl.tensor, slots: Slots
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The extremes of widened values. A bad one makes the lowest negative."""
+    """Extends each group's extremes by some widened values. A bad one makes the lowest negative."""
     values = tl.where(is_good(values), values, -1)
     lowest = tl.min(tl.where(slots.kept, values, beyond(values.dtype)), 1, keep_dims=True)
     highest = tl.max(tl.where(slots.kept, values, -1), 1, keep_dims=True)
@@ -49,12 +49,14 @@ def _extend(
 
 @triton.jit
 def _no_extremes(values: tl.tensor, GROUPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the extremes of groups in which nothing has been seen yet."""
     zero = widen(tl.zeros((GROUPS, 1), values.dtype.element_ty))
     return zero + beyond(zero.dtype), zero - 1
 
 
 @triton.jit
 def length_key(widened: tl.tensor, lengths: tl.tensor) -> tl.tensor:
+    """Returns the key of a widened length. `lengths` tells the type that it had."""
     return to_key(widened if lengths.dtype.element_ty.is_floating() else widened.to(tl.int64))
 
 
@@ -62,10 +64,15 @@ def length_key(widened: tl.tensor, lengths: tl.tensor) -> tl.tensor:
 def _visit(
     batch: Batch, stats: GroupStats, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    """Finds and stores the statistics of a tile of groups, or of a piece of a large one."""
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
+
+    # The extremes of the posteriors and of the lengths.
     low_p, high_p = _no_extremes(stats.posteriors, GROUPS)
     low, high = _no_extremes(stats.lengths, GROUPS)
-    bad_base, first, end = tl.zeros_like(size), 0, totals_length(batch, rows)
+    bad_base = tl.zeros_like(size)
+    first = 0
+    end = totals_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
         lengths = widen(read(batch, stats.lengths, slots))
@@ -81,11 +88,19 @@ def _visit(
             slot = first + 1 + tl.arange(0, WIDTH)[None, :]
             tl.store(stats.ranges + group + slot, EMPTY_RANGE, slot < size)
         first += WIDTH
-    low_p, high_p = combine(batch, rows, 0, low_p, "min"), combine(batch, rows, 1, high_p, "max")
-    low, high = combine(batch, rows, 2, low, "min"), combine(batch, rows, 3, high, "max")
-    bad_base = combine(batch, rows, 4, bad_base, "max") != 0
+    low_p, high_p = (
+        combine(batch, span=rows, row=0, value=low_p, HOW="min"),
+        combine(batch, span=rows, row=1, value=high_p, HOW="max"),
+    )
+    low, high = (
+        combine(batch, span=rows, row=2, value=low, HOW="min"),
+        combine(batch, span=rows, row=3, value=high, HOW="max"),
+    )
+    bad_base = combine(batch, span=rows, row=4, value=bad_base, HOW="max") != 0
 
-    bad, live = (low_p < 0) | (high_p > 1) | (low < 0), finishes(batch, rows, live)
+    # Check them, and store what the second pass needs.
+    bad = (low_p < 0) | (high_p > 1) | (low < 0)
+    live = finishes(batch, rows, live)
     raise_flag(batch.status, bad | bad_base)
     if stats.owners is None:
         raise_flag(batch.counters + BAD_GATE, bad)
@@ -103,6 +118,7 @@ def _visit(
 def find_group_stats(
     batch: Batch, stats: GroupStats, CLASSES: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    """The kernel: prepares the selections' inputs, and visits this program's units."""
     if stats.range_counters is not None:
         one = to_key(tl.full((), 1, stats.ranges.dtype.element_ty))
         tl.store(stats.range_counters + LARGEST, one, tl.program_id(0) == 0)
@@ -110,4 +126,4 @@ def find_group_stats(
         spare = tl.arange(0, NARROW_PER_WORD)
         is_spare = spare < tl.where(tl.program_id(0) == 0, -batch.rollouts & NARROW_PER_WORD - 1, 0)
         tl.store(stats.narrow + batch.rollouts + spare, 0, is_spare)
-    for_each_tile(_visit, batch, stats, None, CLASSES, GROUPS)
+    for_each_tile(_visit, batch, job=stats, held=None, CLASSES=CLASSES, GROUPS=GROUPS)
