@@ -39,7 +39,7 @@ _LEFT_BY_CANCELLING = tl.constexpr(rounding.ROUNDING_LEFT_BY_CANCELLING)
 
 @constexpr_function
 def _at_once(width: int) -> int:
-    """The functions of a tile. More of a wide one would not fit the registers."""
+    """Returns how many functions a tile holds. More of a wide one would not fit the registers."""
     return 4 if width <= 256 else 1
 
 
@@ -49,6 +49,8 @@ _CLASSES = Classes(
 
 
 class FunctionJob(NamedTuple):
+    """What both kernels read and write. Tensors that do not apply are None."""
+
     rewards: tl.tensor
     present: tl.tensor
     results: tl.tensor  # A norm for each function and group, or a reward for each rollout.
@@ -60,7 +62,7 @@ class FunctionJob(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """Of one function in each group. The mean is origin + shift."""
+    """The statistics of one function in each group. Its mean is origin + shift."""
 
     origin: Any
     shift: Any
@@ -72,7 +74,7 @@ class Spread(NamedTuple):
 def _whole_groups(
     batch: Batch, rows: tl.tuple, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """As `find_groups`, with each row's first function, and how far a pass goes."""
+    """Returns what `find_groups` does, each row's first function, and how far a pass goes."""
     row = tl.arange(0, _at_once(WIDTH) * GROUPS)[:, None]
     group, start, size, live = find_groups(batch, rows, row // _at_once(WIDTH))
     if batch.UNIT == TILES:
@@ -91,14 +93,14 @@ def _whole_groups(
 
 @triton.jit
 def _across(x: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    """In each row, the sum over the rows of its group."""
+    """Returns, in each row, the sum over the rows of its group."""
     by_group = tl.reshape(x, (GROUPS, x.shape[0] // GROUPS, x.shape[1]))
     return tl.reshape(tl.broadcast_to(tl.sum(by_group, 1, keep_dims=True), by_group.shape), x.shape)
 
 
 @triton.jit
 def _least_across(x: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    """In each row, the minimum over the rows of its group."""
+    """Returns, in each row, the minimum over the rows of its group."""
     by_group = tl.reshape(x, (GROUPS, x.shape[0] // GROUPS, x.shape[1]))
     return tl.reshape(tl.broadcast_to(tl.min(by_group, 1, keep_dims=True), by_group.shape), x.shape)
 
@@ -114,14 +116,19 @@ def _read(
     WIDTH: tl.constexpr,
     held: tl.tuple = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Rewards, and which are present; what is `held`, if anything. Spare rows repeat the last."""
+    """Returns some slots' rewards and which are present: those that are `held`, or loaded.
+
+    Spare rows repeat the last function.
+    """
     if held is not None:
         return held
     else:
         at, inside, kept = find_slots(batch, start, size, first, WIDTH)
-        own = Slots(at * job.functions + tl.minimum(function, job.functions - 1), inside, kept)
-        has = kept if job.present is None else read(batch, job.present, own) != 0
-        return widen(read(batch, job.rewards, own)), has
+        of_function = Slots(
+            at * job.functions + tl.minimum(function, job.functions - 1), inside, kept
+        )
+        has = kept if job.present is None else read(batch, job.present, of_function) != 0
+        return widen(read(batch, job.rewards, of_function)), has
 
 
 @triton.jit
@@ -135,9 +142,14 @@ def _measure(
     WIDTH: tl.constexpr,
     held: tl.tuple,
 ) -> Spread:
+    """Finds the Spread of each row's function in its group."""
     far = beyond(widen(tl.full((), 0, job.rewards.dtype.element_ty)).dtype)
-    low, first = tl.full(size.shape, far, far.dtype), 0
-    high, count = -low, size if job.present is None else tl.zeros_like(size)
+
+    # The extremes, the count and the sum.
+    low = tl.full(size.shape, far, far.dtype)
+    first = 0
+    high = -low
+    count = size if job.present is None else tl.zeros_like(size)
     total = tl.zeros(size.shape, tl.float64)
     while first < end:
         x, has = _read(batch, job, start, size, first, function, WIDTH, held)
@@ -148,7 +160,8 @@ def _measure(
             count += row_sum(has.to(tl.int32))
         first += WIDTH
     low, high = tl.where(count > 0, low, 0), tl.where(count > 0, high, 0)
-    is_fine, origin = is_good(low) & is_good(high) & (total == total), tl.zeros_like(total)
+    is_fine = is_good(low) & is_good(high) & (total == total)
+    origin = tl.zeros_like(total)
     if far.dtype == tl.float64:  # Only a sum of narrower values has digits to spare.
         origin, total, first = low, origin, 0
         while first < end:
@@ -170,6 +183,7 @@ def _measure(
 
 @triton.jit
 def _deviations(x: tl.tensor, has: tl.tensor, spread: Spread) -> tl.tensor:
+    """Returns each reward less its group's mean, or 0 where it is missing."""
     moved = x - spread.origin if x.dtype == tl.float64 else x.to(tl.float64)
     return tl.where(has, moved - spread.shift, 0)
 
@@ -178,13 +192,19 @@ def _deviations(x: tl.tensor, has: tl.tensor, spread: Spread) -> tl.tensor:
 def _write_norms(
     batch: Batch, job: FunctionJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    group, start, size, live, own, end = _whole_groups(batch, rows, WIDTH, GROUPS)
+    """Writes the norm of each function's deviations in each group: 0 if it is only rounding."""
+    group, start, size, live, first_function, end = _whole_groups(batch, rows, WIDTH, GROUPS)
     done = 0
     while done < job.functions:
-        function = done + own
-        held = _read(batch, job, start, size, 0, function, WIDTH) if batch.UNIT == TILES else None
+        function = done + first_function
+        held = (
+            _read(batch, job, start, size, first=0, function=function, WIDTH=WIDTH)
+            if batch.UNIT == TILES
+            else None
+        )
         spread = _measure(batch, job, start, size, end, function, WIDTH, held)
-        squares, first = tl.zeros(size.shape, tl.float64), 0
+        squares = tl.zeros(size.shape, tl.float64)
+        first = 0
         unit = squares + 1
         if job.rewards.dtype.element_ty == tl.float64:  # Its squares could leave its range.
             unit = tl.maximum(spread.width, 2.0**-1000)
@@ -201,31 +221,46 @@ def _write_norms(
 
 @kernel
 def find_norms(batch: Batch, job: FunctionJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    for_each_tile(_write_norms, batch, job, None, CLASSES, GROUPS, IS_CROWDED=True)
+    """The first kernel: visits this program's units for their norms."""
+    for_each_tile(
+        _write_norms, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS, IS_CROWDED=True
+    )
 
 
 @triton.jit
 def _write_sums(
     batch: Batch, job: FunctionJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    _group, start, size, _live, own, end = _whole_groups(batch, rows, WIDTH, GROUPS)
+    """Writes each rollout's weighted sum."""
+    _group, start, size, _live, first_function, end = _whole_groups(batch, rows, WIDTH, GROUPS)
     DEPTH: tl.constexpr = _at_once(WIDTH) * GROUPS * WIDTH // THREADS
-    noise, done = tl.zeros(size.shape, tl.float64), 0
-    mean, largest, sums = noise, noise, tl.zeros((_at_once(WIDTH) * GROUPS, WIDTH), tl.float64)
+    noise = tl.zeros(size.shape, tl.float64)
+    done = 0
+    mean = noise
+    largest = noise
+    sums = tl.zeros((_at_once(WIDTH) * GROUPS, WIDTH), tl.float64)
     narrowest = noise + float("inf")  # The least range of a function that varies.
+
+    # Add up the scaled deviations, a few functions at a time.
     while done < job.functions:
-        function, is_real = done + own, done + own < job.functions
+        function = done + first_function
+        is_real = done + first_function < job.functions
         unit = tl.load(job.scales + 2 * function, is_real, 0)
         gain = tl.load(job.scales + 2 * function + 1, is_real, 0)
         gain *= tl.load(job.weights + function, is_real, 0)
-        held = _read(batch, job, start, size, 0, function, WIDTH) if batch.UNIT == TILES else None
+        held = (
+            _read(batch, job, start, size, first=0, function=function, WIDTH=WIDTH)
+            if batch.UNIT == TILES
+            else None
+        )
         spread = _measure(batch, job, start, size, end, function, WIDTH, held)
         mean += (spread.origin + spread.shift) * unit * gain
         unit = tl.where(spread.width > 0, unit, 0)
         noise += spread.noise * unit * tl.abs(gain)
         scaled_range = spread.width * unit * tl.abs(gain)
         narrowest = tl.where(scaled_range > 0, tl.minimum(narrowest, scaled_range), narrowest)
-        largest, first = tl.zeros_like(largest), 0
+        largest = tl.zeros_like(largest)
+        first = 0
         while first < end:
             x, has = _read(batch, job, start, size, first, function, WIDTH, held)
             terms = _deviations(x, has, spread) * unit * gain
@@ -234,9 +269,12 @@ def _write_sums(
             else:
                 at, inside, _kept = find_slots(batch, start, size, first, WIDTH)
                 terms = _across(
-                    terms + load_by_thread(job.sums, at, inside & (own == 0), DEPTH), GROUPS
+                    terms + load_by_thread(job.sums, at, inside & (first_function == 0), DEPTH),
+                    GROUPS,
                 )
-                store_by_thread(job.sums, at, terms, inside & (own == 0), DEPTH)
+                store_by_thread(
+                    job.sums, at, values=terms, live=inside & (first_function == 0), DEPTH=DEPTH
+                )
                 largest = tl.maximum(largest, tl.max(tl.abs(terms), 1, keep_dims=True))
             first += WIDTH
         if batch.UNIT != TILES:
@@ -249,6 +287,8 @@ def _write_sums(
     # Functions may cancel, and leave only their rounding.
     left_over = _least_across(narrowest, GROUPS) * _LEFT_BY_CANCELLING
     is_loud = largest > tl.minimum(_across(noise, GROUPS), left_over)
+
+    # Add the means back, if that is asked for, and store.
     first = 0
     while first < end:
         at, inside, _kept = find_slots(batch, start, size, first, WIDTH)
@@ -256,18 +296,21 @@ def _write_sums(
             sums = load_by_thread(job.sums, at, inside, DEPTH)
         results = tl.where(is_loud, sums, 0)
         if job.center == 0:
-            found, done = inside.to(tl.int32), 0
+            found = inside.to(tl.int32)
+            done = 0
             if job.present is not None:
                 found = tl.zeros_like(found)
                 while done < job.functions:
-                    found |= _read(batch, job, start, size, first, done + own, WIDTH)[1].to(
-                        tl.int32
-                    )
+                    found |= _read(
+                        batch, job, start, size, first, function=done + first_function, WIDTH=WIDTH
+                    )[1].to(tl.int32)
                     done += _at_once(WIDTH)
                 found = _across(found, GROUPS)
             results += tl.where(found > 0, _across(mean, GROUPS), 0)
         results = results.to(job.results.dtype.element_ty) + 0.0
-        store_by_thread(job.results, at, results, inside & (own == 0), DEPTH)
+        store_by_thread(
+            job.results, at, values=results, live=inside & (first_function == 0), DEPTH=DEPTH
+        )
         first += WIDTH
 
 
@@ -275,8 +318,12 @@ def _write_sums(
 def add_functions(
     batch: Batch, job: FunctionJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    """Bad rewards and a bad layout have made the scales NaN."""
-    is_bad, first = False, 0
+    """The second kernel: visits this program's units, or makes all NaN for a bad scale or weight.
+
+    Bad rewards and a bad layout have made the scales NaN.
+    """
+    is_bad = False
+    first = 0
     while first < job.functions:
         at = first + tl.arange(0, 32)
         gains = tl.load(job.scales + 2 * at + 1, at < job.functions, 0)
@@ -288,23 +335,36 @@ def add_functions(
         tl.store(batch.status, 1)
         fill(job.results, batch.rollouts, float("nan"))
     else:
-        for_each_tile(_write_sums, batch, job, None, CLASSES, GROUPS, IS_CROWDED=True)
+        for_each_tile(
+            _write_sums, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS, IS_CROWDED=True
+        )
 
 
 @on_own_device(checks.DEVIATION_TOTALS)
 def deviation_totals(
     device: Device, rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Adds up each function's squared deviations from its groups' means, as a row of totals."""
     schedule = Schedule(device, rewards[..., 0], layout, validate, more_counters=0)
-    functions, batch = rewards.shape[-1], schedule.batch
+    functions = rewards.shape[-1]
+    batch = schedule.batch
     room = rewards.new_empty if layout.is_dense and batch.rollouts else rewards.new_zeros
     norms = room(
         functions, batch.groups if batch.rollouts or not layout.is_dense else 0, dtype=torch.float64
     )
     if batch.rollouts or not layout.is_dense:
-        job = FunctionJob(flat(rewards), flat(present), norms, None, None, None, functions, 0)
+        job = FunctionJob(
+            flat(rewards),
+            present=flat(present),
+            results=norms,
+            scales=None,
+            weights=None,
+            sums=None,
+            functions=functions,
+            center=0,
+        )
         schedule.walk(find_norms, job, classes=_CLASSES)
-    totals = add_rows(device, norms, None, True)
+    totals = add_rows(device, norms, None, are_norms=True)
     totals[:, 0] = batch.rollouts if present is None else present.flatten(0, -2).sum(0)
     if not layout.is_dense:
         totals[:, 1] |= batch.counters[BAD_LAYOUT.value]
@@ -321,8 +381,10 @@ def combine(
     how: Combination,
     validate: bool,
 ) -> tuple[Tensor, bool]:
+    """Computes the weighted sum of the scaled functions."""
     results = rewards.new_empty(rewards.shape[:-1], dtype=result_dtype(rewards))
-    schedule, sums = Schedule(device, results, layout, validate), None
+    schedule = Schedule(device, results, layout, validate)
+    sums = None
     if schedule.is_small or schedule.has_large():
         sums = torch.zeros_like(results, dtype=torch.float64)
     inputs = flat(rewards), flat(present), results, how.scales, how.weights, sums

@@ -24,6 +24,8 @@ __all__ = ["tail_probability"]
 
 
 class TailJob(NamedTuple):
+    """What the kernel reads and writes. `shares` has `columns` entries for each group."""
+
     rewards: tl.tensor
     thresholds: tl.tensor
     shares: tl.tensor
@@ -32,7 +34,7 @@ class TailJob(NamedTuple):
 
 @triton.jit
 def _is_above(values: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """Exact for widened values, although float64 cannot hold every int64."""
+    """Returns values > level, exactly for widened values, although float64 cannot hold every int64."""
     level = tl.broadcast_to(level, values.shape)  # The interpreter mistypes a scalar comparison.
     limit = tl.full((), 2.0**63, tl.float64)
     if values.dtype == tl.int64 and level.dtype != tl.int64:
@@ -52,8 +54,12 @@ def _is_above(values: tl.tensor, level: tl.tensor) -> tl.tensor:
 def _visit(
     batch: Batch, job: TailJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    """Computes the shares of a tile of groups, or of a piece of a large one."""
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    first, end = 0, totals_length(batch, rows)
+
+    # Count and check each group's rewards.
+    first = 0
+    end = totals_length(batch, rows)
     n, bad = tl.zeros_like(size), tl.zeros_like(size)
     if batch.UNIT == TILES:
         slots = find_slots(batch, start, size, first, WIDTH)
@@ -65,19 +71,29 @@ def _visit(
         n += count_kept(batch, slots.kept, size - first)
         bad |= any_in_row(~is_good(values)).to(tl.int32)
         first += WIDTH
-    n, bad = combine(batch, rows, 0, n, "sum"), combine(batch, rows, 1, bad, "max")
+    n, bad = (
+        combine(batch, span=rows, row=0, value=n, HOW="sum"),
+        combine(batch, span=rows, row=1, value=bad, HOW="max"),
+    )
     raise_flag(batch.status, bad)
     divisor = tl.where(bad != 0, float("nan"), tl.maximum(n, 1).to(tl.float64))
+
+    # Count those above each threshold.
     column = tl.zeros((), tl.int64)
     while column < job.columns:
-        level, above, first = widen(tl.load(job.thresholds + column)), tl.zeros_like(size), 0
+        level = widen(tl.load(job.thresholds + column))
+        above = tl.zeros_like(size)
+        first = 0
         while first < end:
             if batch.UNIT != TILES:
                 slots = find_slots(batch, start, size, first, WIDTH)
                 values = widen(read(batch, job.rewards, slots))
             above += row_sum((_is_above(values, level) & slots.kept).to(tl.int32))
             first += WIDTH
-        share = combine(batch, rows, 2 + column, above, "sum").to(tl.float64) / divisor
+        share = (
+            combine(batch, span=rows, row=2 + column, value=above, HOW="sum").to(tl.float64)
+            / divisor
+        )
         at = group.to(tl.int64) * job.columns + column
         tl.store(job.shares + at, share, finishes(batch, rows, live))
         column += 1
@@ -85,13 +101,15 @@ def _visit(
 
 @kernel
 def count_tails(batch: Batch, job: TailJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
-    for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
+    """The kernel: visits this program's units."""
+    for_each_tile(_visit, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS)
 
 
 @on_own_device(checks.TAIL_PROBABILITY)
 def tail_probability(
     device: Device, rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes the share of each group above each threshold."""
     schedule = Schedule(device, rewards, layout, validate, per_group=True, more_counters=0)
     count = len(thresholds)
     shape = *layout.result_shape(rewards, schedule.batch.groups), count

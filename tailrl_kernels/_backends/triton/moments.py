@@ -29,6 +29,8 @@ MAXRL = tl.constexpr(Divisor.MAXRL.value)
 
 
 class MomentJob(NamedTuple):
+    """What the kernel reads and writes. With `grad`, the results are the gradient."""
+
     rewards: tl.tensor
     grad: tl.tensor
     results: tl.tensor
@@ -38,7 +40,7 @@ class MomentJob(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Of each group of a tile. A bad reward counts as the lowest."""
+    """The statistics of each group of a tile. A bad reward counts as the lowest."""
 
     count: Any
     lowest: Any
@@ -59,7 +61,7 @@ def _read(
     WIDTH: tl.constexpr,
     held: tl.tuple = None,
 ) -> tuple[tl.tensor, ...]:
-    """Slots' fields, their rewards and their incoming gradient; what is `held`, if anything."""
+    """Returns some slots' fields, rewards and incoming gradient: those that are `held`, or loaded."""
     if held is not None:
         return held
     else:
@@ -71,7 +73,7 @@ def _read(
 
 @triton.jit
 def _deviations(x: tl.tensor, kept: tl.tensor, lowest: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """From lowest + shift. What is left out counts as the lowest."""
+    """Returns each reward less (lowest + shift). What is left out counts as the lowest."""
     return minus(tl.where(kept, x, lowest), lowest) - shift
 
 
@@ -85,10 +87,15 @@ def _measure(
     WIDTH: tl.constexpr,
     held: tl.tuple,
 ) -> Moments:
+    """Finds each group's Moments, in three passes."""
     far = beyond(widen(tl.full((), 0, job.rewards.dtype.element_ty)).dtype)
     zero = tl.full(size.shape, 0, tl.float64)
-    count, lowest = tl.zeros_like(size), tl.full(size.shape, far, far.dtype)
-    highest, first = zero - beyond(tl.float64), 0
+
+    # The size and the extremes.
+    count = tl.zeros_like(size)
+    lowest = tl.full(size.shape, far, far.dtype)
+    highest = zero - beyond(tl.float64)
+    first = 0
     while first < end:
         _at, _inside, kept, x, incoming = _read(batch, job, start, size, first, WIDTH, held)
         keys = tl.where(kept, tl.where(is_good(x), x, -far), far)
@@ -99,7 +106,10 @@ def _measure(
         first += WIDTH
     unit = tl.maximum(highest - lowest, 2.0**-1000) if far.dtype == tl.float64 else zero + 1
 
-    shift, mean_grad, first = zero, zero, 0
+    # The means.
+    shift = zero
+    mean_grad = zero
+    first = 0
     while first < end:
         _at, _inside, kept, x, incoming = _read(batch, job, start, size, first, WIDTH, held)
         shift += row_sum(_deviations(x, kept, lowest, zero))
@@ -109,7 +119,10 @@ def _measure(
     per_rollout = _shares(job, count)[0]
     shift, mean_grad = shift * per_rollout, mean_grad * per_rollout
 
-    squares, pull, first = zero, zero, 0
+    # The squares, which going forward only GRPO needs.
+    squares = zero
+    pull = zero
+    first = 0
     if batch.UNIT != TILES and job.grad is None:
         end = tl.where(job.estimator == GRPO, end, 0)
     while first < end:
@@ -124,24 +137,32 @@ def _measure(
 
 @triton.jit
 def _shares(job: MomentJob, count: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """1 / N, 1 / freedom and the degrees of freedom. Divisions are much of a small group's work."""
+    """Returns 1 / N, 1 / freedom and the degrees of freedom, by one division. Those are slow."""
     n = count.to(tl.float64)
     freedom = n - tl.full((), job.correction, tl.float64)
-    rollouts, degrees = tl.maximum(n, 1), tl.where(freedom > 0, freedom, 1)
+    rollouts = tl.maximum(n, 1)
+    degrees = tl.where(freedom > 0, freedom, 1)
     per_both = 1 / (rollouts * degrees)
     return per_both * degrees, per_both * rollouts, freedom
 
 
 @triton.jit
 def _merge(batch: Batch, span: Span, none: Moments) -> Moments:
-    """A piece adds its own squares, and those of its mean's deviation (Chan et al., 1979)."""
+    """Joins the Moments that a group's pieces have shared. `none` is that of no rollouts.
+
+    A piece adds its own squares, and those of its mean's deviation (Chan et al., 1979).
+    """
     counts = pieces.gather(batch, span, 0, none.count)
     lows = pieces.gather(batch, span, 1, none.lowest)
-    count, lowest = row_sum(counts), tl.min(lows, 1, keep_dims=True)
-    sizes, rises = counts.to(tl.float64), tl.where(counts > 0, minus(lows, lowest), 0)
+    count = row_sum(counts)
+    lowest = tl.min(lows, 1, keep_dims=True)
+    sizes = counts.to(tl.float64)
+    rises = tl.where(counts > 0, minus(lows, lowest), 0)
     weights = sizes * (1 / tl.maximum(count, 1).to(tl.float64))
     means = rises + pieces.gather(batch, span, 3, none.shift)
-    shift, unit, scales = row_sum(weights * means), none.unit, none.unit
+    shift = row_sum(weights * means)
+    unit = none.unit
+    scales = none.unit
     if lowest.dtype == tl.float64:
         units = pieces.gather(batch, span, 2, none.unit)
         unit = tl.max(rises + units, 1, keep_dims=True)
@@ -151,11 +172,20 @@ def _merge(batch: Batch, span: Span, none: Moments) -> Moments:
     mean_grads = pieces.gather(batch, span, 5, none.mean_grad)
     mean_grad = row_sum(weights * mean_grads)
     pulls = pieces.gather(batch, span, 6, none.pull) * scales + sizes * z * (mean_grads - mean_grad)
-    return Moments(count, lowest, unit, shift, row_sum(squares), mean_grad, row_sum(pulls))
+    return Moments(
+        count,
+        lowest,
+        unit,
+        shift,
+        squares=row_sum(squares),
+        mean_grad=mean_grad,
+        pull=row_sum(pulls),
+    )
 
 
 @triton.jit
 def _is_bad(job: MomentJob, count: tl.tensor, lowest: tl.tensor) -> tl.tensor:
+    """Flags the groups with a bad reward. For MaxRL, a negative one is bad."""
     return (count > 0) & (~is_good(lowest) | ((job.estimator == MAXRL) & (lowest < 0)))
 
 
@@ -170,9 +200,12 @@ def _finish(
     WIDTH: tl.constexpr,
     held: tl.tuple,
 ) -> None:
+    """Writes the results, given each group's Moments."""
     count, lowest, unit, shift, squares, mean_grad, pull = moments
     bad = _is_bad(job, count, lowest)
     raise_flag(batch.status, bad)
+
+    # The estimator's divisor. Where there is none it is infinite, which gives zeros.
     per_rollout, per_degree, freedom = _shares(job, count)
     spread = tl.sqrt(squares * per_degree)  # The std, in units.
     divisor = tl.where(freedom > 0, unit * spread + tl.full((), job.eps, tl.float64), 0)
@@ -203,22 +236,33 @@ def _finish(
 def _visit_in_float32(
     batch: Batch, job: MomentJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    """A tile's advantages. Its sums are short, and its largest deviation is at least half the
-    range, so float32 is accurate enough. The unit is a power of two, and keeps squares in range."""
+    """Computes a tile's advantages in float32.
+
+    Its sums are short, and its largest deviation is at least half the range, so that is accurate
+    enough. The unit is a power of two, and keeps squares in range.
+    """
     _group, start, size, _live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    slots, far = find_slots(batch, start, size, 0, WIDTH), beyond(tl.float32)
-    x, count = widen(read(batch, job.rewards, slots)), count_kept(batch, slots.kept, size)
+
+    # Load and check the rewards.
+    slots = find_slots(batch, start, size, first=0, WIDTH=WIDTH)
+    far = beyond(tl.float32)
+    x = widen(read(batch, job.rewards, slots))
+    count = count_kept(batch, slots.kept, size)
     lowest = tl.min(tl.where(slots.kept, tl.where(is_good(x), x, -far), far), 1, keep_dims=True)
     bad = _is_bad(job, count, lowest)
     raise_flag(batch.status, bad)
 
+    # Their deviations, in units.
     rises = tl.where(slots.kept, x - lowest, 0)
-    total, n = row_sum(rises), tl.maximum(count, 1).to(tl.float32)
+    total = row_sum(rises)
+    n = tl.maximum(count, 1).to(tl.float32)
     exponent = tl.maximum(total.to(tl.int32, bitcast=True) & 255 << 23, 1 << 23)
     unit = exponent.to(tl.float32, bitcast=True)
     per_unit = ((254 << 23) - exponent).to(tl.float32, bitcast=True)
     shift = total * per_unit / n
     z = tl.where(slots.kept, tl.fma(rises, per_unit, -shift), 0)
+
+    # The estimator's factor.
     if job.estimator == GRPO:
         freedom = (count.to(tl.float64) - tl.full((), job.correction, tl.float64)).to(tl.float32)
         variance = row_sum(z * z) / freedom
@@ -236,25 +280,36 @@ def _visit_in_float32(
 def _visit(
     batch: Batch, job: MomentJob, _: None, rows: tl.tuple, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    """Computes a unit's results in float64.
+
+    In its first launch, a piece only shares its Moments.
+    """
     _group, start, size, _live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    held = _read(batch, job, start, size, 0, WIDTH) if batch.UNIT == TILES else None
-    moments = _measure(batch, job, start, size, totals_length(batch, rows), WIDTH, held)
+    held = _read(batch, job, start, size, first=0, WIDTH=WIDTH) if batch.UNIT == TILES else None
+    moments = _measure(
+        batch, job, start, size, end=totals_length(batch, rows), WIDTH=WIDTH, held=held
+    )
     if batch.UNIT == PIECES and batch.is_last == 0:
         for row in tl.static_range(len(moments)):
             pieces.share(batch, rows, row, moments[row])
     else:
         if batch.UNIT == PIECES and rows.pieces > 1:
             moments = _merge(batch, rows, moments)
-        _finish(batch, job, moments, start, size, walk_length(batch, rows), WIDTH, held)
+        _finish(
+            batch, job, moments, start, size, end=walk_length(batch, rows), WIDTH=WIDTH, held=held
+        )
 
 
 @kernel
 def normalize(batch: Batch, job: MomentJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr) -> None:
+    """The kernel: visits this program's units. A bad layout makes all results NaN."""
     WIDENED: tl.constexpr = widen(tl.full((), 0, job.rewards.dtype.element_ty)).dtype
     if batch.UNIT == TILES and job.grad is None and tl.float32 == WIDENED:
-        is_broken = for_each_tile(_visit_in_float32, batch, job, None, CLASSES, GROUPS)
+        is_broken = for_each_tile(
+            _visit_in_float32, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS
+        )
     else:
-        is_broken = for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
+        is_broken = for_each_tile(_visit, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS)
     if is_broken:
         fill(job.results, batch.rollouts, float("nan"))
 
@@ -268,10 +323,19 @@ def moments(
     grad: Tensor | None,
     validate: bool,
 ) -> tuple[Tensor, bool]:
-    schedule, rewards = Schedule(device, rewards, layout, validate), flat(rewards)
+    """Computes (reward - mean) / divisor, or with `grad` its gradient."""
+    schedule = Schedule(device, rewards, layout, validate)
+    rewards = flat(rewards)
     results = torch.empty_like(rewards, dtype=result_dtype(rewards))
     divisor, eps, correction = options
-    job = MomentJob(rewards, flat(grad), results, int(divisor), eps, correction)
+    job = MomentJob(
+        rewards,
+        grad=flat(grad),
+        results=results,
+        estimator=int(divisor),
+        eps=eps,
+        correction=correction,
+    )
     schedule.walk(normalize, job, len(Moments._fields))
     schedule.poison(results)
     return results, schedule.verdict()

@@ -27,12 +27,13 @@ _BLOCK = tl.constexpr(BLOCK)
 
 @constexpr_function
 def _coefficient(power: int) -> float:
+    """Returns a coefficient of the exponential's Taylor series."""
     return 1 / math.factorial(power)
 
 
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    """2^k * exp(r), for x up to 1. The hardware's would lose a digit where x is far below 0."""
+    """Returns exp(x) as 2^k * exp(r), for x up to 1. The hardware's loses a digit far below 0."""
     IS_WIDE: tl.constexpr = x.dtype == tl.float64
     LEAST: tl.constexpr = -708.3 if IS_WIDE else -87.3  # Where the result becomes subnormal.
     DEGREE: tl.constexpr = 13 if IS_WIDE else 6
@@ -54,10 +55,13 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """Returns a * b + c, fused in float32."""
     return a * b + c if a.dtype == tl.float64 else tl.fma(a, b, c)
 
 
 class MeanJob(NamedTuple):
+    """What the kernel of `mean_probability` reads and writes."""
+
     log_probs: tl.tensor
     means: tl.tensor
 
@@ -66,10 +70,13 @@ class MeanJob(NamedTuple):
 def _visit(
     batch: Batch, job: MeanJob, _: None, rows: Rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
+    """Computes the mean probability of a tile of rows, or of a piece of a long one."""
     FLOAT: tl.constexpr = job.means.dtype.element_ty
     group, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
-    n, total = tl.zeros_like(size), tl.zeros(size.shape, tl.float64)
-    first, end = 0, totals_length(batch, rows)
+    n = tl.zeros_like(size)
+    total = tl.zeros(size.shape, tl.float64)
+    first = 0
+    end = totals_length(batch, rows)
     while first < end:
         slots = find_slots(batch, start, size, first, WIDTH)
         # Not by the mask, so that both are loaded at once.
@@ -79,7 +86,10 @@ def _visit(
         total += row_sum(tl.where(slots.kept, chances, 0)).to(tl.float64)
         n += count_kept(batch, slots.kept, size - first)
         first += WIDTH
-    n, total = combine(batch, rows, 0, n, "sum"), combine(batch, rows, 1, total, "sum")
+    n, total = (
+        combine(batch, span=rows, row=0, value=n, HOW="sum"),
+        combine(batch, span=rows, row=1, value=total, HOW="sum"),
+    )
     raise_flag(batch.status, total != total)
     mean = tl.minimum(total.to(FLOAT) / tl.maximum(n, 1).to(FLOAT), 1)
     mean = tl.where(total == total, mean, float("nan"))
@@ -90,13 +100,15 @@ def _visit(
 def average_chances(
     batch: Batch, job: MeanJob, CLASSES: tl.constexpr, GROUPS: tl.constexpr
 ) -> None:
-    for_each_tile(_visit, batch, job, None, CLASSES, GROUPS)
+    """The kernel: visits this program's units."""
+    for_each_tile(_visit, batch, job, held=None, CLASSES=CLASSES, GROUPS=GROUPS)
 
 
 @on_own_device(checks.MEAN_PROBABILITY)
 def mean_probability(
     device: Device, log_probs: Tensor, layout: Layout, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes each row's mean probability, over the tokens that the mask keeps."""
     schedule = Schedule(device, log_probs, layout, validate)
     means = log_probs.new_empty(log_probs.shape[:-1], dtype=result_dtype(log_probs))
     schedule.walk(average_chances, MeanJob(flat(log_probs), means), 2)
@@ -104,7 +116,7 @@ def mean_probability(
 
 
 class Outcomes(NamedTuple):
-    """A program takes a block of a row."""
+    """Rows of outcomes, and the edges of their bins. A program takes a block of a row."""
 
     log_probs: tl.tensor
     rewards: tl.tensor
@@ -116,14 +128,19 @@ class Outcomes(NamedTuple):
 
 @triton.jit
 def _read_block(given: Outcomes) -> tuple[tl.tensor, ...]:
-    """The row, the positions, which of them exist, their log-probabilities, bins and goodness."""
+    """Loads this program's block, and finds each outcome's bin by bisection.
+
+    Returns the row, the positions, which of them exist, their log-probabilities, bins and goodness.
+    """
     blocks = tl.cdiv(given.width, _BLOCK).to(tl.int32)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = (tl.program_id(0) % blocks).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    at, inside = row * given.width + column, column < given.width
+    at = row * given.width + column
+    inside = column < given.width
     logs = widen(tl.load(given.log_probs + at, inside, 0))
     rewards = widen(tl.load(given.rewards + row * given.reward_stride + column, inside, 0))
-    bins, left = tl.zeros((_BLOCK,), tl.int32), given.bins.to(tl.int32)
+    bins = tl.zeros((_BLOCK,), tl.int32)
+    left = given.bins.to(tl.int32)
     while left > 1:
         is_reached = rewards.to(tl.float64) >= tl.load(given.thresholds + bins + (left // 2 - 1))
         bins += tl.where(is_reached, left // 2, 0)
@@ -133,15 +150,17 @@ def _read_block(given: Outcomes) -> tuple[tl.tensor, ...]:
 
 @kernel
 def sum_bins(given: Outcomes, peaks: tl.tensor, sums: tl.tensor) -> None:
-    """For each block and bin: its largest log-probability, and its probability over that one's.
+    """Writes each block's and bin's largest log-probability, and its probability over that one's.
 
     The bins are taken in turn, since atomic sums of floats would differ from run to run.
     """
     FLOAT: tl.constexpr = sums.dtype.element_ty
     _row, _at, inside, logs, bins, is_fine = _read_block(given)
     logs = logs.to(tl.float64) if tl.float64 == FLOAT or logs.dtype == tl.int64 else logs
-    bins, first = tl.where(inside, bins, -1), tl.program_id(0).to(tl.int64) * given.bins
-    own_peaks, chosen = tl.zeros_like(logs), 0
+    bins = tl.where(inside, bins, -1)
+    first = tl.program_id(0).to(tl.int64) * given.bins
+    own_peaks = tl.zeros_like(logs)
+    chosen = 0
     while chosen < given.bins:
         peak = tl.max(tl.where(bins == chosen, logs, float("-inf")))
         own_peaks = tl.where(bins == chosen, peak, own_peaks)
@@ -155,8 +174,9 @@ def sum_bins(given: Outcomes, peaks: tl.tensor, sums: tl.tensor) -> None:
 
 
 def _outcomes(log_probs: Tensor, rewards: Tensor, bins: Bins) -> tuple[int, Outcomes]:
-    """And the number of programs."""
-    width, is_shared = log_probs.shape[-1], math.prod(rewards.shape[:-1]) == 1
+    """Returns the number of programs, and the kernels' first argument."""
+    width = log_probs.shape[-1]
+    is_shared = math.prod(rewards.shape[:-1]) == 1
     rewards = rewards.expand(*(rewards if is_shared else log_probs).shape[:-1], width)
     tensors = flat(log_probs), flat(rewards), bins.thresholds
     given = Outcomes(*tensors, width, 0 if is_shared else width, len(bins.thresholds) + 1)
@@ -167,6 +187,7 @@ def _outcomes(log_probs: Tensor, rewards: Tensor, bins: Bins) -> tuple[int, Outc
 def bin_masses(
     device: Device, log_probs: Tensor, rewards: Tensor, bins: Bins, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Computes the log-probability of each row's bins."""
     programs, given = _outcomes(log_probs, rewards, bins)
     shape = *log_probs.shape[:-1], cdiv(given.width, BLOCK), given.bins
     peaks = log_probs.new_empty(shape, dtype=torch.float64)
@@ -177,11 +198,12 @@ def bin_masses(
 
 @kernel
 def share_bins(given: Outcomes, masses: tl.tensor, grad: tl.tensor, results: tl.tensor) -> None:
+    """Writes each outcome's share of its bin's probability, times that bin's incoming gradient."""
     FLOAT: tl.constexpr = results.dtype.element_ty
     row, at, inside, logs, bins, _is_fine = _read_block(given)
-    own = row * given.bins + bins
-    shares = _exp((logs.to(tl.float64) - tl.load(masses + own)).to(FLOAT))
-    tl.store(results + at, shares * tl.load(grad + own).to(FLOAT), inside)
+    bin_at = row * given.bins + bins
+    shares = _exp((logs.to(tl.float64) - tl.load(masses + bin_at)).to(FLOAT))
+    tl.store(results + at, shares * tl.load(grad + bin_at).to(FLOAT), inside)
 
 
 @on_own_device(checks.SPREAD_BINS)
@@ -194,6 +216,7 @@ def spread_bins(
     grad: Tensor,
     validate: bool,
 ) -> tuple[Tensor, bool]:
+    """Computes the gradient of `bin_masses`."""
     results = log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards))
     programs, given = _outcomes(log_probs, rewards, bins)
     share_bins.launch(device, programs, given, masses, grad, results)

@@ -22,6 +22,7 @@ def spread_rows(
     WIDTH: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> None:
+    """Writes advantage * weight for GROUPS rows, WIDTH tokens at a time."""
     rows = Rows(None, tl.program_id(0).to(tl.int64) * GROUPS, batch.groups)
     row, start, size, live = find_groups(batch, rows, tl.arange(0, GROUPS)[:, None])
     FLOAT: tl.constexpr = results.dtype.element_ty
@@ -35,7 +36,8 @@ def spread_rows(
         worst = tl.zeros((GROUPS, WIDTH), tl.int32)  # 1 for a non-zero weight, 2 for a bad one.
         first = tl.zeros((), tl.int64)
         while first < batch.width:
-            at, inside = start + first + lanes, first + lanes < size
+            at = start + first + lanes
+            inside = first + lanes < size
             weight = widen(tl.load(weights + at, inside, 0))
             good = is_good(weight) & is_good(weight.to(FLOAT))
             worst = tl.maximum(worst, tl.where(good, (weight != 0).to(tl.int32), 2))
@@ -52,6 +54,7 @@ def spread_rows(
 def broadcast(
     device: Device, advantages: Tensor, response_mask: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
+    """Gives each token its row's advantage, times its weight in the mask."""
     schedule = Schedule(device, response_mask, Layout(), validate)
     result = advantages.new_empty(response_mask.shape, dtype=result_dtype(advantages))
     (width,), (rows,) = PLAIN_CLASSES.dense[max(schedule.bound - 1, 0).bit_length()]

@@ -33,13 +33,17 @@ _RANK_NAMES = {
 
 
 def _of_the_pass(name: str, grad: Tensor | None) -> str:
+    """Returns what a message calls a function, or its gradient."""
     return name if grad is None else f"the gradient of {name}"
 
 
 def _gradient_terms(
     function: Callable[..., Any], rewards: Tensor, layout: Layout, options: Any, grad: Tensor | None
 ) -> float:
-    """A gradient cancels if the incoming one is even. It does not once that is scrambled."""
+    """Returns the size of the terms of a gradient, which cancel if the incoming one is even.
+
+    They do not once that is scrambled.
+    """
     if grad is None:
         return 0.0
     noise = torch.rand(grad.shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -47,7 +51,10 @@ def _gradient_terms(
 
 
 def _table_for(batch: MadeUpBatch) -> WeightTable:
-    """A row for each size in the batch. In the second turn some weights are negative."""
+    """Returns weights with a row for each size in the batch.
+
+    In the second turn some are negative.
+    """
     sizes = batch.group[batch.is_kept].bincount().unique()
     sizes = sizes[sizes > 0]
     if batch.has_bad_values:  # The smallest groups have no row.
@@ -59,6 +66,7 @@ def _table_for(batch: MadeUpBatch) -> WeightTable:
 def _rank_probes(
     rewards: Tensor, layout: Layout, options: RankOptions, grad: Tensor | None
 ) -> Iterator[Probe]:
+    """Yields calls with the caller's kind of weights: once centred, and once scaled."""
     weights = options.weights
     fewest = _K if isinstance(weights, Binomial) else 0
     for batch in batches(
@@ -82,6 +90,7 @@ RANK = Check(
 
 
 def _best_of_k_probes(rewards: Tensor, layout: Layout, ks: Sequence[int]) -> Iterator[Probe]:
+    """Yields calls with several k, out of order."""
     for batch in batches(
         rewards.shape, layout, fewest=_K, per_group=True, widest_class=_WIDEST_RANK_CLASS
     ):
@@ -96,7 +105,7 @@ BEST_OF_K = Check(
 def _moment_probes(
     rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None
 ) -> Iterator[Probe]:
-    """The four estimators share their kernels."""
+    """Yields calls of all four estimators, since they share their kernels."""
     for batch in batches(rewards.shape, layout, turns=len(Divisor)):
         divisor = Divisor(batch.turn)
         values = batch.values(rewards.dtype, is_signed=divisor is not Divisor.MAXRL)
@@ -107,15 +116,15 @@ def _moment_probes(
 def _moment_terms(
     rewards: Tensor, layout: Layout, options: MomentOptions, grad: Tensor | None
 ) -> float:
-    """Each term is an incoming gradient over its group's divisor, which may be tiny.
+    """Returns the size of a gradient's terms: an incoming gradient over a divisor that may be tiny.
 
     They can cancel whatever the incoming gradient is, as in GRPO with two rollouts and no eps.
     """
     if grad is None:
         return 0.0
     advantages, deviations = (
-        cpu.moments(rewards.double(), layout, own, None, False)[0]
-        for own in (options, options._replace(divisor=Divisor.REINFORCE))
+        cpu.moments(rewards.double(), layout, estimator, None, False)[0]
+        for estimator in (options, options._replace(divisor=Divisor.REINFORCE))
     )
     gains = (advantages / deviations).nan_to_num(0, posinf=math.inf)  # It is 0 / 0 at the mean.
     scrambled = _gradient_terms(cpu.moments, rewards, layout, options, grad)
@@ -132,6 +141,7 @@ MOMENTS = Check(
 
 
 def _tail_probes(rewards: Tensor, layout: Layout, thresholds: Tensor) -> Iterator[Probe]:
+    """Yields calls with thresholds that some rewards equal."""
     scale = min(scale_of(rewards.dtype), torch.finfo(torch.float16).max)
     if not thresholds.is_floating_point():
         scale = min(scale, scale_of(thresholds.dtype))
@@ -145,7 +155,7 @@ TAIL_PROBABILITY = Check("tail_probability", _tail_probes)
 
 
 def _summary_probes(advantages: Tensor, layout: Layout) -> Iterator[Probe]:
-    """The squares of float64 values are summed at three scales."""
+    """Yields calls, for float64 at each of the three scales at which its squares are summed."""
     scales = (1e200, 1e-200, 1.0) if advantages.dtype is torch.float64 else (1,)
     for batch in batches(advantages.shape, layout, turns=len(scales)):
         values = batch.values(advantages.dtype).masked_fill(batch.group == 2, 0)
@@ -153,7 +163,7 @@ def _summary_probes(advantages: Tensor, layout: Layout) -> Iterator[Probe]:
 
 
 def _summary_fields(summary: Summary) -> Sequence[Any]:
-    """Beside a bad value, the other totals mean nothing."""
+    """Returns the totals to compare: all NaN beside a bad value, when the others mean nothing."""
     return summary if math.isfinite(summary.norm) else [math.nan] * len(summary)
 
 
@@ -161,6 +171,7 @@ SUMMARY = Check("diagnostics", _summary_probes, _summary_fields)
 
 
 def _broadcast_probes(advantages: Tensor, response_mask: Tensor) -> Iterator[Probe]:
+    """Yields calls with weights of 0 in some places, and in one whole row."""
     for batch in batches(response_mask.shape, Layout()):
         weights = batch.values(response_mask.dtype)
         weights = weights.masked_fill((batch.slot % 3 == 1) | (batch.group == 2), 0)

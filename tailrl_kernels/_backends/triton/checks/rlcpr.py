@@ -19,7 +19,9 @@ _QUANTILES = 0.0, 0.3, 0.7
 def _reward_probes(
     posteriors: Tensor, lengths: Tensor, base: Tensor | None, layout: Layout, options: GateOptions
 ) -> Iterator[Probe]:
-    """In turn, each group is penalised, is spared for its range, and is spared for being short."""
+    """Yields calls in which each group in turn is penalised, spared for its range, and for its
+    length.
+    """
     for batch in batches(posteriors.shape, layout, turns=3, bad_turns=2, keeps_small=True):
         kind = (batch.group + batch.turn) % 3
         is_spread, is_short = kind == 1, kind == 2
@@ -35,7 +37,8 @@ def _reward_probes(
             own_chances, own_lengths = batch.poison(own_chances), batch.poison(own_lengths)
 
         # The length quantile falls among the short rollouts, or between them and the long ones.
-        short, kept = int((is_short & batch.is_kept).sum()), int(batch.is_kept.sum())
+        short = int((is_short & batch.is_kept).sum())
+        kept = int(batch.is_kept.sum())
         place = max(short - 0.5, 0) * (0.7 if batch.turn == 0 else 1)
         given = (options.length_threshold, longest // 2), (options.range_threshold, 0.25)
         thresholds = [None if x is None else torch.tensor(at, dtype=x.dtype) for x, at in given]
@@ -47,12 +50,13 @@ REWARDS = Check("rlcpr_rewards", _reward_probes)
 
 
 def _entropy_probes(dtype: torch.dtype, size: int, *options: Sequence[float]) -> Iterator[Probe]:
+    """Yields calls with `size` entropies, good and then bad."""
     for batch in rows(size, 1):
         yield batch.probe(batch.values(dtype, is_signed=False).view(-1), *options)
 
 
 def _cdf_probes(entropies: Tensor) -> Iterator[Probe]:
-    """Prompts that fit one run need no kernel to merge them."""
+    """Yields calls that need merging only if the caller's did. One run of prompts needs none."""
     size = WIDEST.value - SPARE if len(entropies) <= WIDEST.value else 2 * BLOCK + SPARE
     return _entropy_probes(entropies.dtype, size)
 
