@@ -180,7 +180,7 @@ def _extend_engine(module: ModuleType) -> None:
 
 
 def _extend_legacy_trainer(ray_trainer: ModuleType) -> None:
-    """Wraps the legacy trainer's advantage step, and checks the settings before its workers start."""
+    """Wraps the legacy trainer's advantage step, and checks the settings before it starts."""
 
     def wrap(original: Any) -> Any:
         def init_workers(self: Any) -> Any:

@@ -30,11 +30,12 @@ class RewardLog:
         self._has_written = True
 
     def start(self, checkpoint: Path | None) -> None:
-        """Records that training begins, so that what was logged after that step no longer counts."""
+        """Records that training begins, so that any later steps in the log no longer count."""
         step = 0 if self._has_written else -1
         if checkpoint is not None:
             step = json.loads((checkpoint / "trainer_state.json").read_text())["global_step"]
-            if not self._path.exists() and (earlier := checkpoint.parent / FILE).exists():
+            earlier = checkpoint.parent / FILE
+            if not self._path.exists() and earlier.exists():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(earlier, self._path)
         self._append({"start": step})

@@ -231,7 +231,7 @@ def spread_bins(
 
 
 def __getattr__(name: str) -> Callable[..., tuple[Tensor, Flag]]:
-    """Serves any other name as ``name(values, layout, *arguments, validate)``, from the reference."""
+    """Serves any other reference function as ``name(values, layout, *arguments, validate)``."""
     if name not in reference.__all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     function = getattr(reference, name)

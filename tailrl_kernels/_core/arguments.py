@@ -66,7 +66,8 @@ def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
         raise ValueError(
             f"{name} must have {expected} dimension(s), got shape {tuple(value.shape)}"
         )
-    if not is_dynamo_compiling() and type(size := value.numel()) is int and not size:
+    size = None if is_dynamo_compiling() else value.numel()
+    if type(size) is int and not size:
         _check_empty(name, value)
     if value.dtype in _NATIVE:
         return value

@@ -68,7 +68,10 @@ class PlacedError(ValueError):
 def check_domain(domain: Domain, mask: Tensor | None = None) -> None:
     """Raises for the first bad value that the mask keeps, if there is one."""
     name, values, low, high = domain
-    if values is None or not (bad := domain.violations(mask)).any():
+    if values is None:
+        return
+    bad = domain.violations(mask)
+    if not bad.any():
         return
     limit = largest_value(values.dtype)
     position = first_of(bad)
@@ -140,8 +143,8 @@ def layout_fault(layout: Layout, rollouts: int) -> ValueError | None:
         sizes = layout.group_ids.unique(return_counts=True)[1]
     else:
         return None
-    if layout.max_group_size is not None and (over := sizes > layout.max_group_size).any():
-        group = first_of(over)
+    if layout.max_group_size is not None and (sizes > layout.max_group_size).any():
+        group = first_of(sizes > layout.max_group_size)
         before = f"max_group_size is {layout.max_group_size}, but "
         return group_error(layout, group, before, f" has {int(sizes[group])} rollouts")
     return None

@@ -11,7 +11,7 @@ def kinds_of_device(group: dist.ProcessGroup | None) -> list[str]:
 
 
 def device_for(group: dist.ProcessGroup | None, preferred: torch.device | None) -> torch.device:
-    """Returns the device for a collective: the CPU if the group allows, and else `preferred` if it fits.
+    """Returns the device for a collective: the CPU if possible, or else `preferred` if it fits.
 
     Its kind depends on the group alone, since each kind may have a back end of its own.
     """

@@ -38,7 +38,8 @@ def on_one_thread(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
-        if not is_forked or (threads := torch.get_num_threads()) == 1:
+        threads = torch.get_num_threads() if is_forked else 1
+        if threads == 1:
             return function(*arguments, **named)
         torch.set_num_threads(1)
         try:

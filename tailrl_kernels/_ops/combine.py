@@ -102,7 +102,7 @@ class Combining(NamedTuple):
     def checked(
         rewards: Any, weights: Any = None, center: Any = True, validate: Any = True, **groups: Any
     ) -> "Combining":
-        """Checks the public function's arguments, and turns wide integers into floats without loss."""
+        """Checks the public function's arguments, and makes wide integers floats, exactly."""
         rewards, weights, layout, present = check.several_rewards(
             rewards, weights, Layout(**groups)
         )

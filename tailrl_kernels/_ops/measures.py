@@ -63,7 +63,7 @@ def best_of_k(
     synchronizes=_when_validating_or_by_id,
 )
 def best_of_ks(rewards: Tensor, layout: Layout, ks: list[int], validate: bool) -> Tensor:
-    """Runs the rank kernel for Best-of-k, and returns a row for each group and a column for each k."""
+    """Runs the rank kernel for Best-of-k: a row for each group, and a column for each k."""
     result, bad = on_backend(cpu.best_of_k, rewards)(rewards, layout, ks, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards), k=max(ks), empty_is_bad=True)

@@ -218,7 +218,8 @@ def objective_rank(
         sizes = ()
     elif layout is PLAIN_ROWS or (layout.is_dense and layout.mask is None):
         sizes = (rewards.shape[-1],)
-    elif (largest := layout.largest_size(rewards)) <= _ALL_SIZES_UP_TO:
+    elif layout.largest_size(rewards) <= _ALL_SIZES_UP_TO:
+        largest = layout.largest_size(rewards)
         sizes = range(1, 1 + (1 << (largest - 1).bit_length()))
     elif layout.size_bound(rewards) is None and (validate or tables.may_wait(rewards)):
         # Finding the sizes may cost as much as the call, and most groups are small.

@@ -37,7 +37,7 @@ class _Post:
         self._sent, self._received = counts.tolist(), theirs.tolist()
 
     def _exchange(self, rows: Any, sent: list[int], received: list[int]) -> Tensor:
-        """Sends each rank its count of the rows that ``rows()`` makes, and returns those that came."""
+        """Sends each rank its count of the rows that ``rows()`` makes. Returns those received."""
 
         def prepare() -> tuple[Tensor, Tensor, Tensor]:
             local = rows()
@@ -146,7 +146,7 @@ class Routes:
         return local.index_copy_(0, self._leaving, self._post.reply(hosted))
 
     def regrouped(self) -> dict[str, Any]:
-        """Returns arguments with whole groups alone: this rank's that stayed, and then the guests."""
+        """Returns arguments with whole groups alone: those that stayed, and then the guests."""
         if self.guests is None:
             return self.own
         self._stays = torch.ones_like(self.own["group_ids"], dtype=torch.bool)

@@ -70,7 +70,7 @@ def _in_brief(value: Any) -> str:
 
 
 def _option(value: Any) -> Any:
-    """Returns an option in a form in which equal numbers are described alike, whatever their types."""
+    """Returns an option in a form in which equal numbers of any type are described alike."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.item() if np.prod(value.shape) == 1 else value.tolist()
     return int(value) if isinstance(value, float) and value.is_integer() else value

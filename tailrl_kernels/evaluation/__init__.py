@@ -227,7 +227,8 @@ def compare_runs(
     """
     run = Runs("rewards", seeds, (rewards, offsets, group_ids, mask))
     rival = Runs("other", seeds, (other, other_offsets, other_group_ids, other_mask))
-    pair(every := run.each + rival.each)
+    every = run.each + rival.each
+    pair(every)
     every[0].report_unused("one of the runs")
     chosen = _ks(ks, min(run.fewest, rival.fewest))
     confidence = _confidence(confidence, every[0])

@@ -153,7 +153,7 @@ def _sides(options: argparse.Namespace) -> list[list[str]]:
 def _measure(
     options: argparse.Namespace, names: list[str], logs: list[list[Log]], figure: Any
 ) -> tuple[Any, str]:
-    """Runs the command, draws any figure, and returns the result with a verdict, if it needs one."""
+    """Runs the command, draws any figure, and returns the result with any verdict."""
     if options.command == "preview":
         log = logs[0][0]
         report = preview(log.rewards, options.estimators, group_ids=log.group_ids)

@@ -44,7 +44,8 @@ def _array(file: TextIO, columns: Sequence[str]) -> Iterator[Row]:
         except json.JSONDecodeError as error:
             text = text[at:]
             at = 0
-            if len(text) < _LONGEST_ROW and (more := file.read(max(_BLOCK, len(text)))):
+            more = file.read(max(_BLOCK, len(text))) if len(text) < _LONGEST_ROW else ""
+            if more:
                 text += more
                 continue
             if text or opened != closed:

@@ -13,7 +13,7 @@ _REWARD_NAMES = {"reward", "rewards", "score", "passed"}
 
 
 class Samples(NamedTuple):
-    """One run's input as the group functions take it, except that ids may be any labels that sort."""
+    """One run's input as the group functions take it, but ids may be any labels that sort."""
 
     rewards: Tensor
     offsets: Tensor | None
@@ -51,7 +51,7 @@ def _without_tensors(given: Any) -> Any:
 
 
 def _array(given: Any) -> np.ndarray:
-    """Returns a NumPy array, of a numeric type if it can be. pandas keeps some numbers as objects."""
+    """Returns a NumPy array, numeric if it can be. pandas keeps some numbers as objects."""
     array = np.array(_without_tensors(given))
     return np.array(array.tolist()) if array.dtype == object else array
 
@@ -131,7 +131,7 @@ def is_numbered(given: Any) -> bool:
 
 
 def by_problem(given: Any) -> tuple[list[Any], list[Any] | None]:
-    """Returns a container's entries, and their ids if it is a dictionary or a column with an index."""
+    """Returns a container's entries, and their ids if it is a dictionary or has an index."""
     if not hasattr(given, "items") or is_numbered(given):
         return list(given), None
     pairs = list(given.items())
@@ -186,7 +186,7 @@ def _flattened(name: str, given: Any) -> tuple[Any, list[int], list[Any] | None]
 
 
 def _aligned(name: str, given: Any, like: Any) -> Any:
-    """Puts a pandas column in the order of the rewards' index, since pandas' users pair by index."""
+    """Puts a pandas column in the order of the rewards' index, since pandas pairs by index."""
     index, wanted = _index(given), _index(like)
     if index is None or wanted is None or index.equals(wanted):
         return given

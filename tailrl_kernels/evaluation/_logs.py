@@ -49,7 +49,7 @@ class Log(NamedTuple):
 
 
 def _numbered(folder: Path, pattern: str, glob: str) -> dict[Path, int]:
-    """Returns the files whose paths match the pattern, in order, each with the step that it names."""
+    """Returns the files whose paths match the pattern, in order, each with the step it names."""
     paths = [folder] if folder.is_file() else folder.glob(glob)
     found = {p: re.search(pattern, p.absolute().as_posix()) for p in paths}
     return dict(sorted(((p, int(m[1])) for p, m in found.items() if m), key=lambda x: x[::-1]))
@@ -166,7 +166,7 @@ def _own_log(
 def _read_files(
     files: dict[Path, Any], read: Reader, step: Any, progress: bool
 ) -> Iterator[LoggedRollout]:
-    """Yields the rollouts of the files that can hold the wanted step, with a progress bar if asked."""
+    """Yields the rollouts of the files that can hold the wanted step, with any progress bar."""
     if files and None not in files.values():
         wanted = _chosen(set(files.values()), step)
         files = {path: its_step for path, its_step in files.items() if its_step in wanted}

@@ -80,7 +80,8 @@ def resumed(folders: Iterable[str | Path]) -> dict[str, Any] | None:
 
 def write(folder: str | Path, entropies: Tensor, **keys: str) -> None:
     """Saves entropies in a folder, with hashes of what they depend on."""
-    torch.save({"version": _VERSION, "entropies": entropies.cpu(), **keys}, data := io.BytesIO())
+    data = io.BytesIO()
+    torch.save({"version": _VERSION, "entropies": entropies.cpu(), **keys}, data)
     write_whole(Path(folder, FILE), data.getvalue())
 
 

@@ -87,7 +87,8 @@ def _lengths(trainer: Any, data: Any) -> Tensor:
 def _batch(rewards: Tensor, index: Any, data: Any, lengths: Tensor | None) -> Batch:
     """Groups the rollouts, and leaves out the padding that SkyRL's batch `data` records."""
     mask = None
-    if data is not None and (padding := data.metadata.get("pad_size", 0)):
+    padding = 0 if data is None else data.metadata.get("pad_size", 0)
+    if padding:
         mask = torch.arange(len(rewards)) < len(rewards) - padding
     batch = Batch.of_rollouts(Grouping.of_ids(index), rewards, mask=mask, lengths=lengths)
     if lengths is None:

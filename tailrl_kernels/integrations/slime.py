@@ -109,7 +109,8 @@ def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> Te
     if join in ("sum", "mean"):
         return rows.add_up(column) / (rows.add_up(torch.ones_like(column)) if join == "mean" else 1)
     last = column[rows.last]
-    if join is None and (differs := (rows.spread(last) - column).abs() > 0).any():
+    differs = (rows.spread(last) - column).abs() > 0
+    if join is None and differs.any():
         at = int(differs.nonzero()[0])
         raise ValueError(
             f"the samples of one rollout have different rewards, {column[at]:g} and "

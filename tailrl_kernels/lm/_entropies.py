@@ -51,7 +51,7 @@ class _Answer:
 def _decode(
     model: CausalModel, splicer: AnswerSplicer, rows: list[list[int]], most: int
 ) -> list[float]:
-    """Continues rows of one length greedily, by at most `most` tokens, and returns their entropies."""
+    """Continues rows of one length greedily, by up to `most` tokens. Returns their entropies."""
     length = len(rows[0])
     if model.context_length is not None:
         most = min(most, model.context_length - length + 1)

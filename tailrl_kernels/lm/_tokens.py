@@ -169,7 +169,7 @@ class AnswerSplicer:
         return list(zip(edges[::2], edges[1::2], strict=True))
 
     def _read(self, rollout: Rollout) -> _Reply:
-        """Splits a reply into the reasoning to keep, and what must follow it before the reference."""
+        """Splits a reply into the reasoning to keep, and what leads on to the reference."""
         context, given, mask = rollout
         ids = [] if isinstance(given, str) else _token_ids("completions", given)
         text = (given if isinstance(given, str) else self.decode_after(context, ids)).rstrip()

@@ -134,7 +134,7 @@ class Objective:
 
     @cached_property
     def _spelt_out(self) -> tuple[str, list[float]]:
-        """The texts of the terms that count, and their factors, for an op, which takes no objects."""
+        """The texts and factors of the terms that count, for an op, which takes no objects."""
         terms = [(term.text, factor) for factor, term in self._terms if factor != 0]
         return ";".join(text for text, _ in terms), [factor for _, factor in terms]
 

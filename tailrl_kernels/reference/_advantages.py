@@ -37,7 +37,7 @@ def _groups(
 
 
 def _from_lowest(rows: Tensor) -> Tensor:
-    """Subtracts each row's lowest reward, which a centred result ignores and which costs accuracy."""
+    """Subtracts each row's lowest reward, which a centred result ignores, for accuracy."""
     return minus(rows, rows.detach().amin(-1, keepdim=True))
 
 

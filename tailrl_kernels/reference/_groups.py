@@ -78,7 +78,7 @@ class Groups:
         self.sizes = torch.bincount(number[self._positions], minlength=self.count)
 
     def by_size(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields, for each size above 0, the groups' numbers and a row of flat positions for each."""
+        """Yields, for each size above 0, the groups' numbers and their flat positions."""
         starts = self.sizes.cumsum(0) - self.sizes
         for size in self.sizes[self.sizes > 0].unique().tolist():
             numbers = (self.sizes == size).nonzero()[:, 0]
@@ -89,7 +89,7 @@ class Groups:
         return domain.violations(self.layout.mask).cpu().reshape(-1)
 
     def _apply(self, formula: Callable[[Tensor], Tensor], fewest: int) -> Iterator[Any]:
-        """Yields what `by_size` does, and the formula's result: NaN for a bad or too small group."""
+        """Yields what `by_size` does, and the formula's result, or NaN for a bad group."""
         flat = exact(self.values).reshape(-1)
         bad = self.bad(self.domain)
         for numbers, positions in self.by_size():

@@ -19,7 +19,7 @@ __all__ = ["combine_rewards", "normalize_advantages"]
 
 
 def _rms(values: Tensor) -> Tensor:
-    """Returns the root mean square, or infinity for zeros, which dividing then leaves as they are."""
+    """Returns the root mean square, or infinity for zeros, so that dividing leaves them 0."""
     if not values.any():
         return torch.tensor(math.inf, dtype=torch.float64)
     unit = values.detach().abs().max()

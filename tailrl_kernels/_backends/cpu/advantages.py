@@ -36,7 +36,8 @@ def _per_rollout(
 
     Returns that, and whether anything was bad.
     """
-    if layout is PLAIN_ROWS and grad is None and (quick := float32_rows(rewards)):
+    quick = float32_rows(rewards) if layout is PLAIN_ROWS and grad is None else None
+    if quick:
         result, values, groups, out = quick
         return result, kernel(values, None, groups, options, out, get_num_threads())
     result = torch.empty_like(

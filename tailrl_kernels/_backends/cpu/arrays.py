@@ -33,7 +33,8 @@ def float32_rows(values: Tensor) -> tuple[Tensor, Any, Any, Any] | None:
 
     Returns the result tensor, and the kernel's array, groups and output. None for any other call.
     """
-    if values.dtype is not float32 or not values.is_contiguous() or not (size := values.numel()):
+    size = values.numel()
+    if values.dtype is not float32 or not values.is_contiguous() or not size:
         return None
     result = empty_like(values)
     width = values.shape[-1]
@@ -69,7 +70,7 @@ def _runs_or_order(group_ids: Tensor) -> tuple[Tensor | None, Tensor | None, Ten
 
 
 def group_by_id(group_ids: Tensor) -> tuple[Tensor | None, Tensor]:
-    """Returns a stable order that brings equal ids together, or None if they are, and its offsets."""
+    """Returns a stable order that joins equal ids, or None if none is needed; and the offsets."""
     return _runs_or_order(group_ids)[1:]
 
 
@@ -129,7 +130,8 @@ class Call:
         """
         if layout.group_ids is None:
             return self.groups(values, layout)
-        self._held.append(ids := layout.group_ids.contiguous())
+        ids = layout.group_ids.contiguous()
+        self._held.append(ids)
         return ids.data_ptr(), len(ids), layout.largest_size(values), self.array(layout.mask)
 
     def by_id(self, per_group: Tensor, layout: Layout) -> Tensor:

@@ -55,7 +55,8 @@ def combine(
     (units, gains) = how.scales.T.tolist()
     weights = how.weights.tolist()
     is_bad = any(map(math.isnan, gains)) or not all(abs(w) <= LARGEST_FLOAT32 for w in weights)
-    if is_bad or (inputs := _in_order(call, rewards, layout, present)) is None:
+    inputs = None if is_bad else _in_order(call, rewards, layout, present)
+    if inputs is None:
         return result.fill_(math.nan), True
     spare = [0.0] * (-len(units) % 4)
     factors = units + spare, [g * w for g, w in zip(gains, weights, strict=True)] + spare

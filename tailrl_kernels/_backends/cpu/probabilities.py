@@ -55,7 +55,7 @@ def bin_masses(
 def spread_bins(
     log_probs: Tensor, rewards: Tensor, bins: Bins, masses: Tensor, grad: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
-    """Computes the gradient of `bin_masses`: each outcome's share of its bin's incoming gradient."""
+    """Computes the gradient of `bin_masses`: each outcome's share of its bin's gradient."""
     result = log_probs.new_empty(log_probs.shape, dtype=result_dtype(log_probs, rewards))
     call = Call()
     given = _outcomes(call, log_probs, rewards, bins.thresholds)

@@ -34,7 +34,7 @@ class TailJob(NamedTuple):
 
 @triton.jit
 def _is_above(values: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """Returns values > level, exactly for widened values, although float64 cannot hold every int64."""
+    """Returns values > level, exactly, although float64 cannot hold every int64."""
     level = tl.broadcast_to(level, values.shape)  # The interpreter mistypes a scalar comparison.
     limit = tl.full((), 2.0**63, tl.float64)
     if values.dtype == tl.int64 and level.dtype != tl.int64:

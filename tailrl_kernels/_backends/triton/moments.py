@@ -61,7 +61,7 @@ def _read(
     WIDTH: tl.constexpr,
     held: tl.tuple = None,
 ) -> tuple[tl.tensor, ...]:
-    """Returns some slots' fields, rewards and incoming gradient: those that are `held`, or loaded."""
+    """Returns some slots' fields, rewards and incoming gradient: `held`, or else loaded."""
     if held is not None:
         return held
     else:

@@ -46,7 +46,8 @@ class TailRLConfig(trl.GRPOConfig):
 
     def __post_init__(self) -> None:
         for name in _names(type(self)):
-            if name in _MAPPINGS and isinstance(text := getattr(self, name), str):
+            text = getattr(self, name)
+            if name in _MAPPINGS and isinstance(text, str):
                 try:
                     is_flag = text.lower() in ("true", "false")
                     setattr(self, name, json.loads(text.lower() if is_flag else text))

@@ -34,7 +34,7 @@ def _as_list(given: Any) -> list[Any]:
 
 
 def _is_format_reward(function: Any) -> bool:
-    """Whether a function is ``format_reward``: ours, a partial of it, or a user's own by that name."""
+    """Whether a function is ``format_reward``: ours, a partial of it, or a user's by that name."""
     return getattr(getattr(function, "func", function), "__name__", "") == "format_reward"
 
 
@@ -218,7 +218,7 @@ class RLCPRTrainer(TailRLTrainer):
         return dataset if kept is None else dataset.select(kept), kept
 
     def _posteriors(self, columns: dict[str, Any]) -> list[float]:
-        """Scores the reference after each of this rank's latest rollouts, with the present policy."""
+        """Scores the reference after each of this rank's latest rollouts, with the policy."""
         args = self.args
         policy = CausalModel(self.accelerator.unwrap_model(self.model))
         is_training = self.model.training

@@ -42,7 +42,7 @@ def _refuse_unfit_actors(config: Any, score: str) -> None:
 
 
 def _token_limit(config: Any, model_config: Any) -> int | None:
-    """Returns the most tokens of a scored text: the model's context, or what a micro-batch holds."""
+    """Returns the most tokens of a scored text: the model's context, or a micro-batch's limit."""
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     limits = [context_length(model_config.hf_config)]
     if rollout.log_prob_use_dynamic_bsz:

@@ -79,7 +79,7 @@ def _files(path: str | None) -> list[tuple[str, int, int]]:
 
 
 class Entropies:
-    """The training set's entropies: as the resumed checkpoint had them, or as stored, or measured."""
+    """The training set's entropies: the resumed checkpoint's, or those stored, or measured."""
 
     def __init__(
         self, trainer: Any, model_config: Any, splicer: AnswerSplicer, resumed: Path | None

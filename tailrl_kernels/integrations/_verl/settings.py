@@ -102,7 +102,7 @@ def _refuse_unread(name: str | None, algorithm: Any) -> None:
 
 
 def _options(name: str | None, algorithm: Any) -> Any:
-    """Returns the estimator's options, from ``estimator_options`` and from the key with its name."""
+    """Returns the estimator's options, from ``estimator_options`` and the key with its name."""
     general = setting(algorithm, "estimator_options") or {}
     specific = setting(algorithm, name) if name in plugin._NEW_TO_VERL and name else None
     if not isinstance(specific, dict) or not isinstance(general, dict):

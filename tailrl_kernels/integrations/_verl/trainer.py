@@ -149,7 +149,7 @@ def _run_of(trainer: Any, name: str | None) -> _Run:
 
 
 def around_saving(trainer: Any, name: str | None, save: Callable[[], None]) -> None:
-    """Saves our files and then verl's, so that no checkpoint that verl calls complete lacks them."""
+    """Saves our files and then verl's, so that no complete checkpoint lacks them."""
     run = _run_of(trainer, name)
     folder = Path(trainer.config.trainer.default_local_dir, f"global_step_{trainer.global_steps}")
     _stored.save(folder, run.settings)
@@ -167,7 +167,7 @@ def _get(batch: Any, *fields: str) -> list[Any]:
 
 
 def _put_on_last_tokens(batch: Any, field: str, values: Tensor) -> None:
-    """Writes a field of per-token rewards to verl's queue, with each row's value at its last token."""
+    """Writes per-token rewards to verl's queue, with each row's value at its last token."""
     rows = [torch.zeros(len(mask)) for mask in _get(batch, "response_mask")[0]]
     for row, value in zip(rows, values.tolist(), strict=True):
         row[-1:] = value

@@ -122,7 +122,7 @@ def summarize_runs(batch: Batch, job: RankJob, scratch: Sorted, scan: Scanned) -
 def _add_up(
     scan: Scanned, row: tl.tensor, first: tl.tensor, end: tl.tensor, magnitude: tl.tensor = None
 ) -> tl.tensor:
-    """Returns the sum of a row of summaries over some runs; in fixed point if there is a magnitude."""
+    """Adds up a row of summaries over some runs; in fixed point if there is a magnitude."""
     total = tl.zeros((128,), tl.float64 if magnitude is None else tl.int64)
     while first < end:
         at = first + tl.arange(0, 128)

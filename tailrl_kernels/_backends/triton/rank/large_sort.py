@@ -59,7 +59,7 @@ def find_sorted(
 
 @kernel
 def sort_runs(batch: Batch, scratch: Sorted, rewards: tl.tensor) -> None:
-    """Sorts each run by itself into the scratch's first row, and counts the rollouts that are kept."""
+    """Sorts each run by itself into the scratch's first row, and counts its kept rollouts."""
     number = tl.program_id(0).to(tl.int64)
     runs = count_runs(batch)
     while number < runs:

@@ -83,7 +83,7 @@ def resources(device: Device, batch: Batch, job: RankJob) -> tuple[int, int]:
 
 @triton.jit
 def _strided_cell(table: tl.tensor, place: tl.tensor, THREADS: tl.constexpr) -> tl.tensor:
-    """Returns `ptx.cell`, split so that the compiler sees one address per thread, plus constants."""
+    """Returns `ptx.cell`, split so that the compiler sees an address a thread, plus constants."""
     return ptx.cell(table, place % THREADS) + ptx.cell(0, place // THREADS * THREADS)
 
 

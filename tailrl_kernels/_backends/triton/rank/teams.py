@@ -47,7 +47,7 @@ def running_sums(
     BLOCK: tl.constexpr = min(len(terms), _BLOCK)
     sums = ()
     for i in tl.static_range(len(terms)):
-        # A block starts with an addition to 0. Without it, Triton 3.6 compiles slower code for PKPO.
+        # A block starts with an addition to 0. Without it, PKPO is slower under Triton 3.6.
         sums += ((0 if i % BLOCK == 0 else sums[i - 1]) + terms[i],)
     if LANES > 1:
         total = sums[BLOCK - 1]

@@ -32,7 +32,7 @@ def _is_small(values: Tensor, layout: Layout) -> bool:
 def _select(
     schedule: Schedule, stats: GroupStats, steps: int, quantiles: tuple[Quantile, ...]
 ) -> None:
-    """Launches the radix selection of both quantiles: `steps` counting passes, and one to finish."""
+    """Launches the radix selection of both quantiles: `steps` passes, and one to finish."""
     device, batch = schedule.device, schedule.batch
     keys = Selections(
         stats.lengths,

@@ -102,7 +102,7 @@ def find_positions(
 def find_rollouts(
     batch: Batch, start: tl.tensor, size: tl.tensor, slot: tl.tensor, DEPTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the positions of slots within groups, whether they exist, and whether they are kept."""
+    """Returns the positions of slots within groups, which exist, and which are kept."""
     inside = slot < size
     at = find_positions(batch, start, slot, inside, DEPTH)
     kept = inside

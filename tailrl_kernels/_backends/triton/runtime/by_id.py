@@ -20,7 +20,7 @@ _BLOCK = tl.constexpr(1024)
 
 @triton.jit
 def _read(ids: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Returns a block's positions, its ids, those before them, and whether a group starts at each."""
+    """Returns a block's positions, its ids, those before them, and where a group starts."""
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     # Spare lanes repeat the last id, so that no load needs a predicate.
     current = tl.load(ids + tl.minimum(at, size - 1))

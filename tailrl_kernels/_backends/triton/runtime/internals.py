@@ -40,7 +40,7 @@ _OF_THE_DRIVER = "get_current_target", "utils.get_device_properties", "get_activ
 
 
 def describe(index: Any) -> tuple[Any, int, bool]:
-    """Returns the current device's target and multiprocessors, and whether PyTorch calls it a GPU."""
+    """Returns the current device's target and multiprocessors, and whether it is a GPU."""
     try:
         target, properties, device = attrgetter(*_OF_THE_DRIVER)(driver.active)
         return target(), properties(index)["multiprocessor_count"], device().type != "cpu"

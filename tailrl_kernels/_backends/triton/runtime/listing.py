@@ -126,7 +126,7 @@ def list_groups(batch: Batch, count: tl.tensor, smallest: tl.int64) -> None:
 
 @triton.jit
 def count_listed(batch: Batch, INDEX: tl.constexpr) -> tl.tensor:
-    """Returns a class's counter, or 0 for bad offsets, so that nothing is read or written by those."""
+    """Returns a class's counter, or 0 for bad offsets, so that no access goes by those."""
     count = tl.load(batch.counters + LISTED + INDEX)
     return tl.where(tl.load(batch.counters + BAD_LAYOUT) != 0, 0, count)
 

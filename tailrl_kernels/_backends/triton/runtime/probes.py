@@ -108,7 +108,7 @@ class MadeUpBatch:
         return torch.rand(self.group.shape, dtype=torch.float64, generator=self._random)
 
     def fractions(self) -> Tensor:
-        """Returns a float64 in [0, 1] for each rollout, with ties and with a group of equal values."""
+        """Returns a float64 in [0, 1] for each rollout, with ties and an all-equal group."""
         noise = self.noise()
         tied = torch.where(self.noise() < 0.5, (8 * noise).round() / 8, noise)
         return tied.masked_fill(self.group == _EQUAL_GROUP, 0.75)

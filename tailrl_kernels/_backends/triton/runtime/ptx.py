@@ -35,7 +35,7 @@ def allocate_shared(WORDS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def pin(value: tl.tensor) -> tl.tensor:
-    """Returns the value, but keeps LLVM from computing early what follows from it, into registers."""
+    """Returns the value, but keeps LLVM from computing early what follows from it."""
     return _run("mov.b32 $0, $1;", "=r,r", (value,))
 
 
