@@ -73,8 +73,8 @@ struct MomentOptions {
 };
 
 // A key is a non-negative int64 that orders like its value: an integer itself, or a float's
-// float64 bits. A survey sums up the keys of the rollouts that are kept.
-struct Survey {
+// float64 bits. These statistics cover the keys of the rollouts that are kept.
+struct KeyStats {
   int64_t count;
   int64_t largest;
   bool bad;
@@ -152,11 +152,11 @@ struct Kernels {
   bool (*cdf)(const Array& values, int64_t size, Output, int threads);
   bool (*tails)(const Array& rewards, const Groups&, const Thresholds&, Output, int threads);
   Summary (*summarize)(const Array& values, const Groups&, int threads);
-  Survey (*survey)(const Array& values, int64_t size, int threads);
+  KeyStats (*key_stats)(const Array& values, int64_t size, int threads);
   void (*select)(const Array& values, const Array& mask, int64_t size, int64_t largest,
                  const int64_t* ranks, int64_t rank_count, int64_t* keys, int threads);
-  Survey (*group_extremes)(const Array& posteriors, const Array& lengths, const Groups&,
-                           GroupExtremes, bool wide, int threads);
+  KeyStats (*group_extremes)(const Array& posteriors, const Array& lengths, const Groups&,
+                             GroupExtremes, bool wide, int threads);
   bool (*penalize)(const Array& base, const Array& lengths, const Groups&, GroupExtremes, Gate,
                    Output, uint8_t* gated, int threads);
   void (*bin)(const Array& values, int64_t size, const int64_t* edges, int64_t edge_count,

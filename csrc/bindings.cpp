@@ -28,13 +28,14 @@ using PyOutput = std::tuple<Address, int64_t, bool>;
 using PyTable = std::tuple<Address, Address, int64_t>;
 using PySeveral = std::tuple<PyArray, PyArray, int64_t>;
 using PyOutcomes = std::tuple<PyArray, PyArray, int64_t, int64_t, Address, int64_t>;
-using PySurvey = std::tuple<int64_t, int64_t, bool>;
+using PyKeyStats = std::tuple<int64_t, int64_t, bool>;
 
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+// Returns an output that has not been written yet, and asks for huge pages for it.
 template <class T>
 T* fresh(Address address, int64_t size) {
   if (address) advise_huge_pages(at<T>(address), size * sizeof(T));
@@ -57,6 +58,8 @@ Output output_of(const PyOutput& output) {
   return {fresh<char>(data, size * (wide ? 8 : 4)), wide};
 }
 
+// Runs a kernel on groups or on ids. Returns whether it met a bad value, or nothing if a group is
+// too large.
 std::optional<bool> run(const PyArray& rewards, const PyArray& grad, const PyLayout& layout,
                         const PyOutput& out, int threads, const PerRollout& kernel) {
   if (const auto* groups = std::get_if<PyGroups>(&layout)) {
@@ -68,7 +71,7 @@ std::optional<bool> run(const PyArray& rewards, const PyArray& grad, const PyLay
   return run_by_ids(batch, kernel, threads);
 }
 
-// Three rows of one key per group.
+// Splits an array into its three rows, each of one key per group.
 GroupExtremes extremes_of(Address address, int64_t groups, Address length_counts = 0) {
   int64_t* keys = fresh<int64_t>(address, 3 * groups);
   return {keys, keys + groups, keys + 2 * groups, at<int64_t>(length_counts)};
@@ -84,7 +87,7 @@ Outcomes outcomes_of(const PyOutcomes& given) {
   return {array_of(log_probs), array_of(rewards), rows, width, at<double>(thresholds), count};
 }
 
-PySurvey tuple_of(Survey survey) { return {survey.count, survey.largest, survey.bad}; }
+PyKeyStats tuple_of(KeyStats stats) { return {stats.count, stats.largest, stats.bad}; }
 
 int64_t size_of(const Integers& values) { return static_cast<int64_t>(values.size()); }
 
@@ -104,6 +107,7 @@ struct NamedRankOptions {
   }
 };
 
+// Defines one instruction set's kernels in its submodule. They run without the GIL.
 void bind_kernels(py::module_ module, const Kernels& kernels) {
   auto def = [&](const char* name, auto function) {
     module.def(name, function, py::call_guard<py::gil_scoped_release>());
@@ -112,8 +116,8 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
                   PyOutput out, int threads) {
     const RankOptions options = given.view();
     return run(rewards, grad, layout, out, threads,
-               [&](auto& own, auto& own_grad, auto& groups, Output to, int team) {
-                 return kernels.rank(own, own_grad, groups, options, to, team);
+               [&](auto& part, auto& part_grad, auto& groups, Output to, int team) {
+                 return kernels.rank(part, part_grad, groups, options, to, team);
                });
   });
   def("moments", [&](PyArray rewards, PyArray grad, PyLayout layout,
@@ -121,8 +125,8 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
     const auto [estimator, eps, correction] = given;
     const MomentOptions options{static_cast<Estimator>(estimator), eps, correction};
     return run(rewards, grad, layout, out, threads,
-               [&](auto& own, auto& own_grad, auto& groups, Output to, int team) {
-                 return kernels.moments(own, own_grad, groups, options, to, team);
+               [&](auto& part, auto& part_grad, auto& groups, Output to, int team) {
+                 return kernels.moments(part, part_grad, groups, options, to, team);
                });
   });
   def("cdf", [&](PyArray values, int64_t size, PyOutput out, int threads) {
@@ -138,8 +142,8 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
     const Summary total = kernels.summarize(array_of(values), groups_of(groups), threads);
     return std::tuple(total.rollouts, total.groups, total.with_signal, total.effective, total.norm);
   });
-  def("survey", [&](PyArray values, int64_t size, int threads) {
-    return tuple_of(kernels.survey(array_of(values), size, threads));
+  def("key_stats", [&](PyArray values, int64_t size, int threads) {
+    return tuple_of(kernels.key_stats(array_of(values), size, threads));
   });
   def("select", [&](PyArray values, PyArray mask, int64_t size, int64_t largest,
                     const Integers& ranks, int threads) {

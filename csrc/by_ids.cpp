@@ -35,6 +35,7 @@ int width_of(DType dtype) {
   return kWidths[static_cast<int>(dtype)];
 }
 
+// Calls visit with an unsigned integer of `width` bytes, so that any type can be moved.
 template <class Visit>
 void with_word(int width, Visit visit) {
   if (width == 1) return visit(uint8_t{});
@@ -101,6 +102,7 @@ Groups group_keys(const FarIds&, const FarIds::Key* keys, int64_t size, uint32_t
   return {size, count, 0, offsets, nullptr, {}};
 }
 
+// Makes the three passes, with one way to split ids into buckets and keys.
 template <class Split>
 class Partitioner {
   using Key = typename Split::Key;
@@ -114,7 +116,7 @@ class Partitioner {
         buckets_(int64_t{1} << split.bucket_bits),
         columns_{batch.rewards, batch.grad, batch.mask} {}
 
-  // Returns false if the ids do not suit this split.
+  // Pass 1. Returns false if the ids do not suit this split.
   bool partition(const std::vector<int64_t>& sample) {
     sizes_.assign(buckets_, 0);
     for (const int64_t id : sample) ++sizes_[split_.bucket(id)];
@@ -142,11 +144,17 @@ class Partitioner {
     return is_even(batch_.size);
   }
 
+  // Passes 2 and 3. Returns whether a value is bad, or nothing if a group is too large.
   std::optional<bool> run(const PerRollout& kernel) {
-    std::atomic<bool> bad = false, too_large = false;
+    std::atomic<bool> bad = false;
+    std::atomic<bool> too_large = false;
     for_each_task<BucketScratch>(buckets_, batch_.size, threads_, [&](int64_t b, auto& scratch) {
       const std::optional<bool> result = sizes_[b] ? run_bucket(b, kernel, scratch) : false;
-      if (result.value_or(true)) (result ? bad : too_large) = true;
+      if (!result) {
+        too_large = true;
+      } else if (*result) {
+        bad = true;
+      }
     });
     if (too_large) return std::nullopt;
     for_each_task(tiles_, batch_.size, threads_, [&](int64_t tile, Scratch& scratch) {
@@ -165,6 +173,7 @@ class Partitioner {
   int out_width() const { return batch_.out.wide ? 8 : 4; }
   int64_t tile_size(int64_t tile) const { return std::min(kTile, batch_.size - tile * kTile); }
 
+  // Returns whether no bucket is much larger than the mean.
   bool is_even(int64_t total) const {
     const int64_t largest = *std::max_element(sizes_.begin(), sizes_.end());
     return largest <= std::min<int64_t>(kLargestBucket * total / buckets_, INT32_MAX);
@@ -175,8 +184,10 @@ class Partitioner {
     return {tile * kTile + start[0], start[1] - start[0]};
   }
 
+  // Moves a tile's keys and columns into buckets. Returns whether its ids all fit the split.
   bool partition_tile(int64_t tile, TileScratch& scratch) {
-    const int64_t begin = tile * kTile, size = tile_size(tile);
+    const int64_t begin = tile * kTile;
+    const int64_t size = tile_size(tile);
     const int64_t* const ids = batch_.ids + begin;
     Key* const keys = reserve<Key>(scratch.keys, kTile);
     Place* const places = places_ + begin;
@@ -220,15 +231,18 @@ class Partitioner {
       for (int64_t i = 0; i < next.size; i += 64 / sizeof(T)) {
         __builtin_prefetch(values + next.begin + i);
       }
-      const Segment own = segment(tile, bucket);
-      visit(values + own.begin, own.size, before);
-      before += own.size;
+      const Segment here = segment(tile, bucket);
+      visit(values + here.begin, here.size, before);
+      before += here.size;
     }
   }
 
+  // Runs the kernel on one bucket, and returns as `run` does.
   std::optional<bool> run_bucket(int64_t bucket, const PerRollout& kernel,
                                  BucketScratch& scratch) const {
     const int64_t size = sizes_[bucket];
+
+    // Collect the keys, and find the groups.
     Key* const keys = reserve<Key>(scratch.keys, size);
     for_each_segment(bucket, keys_, [&](const Key* from, int64_t count, int64_t before) {
       std::memcpy(keys + before, from, count * sizeof(Key));
@@ -237,6 +251,7 @@ class Partitioner {
     Groups groups = group_keys(split_, keys, size, places, scratch);
     if (!offsets_are_valid(groups.offsets, groups.count, size, batch_.max_group_size)) return {};
 
+    // Collect the columns, in the order of the groups.
     Array sorted[kColumns] = {};
     for (int c = 0; c < kColumns; ++c) {
       if (!columns_[c].data) continue;
@@ -250,6 +265,8 @@ class Partitioner {
         sorted[c] = {to, columns_[c].dtype, 1, 1, 1};
       });
     }
+
+    // Run the kernel, and return the results to the segments.
     groups.mask = sorted[2];
     const Output results{scratch.results.reserve(size * out_width()), batch_.out.wide};
     const bool bad = kernel(sorted[0], sorted[1], groups, results, 1);
@@ -263,6 +280,7 @@ class Partitioner {
     return bad;
   }
 
+  // Puts a tile's results back in the order of the batch.
   template <class Word>
   void restore_tile(int64_t tile, Scratch& scratch) const {
     Word* const out = static_cast<Word*>(batch_.out.data) + tile * kTile;
@@ -285,7 +303,7 @@ class Partitioner {
   void* bucketed_[kColumns] = {};
 };
 
-// From places that follow no period.
+// Returns a sample of the ids, from places that follow no period.
 std::vector<int64_t> sample_of(const BatchByIds& batch) {
   std::vector<int64_t> sample(kSamples);
   for (int64_t i = 0; i < kSamples; ++i) {
@@ -294,10 +312,12 @@ std::vector<int64_t> sample_of(const BatchByIds& batch) {
   return sample;
 }
 
-// A guess, with room for the ids that the sample has missed.
+// Returns a split for the sample's range, with room for the ids that it has missed, or nothing if
+// the ids lie too far apart.
 std::optional<NearIds> near_ids(const std::vector<int64_t>& sample, int64_t size, int bucket_bits) {
   const auto [low, high] = std::minmax_element(sample.begin(), sample.end());
-  const uint64_t span = static_cast<uint64_t>(*high) - *low, margin = span / 32 + 64;
+  const uint64_t span = static_cast<uint64_t>(*high) - *low;
+  const uint64_t margin = span / 32 + 64;
   if (span > static_cast<uint64_t>(size)) return {};
   const int key_bits = std::max(bit_width(span + 2 * margin) - bucket_bits, 0);
   if (key_bits > 16) return {};
@@ -312,6 +332,8 @@ std::optional<bool> run_by_ids(const BatchByIds& batch, const PerRollout& kernel
   int64_t* order = reserve<int64_t>(order_storage, size);
   int64_t* const offsets = reserve<int64_t>(offset_storage, size + 1);
   int64_t count = find_runs(batch.ids, size, order, offsets, threads);
+
+  // A large batch whose ids are not in runs is partitioned, if its buckets come out even.
   if (count < 0 && size >= kFewestPartitioned) {
     const int bucket_bits = std::min(bit_width(size - 1) - kBucketSizeBits, kMostBucketBits);
     const std::vector<int64_t> sample = sample_of(batch);
@@ -322,6 +344,8 @@ std::optional<bool> run_by_ids(const BatchByIds& batch, const PerRollout& kernel
     Partitioner partitioner(batch, FarIds{bucket_bits}, threads);
     if (partitioner.partition(sample)) return partitioner.run(kernel);
   }
+
+  // Otherwise the kernel reads the batch where it is, through an order if it needs one.
   if (count < 0) {
     count = sort_by_id(batch.ids, size, order, offsets, threads);
   } else {

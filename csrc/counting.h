@@ -29,11 +29,13 @@ inline __attribute__((always_inline)) void for_each_index(const Index* indices, 
   for (; i < size; ++i) visit(i, indices[i]);
 }
 
+// Sets to[places[i]] to value_at(i).
 template <class Index, class T, class ValueAt>
 void scatter(const Index* places, int64_t size, T* to, ValueAt value_at) {
   for_each_index(places, size, [=](int64_t i, int64_t place) { to[place] = value_at(i); });
 }
 
+// Sets to[i] to from[places[i]].
 template <class Index, class T>
 void gather(const Index* places, int64_t size, const T* from, T* to) {
 #pragma GCC unroll 4
@@ -50,7 +52,8 @@ void counting_places(const Key* keys, int64_t size, int64_t kinds, uint32_t* sta
   for_each_index(keys, size, [=](int64_t, int64_t key) { ++next[key]; });
   for (int64_t key = 0, total = 0; key < kinds; ++key) {
     const uint32_t count = next[key];
-    next[key] = total, total += count;
+    next[key] = total;
+    total += count;
   }
   for_each_index(keys, size, [=](int64_t i, int64_t key) { places[i] = next[key]++; });
 }

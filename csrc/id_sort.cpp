@@ -59,12 +59,16 @@ int64_t* sort_bucket(Entry<Word>* entries, Entry<Word>* spare, int64_t size, int
     }
     return starts;
   }
-  Word low = entries[0].id, high = low;
+  Word low = entries[0].id;
+  Word high = low;
   for (int64_t i = 1; i < size; ++i) {
     low = std::min(low, entries[i].id);
     high = std::max(high, entries[i].id);
   }
-  if (low == high) return *starts = first, starts + 1;
+  if (low == high) {
+    *starts = first;
+    return starts + 1;
+  }
   const Digit digit(low, high, size, kDigitBits);
   Counts next;
   std::fill_n(next.begin(), digit.buckets, 0);
@@ -83,8 +87,9 @@ int64_t* sort_bucket(Entry<Word>* entries, Entry<Word>* spare, int64_t size, int
   return starts;
 }
 
-// Entries wait in a short queue per bucket. Written one by one, the heads of equal buckets would
-// compete for the same few sets of the cache.
+// Copies ids [begin, end) into the buckets of their first digit. Entries wait in a short queue per
+// bucket. Written one by one, the heads of equal buckets would compete for the same few sets of the
+// cache.
 template <class Word>
 void partition(const int64_t* ids, int64_t begin, int64_t end, const Digit digit, Counts& next,
                Entry<Word>* entries) {
@@ -98,16 +103,19 @@ void partition(const int64_t* ids, int64_t begin, int64_t end, const Digit digit
     next[bucket] += count;
   };
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t bucket = digit(ids[i]), place = queued[bucket]++ % kQueue;
+    const int64_t bucket = digit(ids[i]);
+    const int64_t place = queued[bucket]++ % kQueue;
     queues[bucket * kQueue + place] = {static_cast<Word>(ids[i] - digit.low), static_cast<Word>(i)};
     if (place == kQueue - 1) flush(bucket, kQueue);
   }
   for (int64_t bucket = 0; bucket < digit.buckets; ++bucket) flush(bucket, queued[bucket] % kQueue);
 }
 
+// Writes the order of the ids and the bounds of their groups. Returns the number of groups.
 template <class Word>
 int64_t sort_entries(const int64_t* ids, const Parts& parts, const Digit digit, void* storage,
                      int64_t* order, int64_t* offsets) {
+  // Find where each part writes in each bucket, and partition.
   std::vector<Counts> next(parts.count, Counts{});
   parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) ++next[part][digit(ids[i])];
@@ -123,10 +131,12 @@ int64_t sort_entries(const int64_t* ids, const Parts& parts, const Digit digit, 
     partition(ids, begin, end, digit, next[part], entries);
   });
 
+  // Sort each bucket by itself.
   auto begin_of = [&](int64_t bucket) { return bucket ? next.back()[bucket - 1] : 0; };
   std::vector<int64_t> groups(digit.buckets);
   for_each_task(digit.buckets, parts.size, parts.threads, [&](int64_t bucket, Scratch& scratch) {
-    const int64_t begin = begin_of(bucket), size = begin_of(bucket + 1) - begin;
+    const int64_t begin = begin_of(bucket);
+    const int64_t size = begin_of(bucket + 1) - begin;
     auto* spare = static_cast<Entry<Word>*>(scratch.reserve(size * sizeof *entries));
     int64_t* const starts = offsets + begin;
     groups[bucket] = sort_bucket(entries + begin, spare, size, begin, starts) - starts;
@@ -146,12 +156,14 @@ int64_t sort_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* of
   const Parts parts(size, threads);
   std::vector<int64_t> lows(parts.count), highs(parts.count);
   parts.for_each([&](int64_t part, int64_t begin, int64_t end) {
-    int64_t low = ids[begin], high = low;
+    int64_t low = ids[begin];
+    int64_t high = low;
     for (int64_t i = begin; i < end; ++i) {
       low = std::min(low, ids[i]);
       high = std::max(high, ids[i]);
     }
-    lows[part] = low, highs[part] = high;
+    lows[part] = low;
+    highs[part] = high;
   });
   const uint64_t low = *std::min_element(lows.begin(), lows.end());
   const uint64_t high = *std::max_element(highs.begin(), highs.end());

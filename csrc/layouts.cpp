@@ -10,11 +10,15 @@
 namespace tailrl {
 namespace {
 
-// Returns the number of runs that start in [begin, end).
+// Writes the id and offset of each run that starts in [begin, end), and returns their number.
 int64_t mark_runs(const int64_t* ids, int64_t size, int64_t begin, int64_t end, int64_t* run_ids,
                   int64_t* offsets) {
-  int64_t count = 0, i = begin;
-  auto mark = [&](int64_t at) { offsets[count] = at, run_ids[count++] = ids[at]; };
+  int64_t count = 0;
+  int64_t i = begin;
+  auto mark = [&](int64_t at) {
+    offsets[count] = at;
+    run_ids[count++] = ids[at];
+  };
   if (i == 0 && i < end) mark(i++);
   for (; i + 64 <= end; i += 64) {
     for (int line = 0; line < 64; line += 8)
@@ -30,12 +34,17 @@ int64_t mark_runs(const int64_t* ids, int64_t size, int64_t begin, int64_t end, 
   return count;
 }
 
-// Each id sets a bit: its own if the ids are close together, and otherwise a hashed one. Only those
-// that share a bit are sorted, so ids that were chosen to collide cost one sort and no more.
+// Returns whether no id occurs twice. Each id sets a bit: its own if the ids are close together,
+// and otherwise a hashed one. Only those that share a bit are sorted, so ids that were chosen to
+// collide cost one sort and no more.
 bool are_distinct(const int64_t* ids, int64_t size, int threads) {
   if (std::adjacent_find(ids, ids + size, std::greater_equal<>()) == ids + size) return true;
-  int64_t low = ids[0], high = low;
-  for (int64_t i = 1; i < size; ++i) low = std::min(low, ids[i]), high = std::max(high, ids[i]);
+  int64_t low = ids[0];
+  int64_t high = low;
+  for (int64_t i = 1; i < size; ++i) {
+    low = std::min(low, ids[i]);
+    high = std::max(high, ids[i]);
+  }
   const int span_bits = bit_width(static_cast<uint64_t>(high) - low);
   const int bits = std::min(span_bits, bit_width(size - 1) + 4);
   const uint64_t factor = bits == span_bits ? 1 : kGoldenRatio;
@@ -65,6 +74,7 @@ bool are_distinct(const int64_t* ids, int64_t size, int threads) {
   const std::vector<int64_t> repeats = sift(0, size, std::true_type{});
   if (repeats.empty() || bits == span_bits) return repeats.empty();
 
+  // Hashed bits may be shared by chance, so sort the ids that share one.
   std::fill(seen.begin(), seen.end(), 0);
   for (const int64_t id : repeats) seen[bit_of(id) / 64] |= uint64_t{1} << bit_of(id) % 64;
   const Parts parts(size, threads);
@@ -73,7 +83,8 @@ bool are_distinct(const int64_t* ids, int64_t size, int threads) {
     found[part] = sift(begin, end, std::false_type{});
   });
   std::vector<int64_t> suspects;
-  for (const auto& own : found) suspects.insert(suspects.end(), own.begin(), own.end());
+  for (const auto& ids_of_part : found)
+    suspects.insert(suspects.end(), ids_of_part.begin(), ids_of_part.end());
   const auto count = static_cast<int64_t>(suspects.size());
   std::vector<int64_t> order(count), offsets(count + 1);
   return sort_by_id(suspects.data(), count, order.data(), offsets.data(), threads) == count;
@@ -100,7 +111,8 @@ int64_t find_runs(const int64_t* ids, int64_t size, int64_t* run_ids, int64_t* o
     // Gives up where runs are too short to pay. Windows are the same with any number of threads.
     int64_t count = 0;
     for (int64_t first = begin; first < end && count >= 0; first += Parts::kWindow) {
-      const int64_t last = std::min(first + Parts::kWindow, end), at = begin + count;
+      const int64_t last = std::min(first + Parts::kWindow, end);
+      const int64_t at = begin + count;
       const int64_t runs = mark_runs(ids, size, first, last, run_ids + at, offsets + at);
       count = runs > Parts::kWindow / 8 * 7 ? -1 : count + runs;
     }

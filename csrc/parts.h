@@ -14,11 +14,11 @@ constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;  // A factor that scatters
 inline int bit_width(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
 
 // Calls work(task, scratch) for each task, with one scratch per thread.
-template <class OwnScratch = Scratch, class Work>
+template <class ThreadScratch = Scratch, class Work>
 void for_each_task(int64_t tasks, int64_t size, int threads, Work work) {
   int64_t next = 0;
   auto drain = [&] {
-    OwnScratch scratch;
+    ThreadScratch scratch;
     for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;) {
       work(task, scratch);
     }

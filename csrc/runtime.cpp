@@ -15,7 +15,8 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kCacheLine = 64;
 constexpr int64_t kRolloutsPerThread = 16384;
 
-// torch.set_flush_denormal reaches some threads and not others, and results must not show which.
+// Sets the default floating-point mode while it lives. torch.set_flush_denormal reaches some
+// threads and not others, and results must not show which.
 class DefaultArithmetic {
 #ifdef __x86_64__  // The x87's state is of no use here, and is slow to save.
  public:
@@ -38,6 +39,7 @@ class DefaultArithmetic {
 #endif
 };
 
+// Puts the keys of the ranks [first, last) in their sorted places, within keys [begin, end).
 void place_between(int64_t* keys, int64_t begin, int64_t end, const int64_t* first,
                    const int64_t* last) {
   if (first == last) return;
@@ -94,7 +96,8 @@ Scratch::~Scratch() {
 
 void Scratch::release() {
   std::free(data_);
-  data_ = nullptr, bytes_ = 0;
+  data_ = nullptr;
+  bytes_ = 0;
 }
 
 void* Scratch::reserve(std::size_t bytes) {

@@ -22,6 +22,7 @@ struct Float16 {
   }
 };
 
+// Calls visit with the array's data as a pointer to its real type.
 template <class Visit>
 TAILRL_INLINE auto with_type(const Array& array, Visit visit) {
   // clang-format off
@@ -49,6 +50,7 @@ void convert(const From* __restrict from, To* __restrict to, int64_t size) {
   for (int64_t i = 0; i < size; ++i) to[i] = static_cast<To>(from[i]);
 }
 
+// Converts slots that are strided or have an order.
 template <class From, class To>
 void gather(const From* data, const Array& array, const Slots& slots, To* __restrict to) {
   const int64_t stride = array.column_stride;
@@ -60,7 +62,8 @@ void gather(const From* data, const Array& array, const Slots& slots, To* __rest
     }
     return;
   }
-  int64_t row = slots.begin / array.columns, column = slots.begin % array.columns;
+  int64_t row = slots.begin / array.columns;
+  int64_t column = slots.begin % array.columns;
   for (int64_t done = 0; done < slots.size; ++row, column = 0) {
     const From* from = data + row * array.row_stride + column * stride;
     const int64_t count = min(array.columns - column, slots.size - done);
@@ -69,6 +72,7 @@ void gather(const From* data, const Array& array, const Slots& slots, To* __rest
   }
 }
 
+// Writes each slot's value to its position in `out`.
 template <class From, class To>
 void deliver(const From* values, const Slots& slots, To* out) {
   if (!slots.order) return convert(values, out + slots.begin, slots.size);
@@ -79,6 +83,7 @@ void deliver(const From* values, const Slots& slots, To* out) {
   }
 }
 
+// Turns values into keys, as KeyReader describes. Returns whether a kept value is bad.
 template <class T>
 bool to_keys(const T* __restrict values, const uint8_t* __restrict keep, int64_t size, T largest,
              int64_t* __restrict keys) {
@@ -148,7 +153,8 @@ const double* WideReader::read(const Array& rewards, const Chunk& chunk, const u
   double* values = values_.reserve(chunk.size);
   pivots_ = pivot_buffer_.reserve(chunk.groups);
   for (int64_t g = 0; g < chunk.groups; ++g) {
-    const int64_t begin = chunk.bounds[g], end = chunk.bounds[g + 1];
+    const int64_t begin = chunk.bounds[g];
+    const int64_t end = chunk.bounds[g + 1];
     int64_t pivot = INT64_MIN;
     for (int64_t i = begin; i < end; ++i) {
       if (!keep || keep[i]) pivot = max(pivot, integers[i]);

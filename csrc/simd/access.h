@@ -47,8 +47,8 @@ class WideReader {
   double* pivots_ = nullptr;
 };
 
-// Reads non-negative values as keys (see Survey). A rollout that is masked out gets kNoKey, and so
-// does a value outside [0, largest], which also sets `bad`.
+// Reads non-negative values as keys (see KeyStats). A rollout that is masked out gets kNoKey, and
+// so does a value outside [0, largest], which also sets `bad`.
 class KeyReader {
  public:
   const int64_t* read(const Array& values, const Slots& slots, const uint8_t* keep, double largest);

@@ -9,8 +9,9 @@ namespace {
 
 constexpr int64_t kStep = 512;
 
-// A grid over the thresholds tells where to start looking. Its cells ascend with the value, so
-// every threshold in a lower cell is reached, however the arithmetic rounds.
+// Finds each reward's bin. A grid over the thresholds tells where to start looking. Its cells
+// ascend with the value, so every threshold in a lower cell is reached, however the arithmetic
+// rounds.
 class Binner {
  public:
   explicit Binner(const Outcomes& given)
@@ -46,6 +47,7 @@ class Binner {
     return static_cast<int32_t>(min(cell, static_cast<double>(cells_ - 1)));
   }
 
+  // Returns the bin of a reward that reaches threshold `reached`, by binary search.
   int64_t search(double reward, int64_t reached) const {
     for (int64_t left = count_ - reached; left > 1; left -= left / 2) {
       reached += reward >= thresholds_[reached + left / 2] ? left / 2 : 0;
@@ -64,7 +66,8 @@ class Binner {
 // each), where each(step) calls step(slots, log_probs, rewards, bins) for a few outcomes at a time.
 template <class Visit>
 void for_each_block(const Outcomes& given, int threads, Visit visit) {
-  const int64_t width = given.width, blocks = (width - 1) / kOutcomesPerBlock + 1;
+  const int64_t width = given.width;
+  const int64_t blocks = (width - 1) / kOutcomesPerBlock + 1;
   in_parallel(given.rows * width, threads, [&](Spans& spans) {
     const Binner binner(given);
     Buffer<double> log_buffer, reward_buffer, scratch;
@@ -73,7 +76,8 @@ void for_each_block(const Outcomes& given, int threads, Visit visit) {
     };
     for (int64_t begin, end; spans.claim(begin, end);) {
       for (int64_t block = first_from(begin); block < first_from(end); ++block) {
-        const int64_t row = block / blocks, first = block % blocks * kOutcomesPerBlock;
+        const int64_t row = block / blocks;
+        const int64_t first = block % blocks * kOutcomesPerBlock;
         visit(row, block, scratch, [&](auto step) {
           for (int64_t at = first; at < min(first + kOutcomesPerBlock, width); at += kStep) {
             const Slots slots{row * width + at, min(kStep, width - at), nullptr};
@@ -95,22 +99,27 @@ void exponentiate(const double* __restrict x, int64_t size, bool wide, double* _
 
 }  // namespace
 
-// Each block's log-probability of each bin: -inf for an empty one, and NaN beside a bad value.
+// Writes each block's log-probability of each bin: -inf for an empty one, and NaN beside a bad
+// value.
 void bin_masses(const Outcomes& given, bool wide, double* by_block, int threads) {
   const int64_t count = given.threshold_count + 1;
-  const double most = largest_value(given.log_probs.dtype),
-               best = largest_value(given.rewards.dtype);
+  const double most = largest_value(given.log_probs.dtype);
+  const double best = largest_value(given.rewards.dtype);
   for_each_block(given, threads, [&](int64_t, int64_t block, Buffer<double>& scratch, auto each) {
     double* const masses = by_block + block * count;  // At first, of what exp would lose.
     double* const sums = scratch.reserve(count);
-    for (int64_t b = 0; b < count; ++b) masses[b] = -__builtin_inf(), sums[b] = 0;
+    for (int64_t b = 0; b < count; ++b) {
+      masses[b] = -__builtin_inf();
+      sums[b] = 0;
+    }
     int64_t bad = 0;
     each([&](const Slots& slots, const double* logs, const double* rewards, const int32_t* bins) {
       const int64_t size = slots.size;
       double chances[kStep];
       exponentiate(logs, size, wide, chances);
       for_each_index(bins, size, [&](int64_t i, int64_t bin) { sums[bin] += chances[i]; });
-      int64_t has_faint = 0, has_bad = 0;
+      int64_t has_faint = 0;
+      int64_t has_bad = 0;
       for (int64_t i = 0; i < size; ++i) {
         has_bad |= -int64_t{!(max(logs[i], -logs[i]) <= most)};
         has_bad |= -int64_t{!(max(rewards[i], -rewards[i]) <= best)};
@@ -132,12 +141,13 @@ void spread_bins(const Outcomes& given, const double* masses, const double* grad
                  int threads) {
   const int64_t count = given.threshold_count + 1;
   for_each_block(given, threads, [&](int64_t row, int64_t, Buffer<double>&, auto each) {
-    const double *own_masses = masses + row * count, *own_grad = grad + row * count;
+    const double *row_masses = masses + row * count, *row_grad = grad + row * count;
     each([&](const Slots& slots, const double* logs, const double*, const int32_t* bins) {
       double shares[kStep], results[kStep], factors[kStep];
       const int64_t size = slots.size;
       for (int64_t i = 0; i < size; ++i) {
-        shares[i] = logs[i] - own_masses[bins[i]], factors[i] = own_grad[bins[i]];
+        shares[i] = logs[i] - row_masses[bins[i]];
+        factors[i] = row_grad[bins[i]];
       }
       exponentiate(shares, size, out.wide, results);
       for (int64_t i = 0; i < size; ++i) results[i] *= factors[i];

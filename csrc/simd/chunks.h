@@ -17,7 +17,10 @@ class Buffer {
     if (size > size_) data_ = static_cast<T*>(bytes_.reserve((size_ = size) * sizeof(T) + kSlack));
     return data_;
   }
-  void release() { bytes_.release(), size_ = -1; }
+  void release() {
+    bytes_.release();
+    size_ = -1;
+  }
 
  private:
   static constexpr int kSlack = 64;
@@ -40,11 +43,13 @@ struct Chunk : Slots {
   const int64_t* bounds;
 };
 
+// Calls work(spans) on each thread. The threads claim spans of [0, size) from it.
 template <class Work>
 void in_parallel(int64_t size, int threads, Work work) {
   run_team(size, threads, [](void* f, Spans& spans) { (*static_cast<Work*>(f))(spans); }, &work);
 }
 
+// Sets `shared` to the larger of the two, atomically.
 template <class T>
 void raise_to(T& shared, T value) {
   T seen = __atomic_load_n(&shared, __ATOMIC_RELAXED);
@@ -57,7 +62,7 @@ inline void add_to(int64_t& shared, int64_t value) {
   __atomic_fetch_add(&shared, value, __ATOMIC_RELAXED);
 }
 
-// For work that ignores groups.
+// Calls visit(slots) for this thread's slots, up to kChunk at a time and whatever their groups.
 template <class Visit>
 void for_each_run(Spans& spans, Visit visit) {
   for (int64_t begin, end; spans.claim(begin, end);) {
@@ -69,8 +74,10 @@ inline int64_t group_start(const Groups& groups, int64_t g) {
   return groups.offsets ? groups.offsets[g] : g * groups.width;
 }
 
+// Returns the first group that starts at `slot` or later.
 inline int64_t first_group_from(const Groups& groups, int64_t slot) {
-  int64_t low = 0, high = groups.count;
+  int64_t low = 0;
+  int64_t high = groups.count;
   while (low < high) {
     const int64_t middle = low + (high - low) / 2;
     if (group_start(groups, middle) < slot) {
@@ -82,7 +89,8 @@ inline int64_t first_group_from(const Groups& groups, int64_t slot) {
   return low;
 }
 
-// A span owns the groups that start in it. A group larger than `Capacity` is a chunk of its own.
+// Calls visit(chunk) for this thread's groups. A span owns the groups that start in it. A group
+// larger than `Capacity` is a chunk of its own.
 template <int64_t Capacity = kChunk, class Visit>
 void for_each_chunk(const Groups& groups, Spans& spans, Visit visit) {
   int64_t bounds[Capacity + 1];

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int64_t kFewEdges = 8;
 
+// Writes the bin of each key.
 void find_bins(const int64_t* __restrict keys, int64_t size, const int64_t* edges,
                int64_t edge_count, int64_t* __restrict bins) {
   __builtin_memset(bins, 0, size * sizeof(int64_t));
@@ -31,16 +32,16 @@ void bin(const Array& values, int64_t size, const int64_t* edges, int64_t edge_c
   in_parallel(size, threads, [&](Spans& spans) {
     KeyReader reader;
     Buffer<int64_t> count_buffer;
-    int64_t* __restrict own = count_buffer.reserve(edge_count + 1);
-    __builtin_memset(own, 0, (edge_count + 1) * sizeof(int64_t));
+    int64_t* __restrict local_counts = count_buffer.reserve(edge_count + 1);
+    __builtin_memset(local_counts, 0, (edge_count + 1) * sizeof(int64_t));
     for_each_run(spans, [&](const Slots& slots) {
       const int64_t count = slots.size;
-      int64_t unkept_bins[kChunk];
-      int64_t* found = bins ? bins + slots.begin : unkept_bins;
+      int64_t scratch_bins[kChunk];
+      int64_t* found = bins ? bins + slots.begin : scratch_bins;
       find_bins(reader.read(values, slots, nullptr, largest_value(values.dtype)), count, edges,
                 edge_count, found);
       if (counts) {
-        for (int64_t i = 0; i < count; ++i) ++own[found[i]];
+        for (int64_t i = 0; i < count; ++i) ++local_counts[found[i]];
       }
       if (table) {
         double results[kChunk];
@@ -48,7 +49,7 @@ void bin(const Array& values, int64_t size, const int64_t* edges, int64_t edge_c
         write(results, slots, out);
       }
     });
-    for (int64_t b = 0; counts && b <= edge_count; ++b) add_to(counts[b], own[b]);
+    for (int64_t b = 0; counts && b <= edge_count; ++b) add_to(counts[b], local_counts[b]);
   });
 }
 

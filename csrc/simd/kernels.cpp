@@ -4,7 +4,7 @@ namespace tailrl::TAILRL_ISA {
 
 extern const Kernels kKernels = {rank,       moments,
                                  cdf,        tails,
-                                 summarize,  survey,
+                                 summarize,  key_stats,
                                  select,     group_extremes,
                                  penalize,   bin,
                                  broadcast,  square_totals,

@@ -10,7 +10,7 @@ std::remove_pointer_t<decltype(Kernels::moments)> moments;
 std::remove_pointer_t<decltype(Kernels::cdf)> cdf;
 std::remove_pointer_t<decltype(Kernels::tails)> tails;
 std::remove_pointer_t<decltype(Kernels::summarize)> summarize;
-std::remove_pointer_t<decltype(Kernels::survey)> survey;
+std::remove_pointer_t<decltype(Kernels::key_stats)> key_stats;
 std::remove_pointer_t<decltype(Kernels::select)> select;
 std::remove_pointer_t<decltype(Kernels::group_extremes)> group_extremes;
 std::remove_pointer_t<decltype(Kernels::penalize)> penalize;

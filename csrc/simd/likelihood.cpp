@@ -33,7 +33,8 @@ uint64_t* sort_by_upper(uint64_t* entries, uint64_t* spare, int64_t size) {
     if (next[entries[0] >> shift & 255] == size) continue;
     for (uint32_t digit = 0, total = 0; digit < 256; ++digit) {
       const uint32_t count = next[digit];
-      next[digit] = total, total += count;
+      next[digit] = total;
+      total += count;
     }
     // Places first: a store whose address waits for a counter would hold up the next loads.
     for (int64_t first = 0; first < size; first += 256) {
@@ -45,11 +46,13 @@ uint64_t* sort_by_upper(uint64_t* entries, uint64_t* spare, int64_t size) {
       scatter(places, count, spare, [=](int64_t i) { return from[i]; });
     }
     uint64_t* const sorted = spare;
-    spare = entries, entries = sorted;
+    spare = entries;
+    entries = sorted;
   }
   return entries;
 }
 
+// Computes one row after another, and reuses its buffers.
 class Row {
  public:
   Row(const Outcomes& given, double floor, bool wide)
@@ -81,7 +84,8 @@ class Row {
     return bit_cast<double>(largest);
   }
 
-  // `key(i)` ascends with the reward. It is sorted by its halves, of which the lower may be unused.
+  // Sets `order_` to the outcomes from the highest reward down. `key(i)` ascends with the reward.
+  // It is sorted by its halves, of which the lower may be unused.
   template <class Key>
   void order_by(bool has_lower, Key key) {
     uint64_t* const room = entry_buffer_.reserve(2 * size_);
@@ -102,6 +106,7 @@ class Row {
     for (int64_t i = 0; i < size; ++i) order[i] = static_cast<uint32_t>(entries[i]);
   }
 
+  // Orders a row's outcomes, and finds the gaps between their rewards.
   void sort(const Slots& slots) {
     double* __restrict gaps = gaps_ = gap_buffer_.reserve(size_);
     const int64_t last = size_ - 1;
@@ -131,38 +136,51 @@ class Row {
     for (int64_t i = 0; i < last; ++i) gaps[i] -= gaps[i + 1];
   }
 
-  // Both replace the sorted log-probabilities by their gradients.
+  // Writes the results, and replaces the sorted log-probabilities by their gradients.
   void linear(double* __restrict x, double* results) {
     const int64_t size = size_;
-    const double floor = floor_, *__restrict gaps = gaps_;
+    const double floor = floor_;
+    const double* __restrict gaps = gaps_;
     double* __restrict tails = tail_buffer_.reserve(size);
     double* __restrict terms = term_buffer_.reserve(size);
     for (int64_t i = 0; i < size; ++i) x[i] = exp_of<13>(x[i]);
-    double tail = 0, lost = 0;
+
+    // The tails are running sums, compensated for a float64 result.
+    double tail = 0;
+    double lost = 0;
     for (int64_t i = 0; !wide_ && i < size; ++i) tails[i] = tail += x[i];
     for (int64_t i = 0; wide_ && i < size; ++i) {
-      const double next = tail + x[i], absorbed = next - tail;
+      const double next = tail + x[i];
+      const double absorbed = next - tail;
       lost += (tail - (next - absorbed)) + (x[i] - absorbed);
-      tail = next, tails[i] = tail + lost;
+      tail = next;
+      tails[i] = tail + lost;
     }
     results[1] = __builtin_log(tail);
     for (int64_t i = 0; i < size; ++i) {
-      const double own = tails[i], slope = gaps[i] / own;
-      terms[i] = gaps[i] * log_of(max(own, floor)), tails[i] = own < floor ? 0 : slope;
+      // Each place's term of the objective. Its tail is replaced by gap / tail.
+      const double mass = tails[i];
+      const double slope = gaps[i] / mass;
+      terms[i] = gaps[i] * log_of(max(mass, floor));
+      tails[i] = mass < floor ? 0 : slope;
     }
     Sum<true> sum;
     for (int64_t i = 0; i < size; i += kLanes) {
       sum.add(lane_indices() < size - i ? load<F64>(terms + i) : 0);
     }
     results[0] = sum_lanes(sum.value())[0];
+
+    // The gradients, from the lowest reward up.
     double slopes = 0;
     for (int64_t i = size - 1; i >= 0; --i) x[i] *= slopes += tails[i];
   }
 
+  // Does what `linear` does, for tails that float64 cannot hold.
   void in_logs(double* x, double* results) {
     double* tails = tail_buffer_.reserve(size_);
     const double floor = __builtin_log(floor_);
-    results[0] = 0, results[1] = -__builtin_inf();
+    results[0] = 0;
+    results[1] = -__builtin_inf();
     for (int64_t i = 0; i < size_; ++i) {
       tails[i] = results[1] = log_add(results[1], x[i]);
       results[0] += gaps_[i] * max(tails[i], floor);
@@ -180,7 +198,8 @@ class Row {
   const double floor_;
   const bool wide_;
   uint32_t* order_ = nullptr;
-  double *gaps_ = nullptr, largest_ = 0;
+  double* gaps_ = nullptr;
+  double largest_ = 0;
   Buffer<uint64_t> entry_buffer_;
   Buffer<uint32_t> order_buffer_;
   Buffer<int64_t> integer_buffer_;
@@ -189,6 +208,7 @@ class Row {
 
 }  // namespace
 
+// Writes each row's objective and log of its total probability, and each outcome's gradient.
 void likelihood(const Outcomes& given, double floor, double* results, Output gradient,
                 int threads) {
   const Groups rows{given.rows * given.width, given.rows, given.width, nullptr, nullptr, {}};

@@ -50,7 +50,8 @@ struct Moments {
   TAILRL_INLINE F64 deviation(F64 x) const { return (x - anchor) - shift; }
 };
 
-// `Wide` is for float64 results, whose sums need compensating and whose squares can overflow.
+// Computes advantages or their gradients, a chunk at a time. `Wide` is for float64 results, whose
+// sums need compensating and whose squares can overflow.
 template <bool Wide>
 class Normalizer {
  public:
@@ -58,7 +59,7 @@ class Normalizer {
              const MomentOptions& options)
       : rewards_(rewards), grad_array_(grad), groups_(groups), options_(options) {}
 
-  // Returns whether the chunk has a bad group.
+  // Writes the chunk's results. Returns whether it has a bad group.
   bool run(const Chunk& chunk, Output out) {
     const uint8_t* keep = read(groups_.mask, chunk, mask_buffer_);
     const double* values = value_buffer_.reserve(chunk.size);
@@ -97,6 +98,8 @@ class Normalizer {
   }
 
  private:
+  // Copies the chunk's rewards to float64, with NaN for those that are left out or bad. Returns
+  // whether one is bad.
   bool widen(const Chunk& chunk, const uint8_t* __restrict keep) {
     const double* __restrict raw = reader_.read(rewards_, chunk, keep);
     double* __restrict values = value_buffer_.reserve(chunk.size);
@@ -122,12 +125,16 @@ class Normalizer {
       copy_range(0, chunk.size, -high);
       const int64_t* integers = read(rewards_, chunk, integer_buffer_);
       for (int64_t i = 0; i < chunk.size; ++i) {
-        if (integers[i] < 0 && (!keep || keep[i])) values[i] = kNaN, bad = 1;
+        if (integers[i] < 0 && (!keep || keep[i])) {
+          values[i] = kNaN;
+          bad = 1;
+        }
       }
     }
     return bad != 0;
   }
 
+  // Returns a group's size, mean and, where the estimator needs it, sum of squared deviations.
   TAILRL_INLINE Moments measure(const Group& group, double pivot, bool masked) const {
     Moments m{};
     int64_t first = group.begin;
@@ -164,6 +171,7 @@ class Normalizer {
     return m;
   }
 
+  // Sets the divisor that makes the deviations this estimator's advantages.
   TAILRL_INLINE void choose_divisor(Moments& m) const {
     const double freedom = m.n - options_.correction;
     if (options_.estimator == Estimator::kReinforce) {
@@ -178,11 +186,12 @@ class Normalizer {
     m.inverse = 1 / m.divisor;
   }
 
-  // The inverse of a tiny float64 divisor can overflow.
+  // Returns x / divisor. The inverse of a tiny float64 divisor can overflow.
   static TAILRL_INLINE F64 divided(F64 x, const Moments& m) {
     return Wide ? x / m.divisor : x * m.inverse;
   }
 
+  // Writes numerator(i, x) / divisor for each kept rollout, and 0 for the others.
   template <class Numerator>
   TAILRL_INLINE void emit(const Group& group, const Moments& m, Numerator numerator) const {
     group.for_each([&, results = results_](int64_t i, F64 x, auto kept) {
@@ -190,7 +199,8 @@ class Normalizer {
     });
   }
 
-  // The gradient has one term through the deviation and one through the divisor.
+  // Writes a group's gradients. The gradient has one term through the deviation and one through the
+  // divisor.
   void write_gradients(const Group& group, const Moments m) const {
     auto grad = [&](int64_t i) { return load<F64>(grad_ + i); };
     const double mean = group.sum<Wide>([&](int64_t i, F64) { return grad(i); }) / m.n;

@@ -36,8 +36,13 @@ TAILRL_INLINE BareRow<Keys> mix(Pattern, BareRow<Keys> a, BareRow<Keys> b) {
 
 // The pairs of wires that a network orders, one pair after another.
 struct Comparators {
-  int size = 0, low[191] = {}, high[191] = {};
-  constexpr void add(int a, int b) { low[size] = a, high[size++] = b; }
+  int size = 0;
+  int low[191] = {};
+  int high[191] = {};
+  constexpr void add(int a, int b) {
+    low[size] = a;
+    high[size++] = b;
+  }
 };
 
 // Batcher's odd-even merge sort, on up to 32 wires.
@@ -113,7 +118,8 @@ template <bool Mirror, class Row>
 void merge(Row* rows, int64_t size, int64_t used) {
   if (size == 8) return run_pass<Bitonic<8, Mirror>>(rows);
   if (size == 16) return run_pass<Bitonic<16, Mirror>>(rows);
-  const int64_t part = size == 32 ? 8 : size / 8, end = min(size, used);
+  const int64_t part = size == 32 ? 8 : size / 8;
+  const int64_t end = min(size, used);
   if (size == 32) {
     run_pass<Bitonic<4, Mirror>, 8>(rows);
   } else if (size == 64) {
@@ -170,8 +176,12 @@ struct Crossing {
   template <bool Mirror>
   struct Home {
     static constexpr int source(int lane) {
-      int at = Mirror ? lane ^ (Span - 1) : lane, row = (lane & Span / 2) != 0;
-      for (int d = Span / 4; d > 0; d /= 2) at = (at & ~d) | row * d, row = (lane & d) != 0;
+      int at = Mirror ? lane ^ (Span - 1) : lane;
+      int row = (lane & Span / 2) != 0;
+      for (int d = Span / 4; d > 0; d /= 2) {
+        at = (at & ~d) | row * d;
+        row = (lane & d) != 0;
+      }
       return row * Width + at;
     }
   };
@@ -188,7 +198,8 @@ struct Crossing {
       finish<Distance / 2>(mix(Pairs<Distance, false>{}, a, b), mix(Pairs<Distance, true>{}, a, b),
                            low, high);
     } else {
-      low = mix(Home<false>{}, a, b), high = mix(Home<true>{}, a, b);
+      low = mix(Home<false>{}, a, b);
+      high = mix(Home<true>{}, a, b);
     }
   }
 };
@@ -214,7 +225,8 @@ TAILRL_INLINE void sort_in_registers(Row* x) {
   unroll<__builtin_ctz(Row::kWidth)>([&](auto level) {
     constexpr int kSpan = 2 << level;
     unroll<Groups * Rows / 2>([&](auto i) {
-      constexpr int first = i / (Rows / 2) * Rows, r = i % (Rows / 2);
+      constexpr int first = i / (Rows / 2) * Rows;
+      constexpr int r = i % (Rows / 2);
       Crossing<Row::kWidth, kSpan>::run(x[first + r], x[first + Rows - 1 - r]);
     });
     unroll<Groups>([&](auto g) { apply<Bitonic<Rows, false>>(x + g * Rows); });

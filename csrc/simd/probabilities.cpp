@@ -6,6 +6,7 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
+// Writes the means of this thread's rows. Returns whether one is NaN.
 template <class T>
 bool means_as(const Array& log_probs, const Groups& groups, T* out, Spans& spans) {
   Buffer<T> log_buffer, chance_buffer;
@@ -17,18 +18,25 @@ bool means_as(const Array& log_probs, const Groups& groups, T* out, Spans& spans
     const uint8_t* __restrict keep = read(groups.mask, chunk, mask_buffer);
     T* __restrict chances = chance_buffer.reserve(chunk.size);
     Lookahead next_logs(log_probs, chunk), next_mask(groups.mask, chunk);
+
+    // Each token's probability: NaN for a bad one, and 0 for one that is left out.
     for (int64_t first = 0; first < chunk.size; first += 256) {
-      next_logs.advance(256), next_mask.advance(256);
+      next_logs.advance(256);
+      next_mask.advance(256);
       for (int64_t i = first, end = min(first + 256, chunk.size); i < end; ++i) {
-        const T x = logs[i], chance = exp_of<std::is_same_v<T, float> ? 7 : 13>(x);
+        const T x = logs[i];
+        const T chance = exp_of<std::is_same_v<T, float> ? 7 : 13>(x);
         const T checked = (x <= 0) & (x >= -kLargestValue<T>) ? chance : T(kNaN);
         chances[i] = keep[i] ? checked : 0;
       }
     }
+
+    // Each row's sum, over its count of kept tokens.
     for (int64_t g = 0; g < chunk.groups; ++g) {
       const T* row = chances + g * width;
       Sum<std::is_same_v<T, double>> sum;
-      int64_t i = 0, count = 0;
+      int64_t i = 0;
+      int64_t count = 0;
       for (; i + 2 * kLanes <= width; i += 2 * kLanes) {
         sum.add(load_wide(row + i) + load_wide(row + i + kLanes));
       }
@@ -38,7 +46,8 @@ bool means_as(const Array& log_probs, const Groups& groups, T* out, Spans& spans
       }
       for (; i < width; ++i) count += keep[g * width + i];
       const double mean = sum_lanes(sum.value())[0] / static_cast<double>(max<int64_t>(count, 1));
-      out[chunk.first_group + g] = static_cast<T>(mean), bad |= mean != mean;
+      out[chunk.first_group + g] = static_cast<T>(mean);
+      bad |= mean != mean;
     }
   });
   return bad;

@@ -13,6 +13,7 @@ int64_t* zeros(Buffer<int64_t>& buffer, int64_t size) {
   return static_cast<int64_t*>(__builtin_memset(buffer.reserve(size), 0, size * sizeof(int64_t)));
 }
 
+// Calls visit(keys, count) for this thread's values. Returns whether one is bad.
 template <class Visit>
 bool for_each_keys(const Array& values, const Array& mask, Spans& spans, Visit visit) {
   KeyReader reader;
@@ -26,10 +27,12 @@ bool for_each_keys(const Array& values, const Array& mask, Spans& spans, Visit v
 
 }  // namespace
 
-Survey survey(const Array& values, int64_t size, int threads) {
-  Survey result{0, kNoKey, false};
+// Returns the count and the largest of the values' keys, and whether a value is bad.
+KeyStats key_stats(const Array& values, int64_t size, int threads) {
+  KeyStats result{0, kNoKey, false};
   in_parallel(size, threads, [&](Spans& spans) {
-    int64_t kept = 0, largest = kNoKey;
+    int64_t kept = 0;
+    int64_t largest = kNoKey;
     auto visit = [&](const int64_t* __restrict keys, int64_t count) {
       for (int64_t i = 0; i < count; ++i) {
         largest = max(largest, keys[i]);
@@ -43,23 +46,24 @@ Survey survey(const Array& values, int64_t size, int threads) {
   return result;
 }
 
-// `ranks` ascend, count from 0 and are below the number of keys; no key exceeds `largest`.
+// Writes the key of each rank to `selected`. `ranks` ascend, count from 0 and are below the number
+// of keys; no key exceeds `largest`.
 void select(const Array& values, const Array& mask, int64_t size, int64_t largest,
             const int64_t* ranks, int64_t rank_count, int64_t* selected, int threads) {
   const int shift = max(0, bit_width(largest) - min(max(bit_width(size) - 2, 1), 16));
   const int64_t buckets = (largest >> shift) + 1;
 
-  // Index -1, in these tables, is where kNoKey lands.
+  // Count the keys of each bucket. Index -1, in these tables, is where kNoKey lands.
   Buffer<int64_t> count_buffer;
   int64_t* const counts = zeros(count_buffer, buckets + 1) + 1;
   in_parallel(size, threads, [&](Spans& spans) {
-    Buffer<int64_t> own_buffer;
-    int64_t* __restrict own = zeros(own_buffer, buckets + 1) + 1;
-    for_each_keys(values, mask, spans, [own, shift](const int64_t* keys, int64_t count) {
-      for (int64_t i = 0; i < count; ++i) ++own[keys[i] >> shift];
+    Buffer<int64_t> local_buffer;
+    int64_t* __restrict local_counts = zeros(local_buffer, buckets + 1) + 1;
+    for_each_keys(values, mask, spans, [local_counts, shift](const int64_t* keys, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) ++local_counts[keys[i] >> shift];
     });
     for (int64_t b = 0; b < buckets; ++b) {
-      if (own[b]) add_to(counts[b], own[b]);
+      if (local_counts[b]) add_to(counts[b], local_counts[b]);
     }
   });
 
@@ -78,6 +82,7 @@ void select(const Array& values, const Array& mask, int64_t size, int64_t larges
   }
   if (shift == 0) return;
 
+  // Collect the keys of those buckets, and partition them.
   Buffer<int64_t> candidate_buffer;
   int64_t* const candidates = candidate_buffer.reserve(candidate_count);
   int64_t filled = 0;

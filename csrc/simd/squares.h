@@ -5,7 +5,7 @@
 
 namespace tailrl::TAILRL_ISA {
 
-// The bits of the largest magnitude order as magnitudes do, with NaN above all.
+// Returns the largest magnitude, or NaN. Bits order as magnitudes do, with NaN above all.
 template <class T>
 T largest_of(const T* x, int64_t size) {
   using Bits = std::conditional_t<std::is_same_v<T, float>, int32_t, int64_t>;
@@ -16,7 +16,7 @@ T largest_of(const T* x, int64_t size) {
   return bit_cast<T>(largest);
 }
 
-// Of numbers from 0 to 2^31.
+// Rounds down numbers from 0 to 2^31.
 TAILRL_INLINE F64 whole_part(F64 x) {
 #if defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
   return _mm256_floor_pd(x);
@@ -25,20 +25,24 @@ TAILRL_INLINE F64 whole_part(F64 x) {
 #endif
 }
 
-// For up to 2^27 finite values, so that a limb's sum is exact.
+// Adds the values' squares to the totals. It takes up to 2^27 finite values, so that a limb's sum
+// is exact.
 template <int Limbs, class T>
 void add_squares(const T* x, int64_t size, double largest, SquareTotals& totals,
                  Lookahead next = {}) {
   if (largest == 0) return;
-  const int top = (__builtin_ilogb(largest) + 1300) / 13 - 100, half = 13 * top / 2;
-  const double first = __builtin_ldexp(1, -half), second = __builtin_ldexp(1, half - 13 * top);
+  const int top = (__builtin_ilogb(largest) + 1300) / 13 - 100;
+  const int half = 13 * top / 2;
+  const double first = __builtin_ldexp(1, -half);
+  const double second = __builtin_ldexp(1, half - 13 * top);
   F64 sums[Limbs] = {};
   auto take = [&](F64 v) __attribute__((always_inline)) {
     v = std::is_same_v<T, float> ? v * (first * second) : v * first * second;
     v *= v;
     unroll<Limbs>([&](auto limb) {
       const F64 whole = whole_part(v);
-      sums[limb] += whole, v = (v - whole) * 0x1p26;
+      sums[limb] += whole;
+      v = (v - whole) * 0x1p26;
     });
   };
   int64_t i = 0;
@@ -54,10 +58,12 @@ void add_squares(const T* x, int64_t size, double largest, SquareTotals& totals,
   }
 }
 
-inline void merge(SquareTotals& shared, const SquareTotals& own) {
-  add_to(shared.count, own.count), add_to(shared.bad, own.bad);
-  for (int i = 0; i < int{std::extent_v<decltype(own.limbs)>}; ++i) {
-    if (own.limbs[i]) add_to(shared.limbs[i], own.limbs[i]);
+// Adds one thread's totals to the shared ones, atomically.
+inline void merge(SquareTotals& shared, const SquareTotals& local) {
+  add_to(shared.count, local.count);
+  add_to(shared.bad, local.bad);
+  for (int i = 0; i < int{std::extent_v<decltype(local.limbs)>}; ++i) {
+    if (local.limbs[i]) add_to(shared.limbs[i], local.limbs[i]);
   }
 }
 

@@ -8,10 +8,12 @@ namespace {
 
 // Effective rollouts are added up in fixed point, so that the order of the threads does not show.
 // What is left of a unit has a sum of its own, which gives float64 results their digits.
-constexpr double kUnitsPerRollout = 0x1p20, kPartsPerUnit = 0x1p26;
+constexpr double kUnitsPerRollout = 0x1p20;
+constexpr double kPartsPerUnit = 0x1p26;
 
 struct Totals {
-  F64 magnitudes = {}, squares = {};
+  F64 magnitudes = {};
+  F64 squares = {};
 
   TAILRL_INLINE void add(F64 values) {
     magnitudes += bit_cast<F64>(bit_cast<I64>(values) & INT64_MAX);
@@ -38,8 +40,8 @@ TAILRL_INLINE Totals add_up(const T* x, const Chunk& chunk, int64_t first) {
       const auto is_high = lanes_with<kHalf>();
       return (is_high ? high : low) + swap_lanes<kHalf>(is_high ? low : high);
     };
-    const Totals low = add_up<kHalf>(x, chunk, first),
-                 high = add_up<kHalf>(x, chunk, first + kHalf);
+    const Totals low = add_up<kHalf>(x, chunk, first);
+    const Totals high = add_up<kHalf>(x, chunk, first + kHalf);
     return {merge(low.magnitudes, high.magnitudes), merge(low.squares, high.squares)};
   } else {
     Totals totals;
@@ -59,13 +61,18 @@ TAILRL_INLINE Totals add_up(const T* x, const Chunk& chunk, int64_t first) {
   }
 }
 
+// Adds up one thread's totals, a chunk at a time.
 template <class T>
 class Summarizer {
  public:
   void run(const Array& values, const Groups& groups, const Chunk& chunk) {
     const T* x = read(values, chunk, value_buffer_);
-    const int64_t *bounds = chunk.bounds, count = chunk.groups;
-    int64_t kept_rollouts = 0, kept_groups = 0;
+    const int64_t* bounds = chunk.bounds;
+    const int64_t count = chunk.groups;
+
+    // Count the kept rollouts and the groups that have any, and zero the other values.
+    int64_t kept_rollouts = 0;
+    int64_t kept_groups = 0;
     if (const uint8_t* keep = read(groups.mask, chunk, mask_buffer_)) {
       T* __restrict kept = kept_buffer_.reserve(chunk.size);
       for (int64_t i = 0; i < chunk.size; ++i) kept[i] = keep[i] ? x[i] : 0;
@@ -81,7 +88,10 @@ class Summarizer {
       for (int64_t g = 0; g < count; ++g) kept_groups += bounds[g + 1] > bounds[g];
     }
 
-    I64 signals = {}, fixed = {}, rest = {};
+    // Find each group's norm and effective rollouts, kLanes groups at a time.
+    I64 signals = {};
+    I64 fixed = {};
+    I64 rest = {};
     double* const sizes = size_buffer_.reserve(count + kLanes);
     Lookahead lookahead(values, chunk);
     for (int64_t g = 0; g < count; g += kLanes) {
@@ -97,21 +107,33 @@ class Summarizer {
       const F64 scaled = (effective < 0x1p42 ? effective : F64{}) * kUnitsPerRollout;
       const I64 whole = __builtin_convertvector(scaled, I64);
       const F64 left = scaled - __builtin_convertvector(whole, F64);
-      fixed += whole, rest += __builtin_convertvector(left * kPartsPerUnit, I64);
+      fixed += whole;
+      rest += __builtin_convertvector(left * kPartsPerUnit, I64);
     }
+
+    // Add the chunk to the totals.
     const double largest = largest_of(sizes, count);
     squares.bad |= !(largest < __builtin_inf());
     if (!squares.bad) add_squares<4>(sizes, count, largest, squares);
-    rollouts += kept_rollouts, present += kept_groups;
-    for (int lane = 0; lane < kLanes; ++lane)
-      with_signal += signals[lane], units += fixed[lane], parts += rest[lane];
+    rollouts += kept_rollouts;
+    present += kept_groups;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      with_signal += signals[lane];
+      units += fixed[lane];
+      parts += rest[lane];
+    }
   }
 
-  int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
+  int64_t rollouts = 0;
+  int64_t present = 0;
+  int64_t with_signal = 0;
+  int64_t units = 0;
+  int64_t parts = 0;
   SquareTotals squares{};
 
  private:
-  // Adds up again, scaled, the groups whose squares are out of range.
+  // Returns the norm of each lane's group. Adds up again, scaled, the groups whose squares are out
+  // of range.
   static TAILRL_INLINE F64 norms(const double* x, const int64_t* bounds, Totals& totals) {
     F64 scales = splat(1);
     const F64 sums = totals.magnitudes;
@@ -120,12 +142,15 @@ class Summarizer {
     for (int lane = 0; !are_in_range && lane < kLanes; ++lane) {
       const double scale = scales[lane] = scale_for(sums[lane]);
       if (scale == 1) continue;
-      double magnitudes = 0, squares = 0;
+      double magnitudes = 0;
+      double squares = 0;
       for (int64_t i = bounds[lane]; i < bounds[lane + 1]; ++i) {
         const double value = x[i] * scale;
-        magnitudes += __builtin_fabs(value), squares += value * value;
+        magnitudes += __builtin_fabs(value);
+        squares += value * value;
       }
-      totals.magnitudes[lane] = magnitudes, totals.squares[lane] = squares;
+      totals.magnitudes[lane] = magnitudes;
+      totals.squares[lane] = squares;
     }
     const F64 roots = roots_of(totals.squares);
     return are_in_range ? roots : roots / scales;
@@ -136,6 +161,7 @@ class Summarizer {
   Buffer<double> size_buffer_;
 };
 
+// Returns the square root of the totals' sum, from its four leading limbs.
 double norm_of(const SquareTotals& totals) {
   int top = std::extent_v<decltype(totals.limbs)> - 1;
   while (top > 3 && !totals.limbs[top]) --top;
@@ -149,13 +175,21 @@ double norm_of(const SquareTotals& totals) {
 
 Summary summarize(const Array& values, const Groups& groups, int threads) {
   SquareTotals squares{};
-  int64_t rollouts = 0, present = 0, with_signal = 0, units = 0, parts = 0;
+  int64_t rollouts = 0;
+  int64_t present = 0;
+  int64_t with_signal = 0;
+  int64_t units = 0;
+  int64_t parts = 0;
   in_parallel(groups.rollouts, threads, [&](Spans& spans) {
-    auto drain = [&](auto&& own) {
-      for_each_chunk(groups, spans, [&](const Chunk& chunk) { own.run(values, groups, chunk); });
-      add_to(rollouts, own.rollouts), add_to(present, own.present);
-      add_to(with_signal, own.with_signal), add_to(units, own.units), add_to(parts, own.parts);
-      merge(squares, own.squares);
+    auto drain = [&](auto&& summarizer) {
+      for_each_chunk(groups, spans,
+                     [&](const Chunk& chunk) { summarizer.run(values, groups, chunk); });
+      add_to(rollouts, summarizer.rollouts);
+      add_to(present, summarizer.present);
+      add_to(with_signal, summarizer.with_signal);
+      add_to(units, summarizer.units);
+      add_to(parts, summarizer.parts);
+      merge(squares, summarizer.squares);
     };
     fits_float32(values.dtype) ? drain(Summarizer<float>()) : drain(Summarizer<double>());
   });

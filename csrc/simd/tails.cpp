@@ -29,7 +29,8 @@ struct Level {
   TAILRL_INLINE bool is_below(T reward) const { return (reward > value) | is_below_all; }
 };
 
-// Each pass over a chunk fetches a share of the next, so that memory is never idle for long.
+// Calls step(i) for each slot. Each pass over a chunk fetches a share of the next, so that memory
+// is never idle for long.
 template <class Step>
 TAILRL_INLINE void for_each_slot(int64_t size, Lookahead& next, Step step) {
   int64_t i = 0;
@@ -63,6 +64,7 @@ class Totals {
   int32_t before_[kChunk / 8 + 1];
 };
 
+// Counts the rewards above each threshold, a chunk at a time.
 template <class T>
 class Counter {
  public:
@@ -70,7 +72,7 @@ class Counter {
           Output out)
       : rewards_(rewards), mask_(mask), levels_(levels), given_(given), out_(out) {}
 
-  // Returns whether the chunk has a bad group.
+  // Writes the chunk's shares. Returns whether it has a bad group.
   bool run(const Chunk& chunk) {
     if (!given_.order && chunk.size <= kChunk) return by_totals(chunk);
     bool bad = false;
@@ -100,6 +102,7 @@ class Counter {
     return bad != 0;
   }
 
+  // Makes running totals of the kept rewards that pass a test.
   template <class Test>
   TAILRL_INLINE void add_up(int64_t size, Test test) {
     const T* const values = values_;
@@ -112,18 +115,22 @@ class Counter {
     next_ = {};
   }
 
+  // Writes how many of each group's kept rewards pass a test.
   template <class Test>
   TAILRL_INLINE void count(const Chunk& chunk, int32_t* __restrict counts, Test test) {
     add_up(chunk.size, test);
     for (int64_t g = 0, before = 0; g < chunk.groups; ++g) {
       const int32_t next = totals_.before(chunk.bounds[g + 1]);
-      counts[g] = static_cast<int32_t>(next - before), before = next;
+      counts[g] = static_cast<int32_t>(next - before);
+      before = next;
     }
   }
 
+  // Does `run`'s work for a small chunk and few thresholds.
   bool by_totals(const Chunk& chunk) {
     const bool bad = load_slots(chunk);
-    const int64_t groups = chunk.groups, *const bounds = chunk.bounds;
+    const int64_t groups = chunk.groups;
+    const int64_t* const bounds = chunk.bounds;
     int32_t counts[kChunk];
     double sizes[kChunk];
     if (keep_) {
@@ -143,9 +150,11 @@ class Counter {
     return bad;
   }
 
-  // A piece at a time. With an order, above[t] at first counts those that exceed t and no more.
+  // Writes one group's shares, reading a piece at a time. With an order, above[t] at first counts
+  // those that exceed t and no more.
   bool by_group(const Chunk& chunk, int64_t g) {
-    const int64_t width = given_.count, end = chunk.begin + chunk.bounds[g + 1];
+    const int64_t width = given_.count;
+    const int64_t end = chunk.begin + chunk.bounds[g + 1];
     int64_t* const above = above_buffer_.reserve(width + 1) + 1;
     __builtin_memset(above - 1, 0, (width + 1) * sizeof(int64_t));
     int64_t kept = 0;
@@ -173,7 +182,8 @@ class Counter {
     return bad;
   }
 
-  // A binary search, one step for all rewards at a time so that the loads overlap.
+  // Counts each reward under the highest threshold that it exceeds. A binary search, one step for
+  // all rewards at a time so that the loads overlap.
   void add_to_buckets(int64_t size, int64_t* above) {
     int64_t below[kChunk];
     __builtin_memset(below, 0, size * sizeof(int64_t));
@@ -185,6 +195,7 @@ class Counter {
     for (int64_t i = 0; i < size; ++i) above[below[i] - 1] += !keep_ || keep_[i];
   }
 
+  // Writes share(g) to one column of the results, for `groups` groups from `first`.
   template <class Share>
   TAILRL_INLINE void put(int64_t first, int64_t groups, int64_t column, Share share) {
     auto into = [&, step = given_.count](auto* __restrict out) {

@@ -5,6 +5,7 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
+// Writes advantage * mask for one rollout. Returns whether the mask has a bad value.
 template <class T, class Weight>
 TAILRL_INLINE bool spread(T advantage, const Weight* __restrict mask, int64_t size, T largest,
                           T* __restrict out) {
@@ -26,6 +27,7 @@ TAILRL_INLINE bool spread(T advantage, const Weight* __restrict mask, int64_t si
   return bad != 0;
 }
 
+// Spreads this thread's rows. Returns whether a bad value reached a token.
 template <class T, class Weight>
 bool broadcast_as(const Array& advantages, const Array& mask, int64_t rows, int64_t tokens, T* out,
                   Spans& spans) {

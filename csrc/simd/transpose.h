@@ -39,10 +39,14 @@ TAILRL_INLINE Vector<int32_t, 4 * Blocks> load_blocks(const T* words, const int3
 }
 
 TAILRL_INLINE void transpose_blocks(const Words* from, Words* to) {
-  const Words a = interleave<0>(from[0], from[2]), b = interleave<0>(from[1], from[3]);
-  const Words c = interleave<1>(from[0], from[2]), d = interleave<1>(from[1], from[3]);
-  to[0] = interleave<0>(a, b), to[1] = interleave<1>(a, b);
-  to[2] = interleave<0>(c, d), to[3] = interleave<1>(c, d);
+  const Words a = interleave<0>(from[0], from[2]);
+  const Words b = interleave<0>(from[1], from[3]);
+  const Words c = interleave<1>(from[0], from[2]);
+  const Words d = interleave<1>(from[1], from[3]);
+  to[0] = interleave<0>(a, b);
+  to[1] = interleave<1>(a, b);
+  to[2] = interleave<0>(c, d);
+  to[3] = interleave<1>(c, d);
 }
 
 // Lane l of rows[r] is words[at[l] + r], for four rows.
@@ -80,7 +84,8 @@ TAILRL_INLINE void transpose_tile(F32 (&x)[Rows]) {
     if constexpr (kBit < Rows && kBit < kWords) {
       unroll<Rows>([&](auto r) {
         if constexpr (!(r & kBit)) {
-          const F32 a = x[r], b = x[r + kBit];
+          const F32 a = x[r];
+          const F32 b = x[r + kBit];
           x[r] = shuffle<Exchanged<kBit, false>, kWords>(a, b);
           x[r + kBit] = shuffle<Exchanged<kBit, true>, kWords>(a, b);
         }

@@ -100,7 +100,7 @@ class Shards:
         are_apart: Whether every group lies within one rank. `own_result` is then what `compute`
             gave for this rank's shard.
         is_broken: Whether a rank has bad offsets or a group above `max_group_size`, without
-            validation. That spoils the whole batch, so `arguments` then has bad offsets on all.
+            validation. That poisons the whole batch, so `arguments` then has bad offsets on all.
     """
 
     def __init__(

@@ -7,7 +7,8 @@
 namespace tailrl::TAILRL_ISA {
 
 // The largest group that keeps to one lane, and a chunk that holds a tile of those.
-constexpr int64_t kLargestInLane = 256, kRankChunk = 2 * kChunk;
+constexpr int64_t kLargestInLane = 256;
+constexpr int64_t kRankChunk = 2 * kChunk;
 constexpr int64_t kHugeGroup = 1 << 21;  // Beyond this, memory matters more than reusing it.
 
 struct RankJob {
@@ -25,11 +26,12 @@ class RankChunk : public Chunk {
  public:
   explicit RankChunk(const RankJob& job) : job_(job) {}
 
-  // `values` and `keep` may then be the caller's own arrays, with nothing readable after them.
+  // Reads the next chunk. `values` and `keep` may then be the caller's own arrays, with nothing
+  // readable after them.
   void load(const Chunk& chunk) {
     static_cast<Chunk&>(*this) = chunk;
     keep = read(job_.groups.mask, chunk, mask_buffer_);
-    own_ = value_buffer_.reserve(size + kLargestInLane);
+    copy_ = value_buffer_.reserve(size + kLargestInLane);
     values = read_rewards();
     is_encoded_ = has_bad_value = false;
   }
@@ -49,11 +51,12 @@ class RankChunk : public Chunk {
       for (int64_t i = 0; i < count; ++i) largest = max(largest, magnitude(from[i]));
       if (largest <= limit) return;
     }
-    auto copy = [&, to = own_](auto is_kept) {
+    auto copy = [&, to = copy_](auto is_kept) {
 #pragma omp simd reduction(max : largest)
       for (int64_t i = 0; i < count; ++i) {
         const Value value = from[i];
-        const Bits kept = -Bits{is_kept(i)}, good = -Bits{magnitude(value) <= limit};
+        const Bits kept = -Bits{is_kept(i)};
+        const Bits good = -Bits{magnitude(value) <= limit};
         largest = max<Bits>(largest, magnitude(value) & kept);
         to[i] = kept & good ? value : Row::kLeftOut;
       }
@@ -63,10 +66,11 @@ class RankChunk : public Chunk {
     } else {
       copy([](int64_t) { return true; });
     }
-    values = own_, has_bad_value |= largest > limit;
+    values = copy_;
+    has_bad_value |= largest > limit;
   }
 
-  // For kernels that read whole vectors, even past the chunk's end.
+  // Returns the rewards and the mask in arrays that a kernel may read past the chunk's end.
   Input padded_input() {
     if (!has_slack()) encode();
     if (keep && begin + size + kWords > job_.groups.rollouts) {
@@ -87,6 +91,7 @@ class RankChunk : public Chunk {
 
   void write_nothing() { aim_at(nullptr, false); }
 
+  // Copies the results to the output, unless they were written there.
   void deliver() const {
     if (results && !is_in_place_) write(results, *this, job_.out);
   }
@@ -109,10 +114,12 @@ class RankChunk : public Chunk {
     return bit_cast<Bits>(x) & ~bit_cast<Bits>(Value(-0.0));
   }
 
+  // Returns whether `values` may be read kLargestInLane past the chunk's end.
   bool has_slack() const {
-    return values == own_ || begin + size + kLargestInLane <= job_.groups.rollouts;
+    return values == copy_ || begin + size + kLargestInLane <= job_.groups.rollouts;
   }
 
+  // Returns the chunk's rewards. An int64 is split as WideRow describes.
   const Value* read_rewards() {
     if constexpr (Row::kWide) {
       if (job_.rewards.dtype == DType::kI64) {
@@ -120,24 +127,27 @@ class RankChunk : public Chunk {
         fine_parts = fine_buffer_.reserve(size + 1);
         fine_parts[0] = 0;
         for (int64_t i = 0; i < size; ++i) {
-          own_[i] = static_cast<double>(integers[i] & -Row::kFineRange);
+          copy_[i] = static_cast<double>(integers[i] & -Row::kFineRange);
           fine_parts[i + 1] = static_cast<double>(integers[i] & (Row::kFineRange - 1));
         }
-        return own_;
+        return copy_;
       }
     }
     return read(job_.rewards, *this, value_buffer_);
   }
 
+  // Sets where the results go, and starts fetching the next chunk.
   void aim_at(Value* to, bool is_in_place) {
-    results = to, is_in_place_ = is_in_place;
+    results = to;
+    is_in_place_ = is_in_place;
     prefetcher = {Lookahead(job_.rewards, *this), Lookahead(job_.groups.mask, *this),
-                  to ? Lookahead(job_.out, *this, is_in_place) : Lookahead(), own_};
+                  to ? Lookahead(job_.out, *this, is_in_place) : Lookahead(), copy_};
   }
 
   const RankJob& job_;
-  Value* own_ = nullptr;
-  bool is_encoded_ = false, is_in_place_ = false;
+  Value* copy_ = nullptr;
+  bool is_encoded_ = false;
+  bool is_in_place_ = false;
   Buffer<Value> value_buffer_, result_buffer_;
   Buffer<uint8_t> mask_buffer_;
   Buffer<double> fine_buffer_;

@@ -45,11 +45,11 @@ struct NextLane {
   static constexpr int source(int lane) { return lane + 1 < kWords ? lane + 1 : kWords + lane; }
 };
 
-// A result holds until the next call.
+// Sorts one tile at a time. A result holds until the next call.
 class CoarseSorter {
  public:
-  // One group of more than 4 * kWords, in an order that runs down lane 0, then lane 1, and so on.
-  // Places count from `begin`, and those that are not below `size` are padding.
+  // Sorts one group of more than 4 * kWords, in an order that runs down lane 0, then lane 1, and so
+  // on. Places count from `begin`, and those that are not below `size` are padding.
   template <Fill F>
   SortedTile sort_group(Input& shared, int64_t begin, int32_t size, Prefetcher<float>& prefetcher) {
     start(size / kWords + (size % kWords != 0), 4);
@@ -69,8 +69,8 @@ class CoarseSorter {
     return sort<true>(Words{} + (F == Fill::kMasked ? sum_words(counts) : size), prefetcher);
   }
 
-  // Each lane on its own. A place is row * kWords + lane, and the height is a multiple of 8. A
-  // row's number is short, so the leading bits of the reward are copy enough. -0 comes before 0.
+  // Sorts each lane on its own. A place is row * kWords + lane, and the height is a multiple of 8.
+  // A row's number is short, so the leading bits of the reward are copy enough. -0 comes before 0.
   SortedTile sort_each(const float* codes, GroupPerLane groups, bool is_masked,
                        Prefetcher<float>& prefetcher) {
     start(groups.tallest, 8);
@@ -83,7 +83,8 @@ class CoarseSorter {
       unroll<4>([&](auto i) {
         const auto bits = bit_cast<Words>(rewards[first + i] = rows[i]);
         const Words rising = bits ^ bit_cast<Words>(bit_cast<Unsigned>(bits >> 31) >> 1);
-        keys[first + i].key = (rising & leading) | number, number += 1;
+        keys[first + i].key = (rising & leading) | number;
+        number += 1;
       });
     });
     Words kept = is_masked ? Words{} : groups.sizes;
@@ -102,10 +103,12 @@ class CoarseSorter {
 
     TAILRL_INLINE void add(F32 rewards) {
       const auto bits = bit_cast<Words>(rewards);
-      below = min(below, bit_cast<Unsigned>(bits & INT32_MAX) - 1), signs |= bits;
+      below = min(below, bit_cast<Unsigned>(bits & INT32_MAX) - 1);
+      signs |= bits;
     }
   };
 
+  // Makes room for a tile of `rows` rows, rounded up to a multiple of `step`.
   TAILRL_INLINE void start(int32_t rows, int32_t step) {
     used_ = static_cast<int32_t>(round_up(rows, step));
     height_ = static_cast<int32_t>(power_of_two_from(used_));
@@ -114,6 +117,7 @@ class CoarseSorter {
     rewards_ = reward_buffer_.reserve(height_);
   }
 
+  // Sorts by coarse keys or, where those fail, by packed ones.
   template <bool Shared>
   TAILRL_INLINE SortedTile sort(Words kept, Prefetcher<float>& prefetcher) {
     const SortedTile tile{sorted_, keys_, rewards_, Shared ? height_ : used_, kept};
@@ -128,9 +132,9 @@ class CoarseSorter {
     return tile;
   }
 
-  // The copy is the float's own bits, counted from the least magnitude. So it spends its levels
-  // evenly on the powers of two that the tile spans, whatever the tail. Level 0 is for a reward of
-  // 0, and the last is for those that are left out.
+  // Makes the keys of one group. The copy is the float's own bits, counted from the least
+  // magnitude. So it spends its levels evenly on the powers of two that the tile spans, whatever
+  // the tail. Level 0 is for a reward of 0, and the last is for those that are left out.
   template <bool Full>
   TAILRL_INLINE void make_keys(const Extent& extent, Words largest) {
     const int32_t most = min(across_lanes(largest, [](auto a, auto b) { return max(a, b); })[0],
@@ -139,7 +143,8 @@ class CoarseSorter {
     const int32_t least = static_cast<int32_t>(min<uint32_t>(below, most)) + 1;
     const bool is_signed = across_lanes(extent.signs, [](auto a, auto b) { return a | b; })[0] < 0;
     const int place_bits = __builtin_ctz(height_ * kWords);
-    const int32_t last = (1 << (32 - place_bits - is_signed)) - 1, span = max(most - least, 1);
+    const int32_t last = (1 << (32 - place_bits - is_signed)) - 1;
+    const int32_t span = max(most - least, 1);
     int shift = max(__builtin_clz(last) - __builtin_clz(span), 0);
     shift += (span >> shift) + 1 >= last;
     const auto base = static_cast<uint32_t>(least - (1 << shift));
@@ -156,11 +161,13 @@ class CoarseSorter {
     }
   }
 
-  // Returns false if it gave up.
+  // Sorts the keys, fetches the rewards in their order, and repairs it. Returns false if it gave
+  // up.
   template <bool Shared>
   bool sort_keys(const SortedTile& tile, Prefetcher<float>& prefetcher) {
     BareRow<Words>* const keys = keys_;
-    const int32_t height = height_, rows = tile.height;
+    const int32_t height = height_;
+    const int32_t rows = tile.height;
     // These keys name the very last place.
     for (int32_t r = used_; r < height; ++r) keys[r].key = Words{} + INT32_MAX;
     if (used_ < height) rewards_[height - 1] = F32{} + PackedRow::kLeftOut;
@@ -201,22 +208,28 @@ class CoarseSorter {
       return (of & rows) * kWords + (of >> bits);
     };
     const float reward = rewards[word(rank)];
-    const int32_t place = places[word(rank)], from = rank;
+    const int32_t place = places[word(rank)];
+    const int32_t from = rank;
     for (floor = max(floor, rank - budget_ - 1); rank > floor && rewards[word(rank - 1)] > reward;
          --rank) {
-      rewards[word(rank)] = rewards[word(rank - 1)], places[word(rank)] = places[word(rank - 1)];
+      rewards[word(rank)] = rewards[word(rank - 1)];
+      places[word(rank)] = places[word(rank - 1)];
     }
-    rewards[word(rank)] = reward, places[word(rank)] = place;
+    rewards[word(rank)] = reward;
+    places[word(rank)] = place;
     budget_ -= from - rank;
     return rank < from;
   }
 
-  // The even lanes' packed keys fill `height_` rows, and the odd lanes' as many again.
+  // Sorts the tile by exact keys. The even lanes' packed keys fill `height_` rows, and the odd
+  // lanes' as many again.
   template <bool Shared>
   __attribute__((noinline)) void sort_packed(const SortedTile& tile) {
-    const int32_t height = height_, used = used_;
+    const int32_t height = height_;
+    const int32_t used = used_;
     PackedRow* const rows = row_buffer_.reserve(2 * height);
-    PackedRow *const odd = rows + (Shared ? used : height), *const end = odd + used;
+    PackedRow* const odd = rows + (Shared ? used : height);
+    PackedRow* const end = odd + used;
     for (int32_t r = 0; r < used; ++r) {
       PackedRow::pack_alternately<true>(rewards_[r], word_indices() + (r * kWords + 1), Words{},
                                         rows[r], odd[r]);
@@ -226,7 +239,8 @@ class CoarseSorter {
     if constexpr (Shared) {
       sort_across(rows, 2 * height, 2 * used);
     } else {
-      sort_lanes(rows, height, used), sort_lanes(odd, height, used);
+      sort_lanes(rows, height, used);
+      sort_lanes(odd, height, used);
     }
     for (int32_t r = 0; r < tile.height; ++r) {
       const Words slots = PackedRow::unpack_alternately(rows[r], rows[height + r], sorted_[r]);
@@ -239,7 +253,10 @@ class CoarseSorter {
   Buffer<PackedRow> row_buffer_;
   BareRow<Words>* keys_ = nullptr;
   F32 *rewards_ = nullptr, *sorted_ = nullptr;
-  int32_t height_ = 0, used_ = 0, budget_ = 0, rest_ = 0;
+  int32_t height_ = 0;
+  int32_t used_ = 0;
+  int32_t budget_ = 0;
+  int32_t rest_ = 0;
 };
 
 }  // namespace tailrl::TAILRL_ISA

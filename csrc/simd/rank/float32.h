@@ -21,6 +21,7 @@ class Float32Ranker {
         search_(job.options, weights_),
         scatter_(job.options, weights_) {}
 
+  // Ranks all of the chunk's groups.
   void run() {
     const int64_t width = job_.groups.width;
     if (chunk_.size == 0 || chunk_.size > kRankChunk) return keyed_.run();
@@ -47,18 +48,27 @@ class Float32Ranker {
 
   int32_t faults() const { return replay_.faults() | weights_.faults; }
 
+  // Sends the results straight to the output if the kernel stores nothing outside the chunk and the
+  // output is plain float32, and otherwise to scratch.
   void aim(bool stays_in_chunk) {
     const bool is_plain = !chunk_.order && !job_.out.wide;
-    stays_in_chunk&& is_plain ? chunk_.write_in_place() : chunk_.write_to_scratch();
+    if (stays_in_chunk && is_plain) {
+      chunk_.write_in_place();
+    } else {
+      chunk_.write_to_scratch();
+    }
   }
 
+  // Calls a kernel on a view of the chunk, and takes back what it has changed.
   template <class Kernel>
   void run_on(Input input, Kernel kernel) {
     Float32Chunk view{input, chunk_.prefetcher, chunk_.results};
     kernel(view);
-    chunk_.prefetcher = view.prefetcher, chunk_.has_bad_value |= view.input.met_bad_value();
+    chunk_.prefetcher = view.prefetcher;
+    chunk_.has_bad_value |= view.input.met_bad_value();
   }
 
+  // Ranks groups of one width, a group in each lane.
   void run_dense_in_lanes(int32_t width) {
     aim(width >= 4);
     const int64_t tiles = ReplayRanker::has_whole_tiles(width) ? chunk_.groups / kWords : 0;
@@ -68,7 +78,8 @@ class Float32Ranker {
     }
     if (tiles * kWords == chunk_.groups) return;
     chunk_.encode();
-    const auto size = static_cast<int32_t>(chunk_.size), tile = kWords * width;
+    const auto size = static_cast<int32_t>(chunk_.size);
+    const auto tile = kWords * width;
     for (auto first = static_cast<int32_t>(tiles) * tile; first < size; first += tile) {
       // Lanes to spare repeat the last group, and write the same results again.
       const Words begins = min(first + word_indices() * width, Words{} + (size - width));
@@ -76,9 +87,11 @@ class Float32Ranker {
     }
   }
 
+  // Ranks groups of any sizes, from the smallest up.
   void run_ragged() {
     const BySize order(chunk_);
-    const int64_t count = chunk_.groups, replayed = order.up_to(kReplayGroup);
+    const int64_t count = chunk_.groups;
+    const int64_t replayed = order.up_to(kReplayGroup);
     const int64_t in_lanes = order.up_to(kInLane);
     const bool has_keyed = kCoarseGroup == 0 && in_lanes < count;
     if (in_lanes > 0 || has_keyed) chunk_.encode();
@@ -92,7 +105,8 @@ class Float32Ranker {
     }
   }
 
-  // Lowest first, and before all others, as GroupPerLane needs. The first tile has the spare lanes.
+  // Ranks groups [begin, end) of the order, one in each lane. They go lowest first, and before all
+  // others, as GroupPerLane needs. The first tile has the spare lanes.
   void run_ragged_in_lanes(const BySize& order, int64_t begin, int64_t end) {
     const int64_t* const bounds = chunk_.bounds;
     for (int64_t first = end - round_up(end - begin, kWords); first < end; first += kWords) {
@@ -105,6 +119,7 @@ class Float32Ranker {
     }
   }
 
+  // Ranks one group in each lane, with the kernel that suits the tallest.
   TAILRL_INLINE void run_tile(const GroupPerLane& groups, bool is_uniform) {
     if constexpr (kScattersLanes) {
       if (groups.tallest > kReplayGroup) {
@@ -117,8 +132,8 @@ class Float32Ranker {
     replay_.run<false>(chunk_.values, groups, chunk_.results);
   }
 
-  // Where `room` is within kSearchGroup, the groups need that many words. `are_full` if they fill
-  // it.
+  // Ranks `count` groups, each over all lanes. Where `room` is within kSearchGroup, the groups need
+  // that many words. `are_full` if they fill it.
   template <class GroupAt>
   void run_across(int64_t count, int64_t room, bool are_full, GroupAt group_at) {
     auto slots_at = [&](int64_t i) {
@@ -141,13 +156,15 @@ class Float32Ranker {
     }
   }
 
-  // Under huge weights, a float32 sum can overflow on its way to a result that fits.
+  // Ranks again, in float64, the groups whose results are not finite. Under huge weights, a float32
+  // sum can overflow on its way to a result that fits.
   __attribute__((noinline)) void redo_overflows() {
     chunk_.encode();
     float* const results = chunk_.results;
     chunk_.results = redone_buffer_.reserve(chunk_.size + 1) + 1;
     for (int64_t g = 0; g < chunk_.groups; ++g) {
-      const int64_t begin = chunk_.bounds[g], size = chunk_.size_of(g);
+      const int64_t begin = chunk_.bounds[g];
+      const int64_t size = chunk_.size_of(g);
       bool is_finite = true;
       for (int64_t i = 0; i < size; ++i) is_finite &= __builtin_isfinite(results[begin + i]) != 0;
       if (is_finite) continue;

@@ -21,7 +21,10 @@ struct Input {
   TAILRL_INLINE F32 row(int64_t at, int32_t left, Words& counts) {
     const F32 x = load<F32>(values + at);
     const Words larger = max(largest, bit_cast<Words>(x) & INT32_MAX);
-    if constexpr (F == Fill::kFull) return largest = larger, x;
+    if constexpr (F == Fill::kFull) {
+      largest = larger;
+      return x;
+    }
     Words lanes = word_indices();
     if constexpr (F == Fill::kMasked) lanes = load_bytes(keep + at) != 0 ? lanes : INT32_MAX;
     largest = lanes < left ? larger : largest;
@@ -66,17 +69,21 @@ struct GroupPerLane {
     int32_t first = 0, slots[kWords];
     F32 rows[4];
     for (spill(begins, slots); first + 4 <= shortest; first += 4) {
-      load_transposed(codes + first, slots, rows), visit(first, rows);
+      load_transposed(codes + first, slots, rows);
+      visit(first, rows);
     }
     for (; first < height; first += 4) {
-      spill(slots_of(first), slots), load(codes, slots, first, rows), visit(first, rows);
+      spill(slots_of(first), slots);
+      load(codes, slots, first, rows);
+      visit(first, rows);
     }
   }
 
   TAILRL_INLINE void store_all(const F32* rows, float* results) const {
     int32_t first = (tallest - 1) & -4, slots[kWords];
     for (; first >= 0 && first + 4 > shortest; first -= 4) {
-      spill(slots_of(first), slots), store_transposed(rows + first, slots, results);
+      spill(slots_of(first), slots);
+      store_transposed(rows + first, slots, results);
     }
     for (spill(begins, slots); first >= 0; first -= 4) {
       store_transposed(rows + first, slots, results + first);
@@ -107,9 +114,11 @@ class Prefetcher {
   // Fetches `slots` slots, and moves on by `step`.
   TAILRL_INLINE void advance(int64_t slots, int64_t step) {
     for (int64_t byte = 0; byte < slots * kBytes; byte += 64) {
-      touch(rewards_ + byte), touch(out_ + byte);
+      touch(rewards_ + byte);
+      touch(out_ + byte);
     }
-    rewards_ += step * kBytes, out_ += step * kBytes;
+    rewards_ += step * kBytes;
+    out_ += step * kBytes;
     if (!mask_) return;
     for (int64_t byte = 0; byte < slots; byte += 64) touch(mask_ + byte);
     mask_ += step;
@@ -122,7 +131,9 @@ class Prefetcher {
     __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
   }
 
-  std::uintptr_t rewards_ = 0, mask_ = 0, out_ = 0;
+  std::uintptr_t rewards_ = 0;
+  std::uintptr_t mask_ = 0;
+  std::uintptr_t out_ = 0;
 };
 
 // What the float32 kernels share while they work on a chunk.

@@ -51,8 +51,9 @@ class KeyedRanker {
     for (int64_t i = in_lanes; i < chunk_.groups; ++i) run_shared(order[i]);
   }
 
-  // The groups come tallest first, so that the tile with lanes to spare is the cheapest. Those
-  // lanes repeat the last group, and write the same results again.
+  // Ranks `count` groups, one in each lane. The groups come tallest first, so that the tile with
+  // lanes to spare is the cheapest. Those lanes repeat the last group, and write the same results
+  // again.
   template <class GroupAt>
   void run_in_lanes(int64_t count, GroupAt group_at) {
     for (int64_t first = 0; first < count; first += kLanes) {
@@ -62,9 +63,12 @@ class KeyedRanker {
     }
   }
 
+  // Ranks one group over all lanes.
   void run_shared(int64_t g) {
-    const int64_t begin = chunk_.bounds[g], count = chunk_.size_of(g);
-    const int64_t used = round_up(count, 4 * kLanes) / kLanes, size = power_of_two_from(used);
+    const int64_t begin = chunk_.bounds[g];
+    const int64_t count = chunk_.size_of(g);
+    const int64_t used = round_up(count, 4 * kLanes) / kLanes;
+    const int64_t size = power_of_two_from(used);
     Row* const rows = row_buffer_.reserve(size);
     if (!sort_float32(begin, count, rows)) {
       Row::template load_group<kStable>(chunk_.values, begin, begin + count, rows, used);
@@ -76,7 +80,8 @@ class KeyedRanker {
     finish(Tile<Row, true>{rows, size, splat(static_cast<double>(count))}, group);
   }
 
-  // The rare path, which keeps bad values out of the loops. Returns whether it found a bad group.
+  // Gives NaN to the bad groups, and returns whether it found one. This rare path keeps bad values
+  // out of the loops.
   bool poison_bad_groups() {
     bool any = false;
     for (int64_t g = 0; g < chunk_.groups; ++g) {
@@ -84,7 +89,8 @@ class KeyedRanker {
       bool bad = false;
       for (int64_t i = chunk_.bounds[g]; i < chunk_.bounds[g + 1]; ++i) {
         const bool kept = !chunk_.keep || chunk_.keep[i];
-        n += kept, bad |= kept && chunk_.is_bad(i);
+        n += kept;
+        bad |= kept && chunk_.is_bad(i);
       }
       if (!bad && !has_negative_ && !is_bad_size(options_, largest_k_, n)) continue;
       any = true;
@@ -109,6 +115,7 @@ class KeyedRanker {
     if (size > kHugeGroup) read_buffer_.release();
   }
 
+  // Loads, sorts and scans one group in each lane.
   __attribute__((noinline)) void run_tile(const int64_t* group) {
     Row* const rows = row_buffer_.reserve(kLargestInLane);
     int32_t begin[kLanes], end[kLanes];
@@ -148,6 +155,7 @@ class KeyedRanker {
     return false;
   }
 
+  // Adds the fine parts of int64 rewards, and pads the rows from `used` to `size`.
   TAILRL_INLINE void complete(Row* rows, int64_t size, int64_t used) {
     chunk_.prefetcher.advance(min(used * kLanes, kRankChunk));
     if constexpr (Row::kWide) {
@@ -157,6 +165,7 @@ class KeyedRanker {
     for (int64_t r = used; r < size; ++r) rows[r] = Row::padding();
   }
 
+  // Runs this pass's scan on a sorted tile, and writes the results.
   template <bool Shared>
   TAILRL_INLINE void finish(Tile<Row, Shared> tile, const int64_t* group) {
     if (chunk_.keep) {
@@ -176,14 +185,14 @@ class KeyedRanker {
         has_negative_ = tile.lowest()[0] < 0;
         scan_shares(tile, sorted);
       } else {
-        Weights& own = weights(tile, 0, largest_k_);
+        Weights& by_rank = weights(tile, 0, largest_k_);
         F64* const scratch = scan_buffer_.reserve(tile.window());
         if constexpr (P == Pass::kGradients) {
-          scan_gradients(tile, own, options_.center, grad_, scratch, sorted);
+          scan_gradients(tile, by_rank, options_.center, grad_, scratch, sorted);
         } else if (chunk_.keep) {
-          scan_advantages<true>(tile, own, options_.center, scratch, sorted);
+          scan_advantages<true>(tile, by_rank, options_.center, scratch, sorted);
         } else {
-          scan_advantages<false>(tile, own, options_.center, scratch, sorted);
+          scan_advantages<false>(tile, by_rank, options_.center, scratch, sorted);
         }
       }
     }
@@ -196,6 +205,7 @@ class KeyedRanker {
     return weights_[cached];
   }
 
+  // Writes one Best-of-k of group g.
   TAILRL_INLINE void put(int64_t g, int64_t column, double value) {
     const int64_t at = (chunk_.first_group + g) * options_.k_count + column;
     if (job_.out.wide) {
@@ -209,7 +219,8 @@ class KeyedRanker {
   const RankOptions options_;
   RankChunk<Row>& chunk_;
   int64_t largest_k_ = 0;
-  bool has_bad_size_ = false, has_negative_ = false;
+  bool has_bad_size_ = false;
+  bool has_negative_ = false;
   Value* grad_ = nullptr;  // Indexed by slot, from 1.
   CoarseSorter coarse_;
   Weights weights_[kCachedWeights];

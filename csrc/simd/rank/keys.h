@@ -25,7 +25,8 @@ struct PackedRow {
   using Value = float;
   static constexpr bool kWide = false;
   static constexpr int kWidth = kLanes;
-  static constexpr float kLeftOut = 0x1p124f, kPadding = 0x1p126f;
+  static constexpr float kLeftOut = 0x1p124f;
+  static constexpr float kPadding = 0x1p126f;
 
   F64 key;
 
@@ -48,8 +49,8 @@ struct PackedRow {
     return uint64_t{high} << 32 | (slot ^ (Stable ? -(high >> 31) : 0));
   }
 
-  // One group per lane, four rows at a time. Each 128-bit block takes four codes from each of two
-  // groups, so the transposition is two rounds of in-block interleaving.
+  // Loads one group per lane, four rows at a time. Each 128-bit block takes four codes from each of
+  // two groups, so the transposition is two rounds of in-block interleaving.
   template <bool Stable>
   static TAILRL_INLINE void load_groups(const float* codes, const int32_t* begin,
                                         const int32_t* end, PackedRow* rows, int64_t count) {
@@ -67,7 +68,7 @@ struct PackedRow {
     }
   }
 
-  // One group over all lanes, in any order.
+  // Loads one group over all lanes, in any order.
   template <bool Stable>
   static TAILRL_INLINE void load_group(const float* codes, int64_t begin, int64_t end,
                                        PackedRow* rows, int64_t count) {
@@ -91,7 +92,8 @@ struct PackedRow {
 
   // The reverse, for stable keys. Returns the slots.
   static TAILRL_INLINE Words unpack_alternately(PackedRow even, PackedRow odd, F32& codes) {
-    const auto a = bit_cast<Words>(even.key), b = bit_cast<Words>(odd.key);
+    const auto a = bit_cast<Words>(even.key);
+    const auto b = bit_cast<Words>(odd.key);
     const Words high = shuffle<Alternate<1>, kWords>(a, b);
     codes = bit_cast<F32>(bit_cast<Vector<uint32_t, kWords>>(high) - kBias);
     return shuffle<Alternate<0>, kWords>(a, b) ^ (high >> 31);
@@ -155,7 +157,8 @@ struct WideRow {
   using Value = double;
   static constexpr bool kWide = true;
   static constexpr int kWidth = kLanes;
-  static constexpr double kLeftOut = 1e304, kPadding = 1e305;
+  static constexpr double kLeftOut = 1e304;
+  static constexpr double kPadding = 1e305;
   static constexpr int64_t kFineRange = 1 << 11;
   static constexpr int64_t kSlotRange = int64_t{1} << 40;
 
@@ -184,7 +187,7 @@ struct WideRow {
     }
   }
 
-  // `fine_parts` is indexed by slot.
+  // Puts each reward's fine part above its slot. `fine_parts` is indexed by slot.
   TAILRL_INLINE void add_fine_parts(const double* fine_parts) {
     slots += build<F64>([&](int l) { return fine_parts[slot<true>(l)]; }) * double{kSlotRange};
   }
@@ -210,7 +213,8 @@ struct WideRow {
 
 TAILRL_INLINE void order(WideRow& a, WideRow& b) {
   const auto swap = (b.key < a.key) | ((b.key == a.key) & (b.slots < a.slots));
-  const auto slots = bit_cast<I64>(a.slots), change = (slots ^ bit_cast<I64>(b.slots)) & swap;
+  const auto slots = bit_cast<I64>(a.slots);
+  const auto change = (slots ^ bit_cast<I64>(b.slots)) & swap;
   const WideRow low = {min(a.key, b.key), bit_cast<F64>(slots ^ change)};
   b = {max(a.key, b.key), bit_cast<F64>(bit_cast<I64>(b.slots) ^ change)};
   a = low;

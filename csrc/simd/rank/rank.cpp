@@ -6,7 +6,7 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
-// Returns whether there is a bad group.
+// Runs a ranker on every chunk. Returns whether there is a bad group.
 template <class Row, class Ranker>
 bool rank_with(const RankJob& job, int threads) {
   bool bad = false;
@@ -28,6 +28,7 @@ bool rank_by_keys(const RankJob& job, int threads) {
   return rank_with<Row, KeyedRanker<Row, P>>(job, threads);
 }
 
+// Picks the pass and the ranker, for one kind of key.
 template <class Row>
 bool rank_rows(const RankJob& job, int threads) {
   if (job.options.best_of_k) return rank_by_keys<Row, Pass::kBestOfK>(job, threads);
@@ -39,7 +40,7 @@ bool rank_rows(const RankJob& job, int threads) {
   }
 }
 
-// Packed keys have 31 bits for a slot.
+// Returns whether every group is small enough for packed keys. Packed keys have 31 bits for a slot.
 bool slots_fit(const Groups& groups) {
   constexpr int64_t kMost = INT32_MAX - kRankChunk;
   if (groups.rollouts <= kMost) return true;
@@ -55,6 +56,7 @@ bool can_pack(const Array& values, const Groups& groups) {
 
 }  // namespace
 
+// Writes the share of all values that is strictly below each. Returns whether one is bad.
 bool cdf(const Array& values, int64_t size, Output out, int threads) {
   const Array none{};
   const Groups whole{size, 1, size, nullptr, nullptr, none};

@@ -32,7 +32,7 @@ class ReplayRanker {
     });
   }
 
-  // Where `Uniform`, all groups keep the same number of rollouts.
+  // Ranks one group in each lane. Where `Uniform`, all groups keep the same number of rollouts.
   template <bool Uniform>
   TAILRL_INLINE void run(const float* codes, const GroupPerLane& groups, float* results) {
     table_.reach(groups.tallest);
@@ -44,12 +44,13 @@ class ReplayRanker {
     tile<32, Uniform>(codes, groups, results);
   }
 
-  // Of all sizes so far.
+  // Returns the SizeFault bits of all sizes so far.
   int32_t faults() const {
     return across_lanes(faults_, [](Words a, Words b) { return a | b; })[0];
   }
 
  private:
+  // Ranks groups that lie one after another, and fill their tiles.
   template <int Rows, Fill F>
   TAILRL_FLATTEN __attribute__((noinline)) void whole_tiles(Float32Chunk& shared, int64_t tiles) {
     Float32Chunk chunk = shared;
@@ -71,6 +72,7 @@ class ReplayRanker {
     shared = chunk;
   }
 
+  // Ranks one tile of groups that may lie anywhere, and have up to `Rows` rollouts.
   template <int Rows, bool Uniform>
   TAILRL_FLATTEN __attribute__((noinline)) void tile(const float* codes, const GroupPerLane& shared,
                                                      float* results) {
@@ -91,6 +93,7 @@ class ReplayRanker {
   // Turns rewards into advantages. Where `Uniform`, each lane has `width` of them.
   template <bool Uniform, int Rows>
   TAILRL_INLINE void rank(F32 (&x)[Rows], int width) {
+    // Count each lane's kept rollouts, which choose its weights.
     Words n = Words{} + (Uniform ? width : Rows);
     if constexpr (Uniform) {
       faults_ |= table_.faults[width - 1];
@@ -103,13 +106,15 @@ class ReplayRanker {
                      : look_up<Rows>(table_.weights[r], n - 1);
     };
 
+    // Sort, and remember which pairs stayed as they were.
     constexpr const auto& network = kNetwork<OddEven<Rows>>;
     constexpr int kSwaps = network.size;
     Words stayed[kSwaps];
     unroll<kSwaps>([&](auto i) {
       F32 &a = x[network.low[i]], &b = x[network.high[i]];
       const F32 was = a;
-      a = min(b, a), b = max(was, b);
+      a = min(b, a);
+      b = max(was, b);
       stayed[i] = bit_cast<Words>(a) == bit_cast<Words>(was);
 #ifdef TAILRL_NATIVE_AVX2
       asm("" : "+x"(stayed[i]));  // Or GCC turns the logic below into blends, which are slower.
@@ -117,23 +122,29 @@ class ReplayRanker {
     });
 
     // The same sum as scan_advantages. Rows that are left out change no bit of it.
-    const F32 size = __builtin_convertvector(n, F32), lowest = x[0];
-    F32 below = lowest, moment = x[0] = F32{};
+    const F32 size = __builtin_convertvector(n, F32);
+    const F32 lowest = x[0];
+    F32 below = lowest;
+    F32 moment = {};
+    x[0] = F32{};
     unroll<Rows - 1>([&](auto previous) {
       constexpr int r = previous + 1;
       const F32 term = (x[r] - below) * weight(r);
-      below = x[r], x[r] = x[previous] + term;
+      below = x[r];
+      x[r] = x[previous] + term;
       moment += term * (size - float{r});
     });
     const F32 start = center_ ? (0 - moment) * (1 / max(size, F32{} + 1)) : lowest * weight(0);
     unroll<Rows>([&](auto r) { x[r] = Uniform ? start + x[r] : n > int{r} ? start + x[r] : 0; });
 
+    // Undo the swaps, from the last to the first.
     unroll<kSwaps>([&](auto step) {
       constexpr int i = kSwaps - 1 - step;
       F32 &a = x[network.low[i]], &b = x[network.high[i]];
       if constexpr (kWords == 16) {  // AVX-512 blends in one cheap instruction.
         const F32 was = a;
-        a = stayed[i] ? a : b, b = stayed[i] ? b : was;
+        a = stayed[i] ? a : b;
+        b = stayed[i] ? b : was;
       } else {
         const Words change = (bit_cast<Words>(a) ^ bit_cast<Words>(b)) & ~stayed[i];
         a = bit_cast<F32>(bit_cast<Words>(a) ^ change);

@@ -39,6 +39,7 @@ struct Tile {
     return start;
   }
 
+  // Returns the reward of a rank, from 0, in each lane's group.
   TAILRL_INLINE F64 value_at(F64 ranks) const {
     if constexpr (Shared) {
       const auto rank = static_cast<int64_t>(ranks[0]);
@@ -81,11 +82,15 @@ TAILRL_INLINE F64 fewest_survivors(F64 n, double floor) {
 // sizes of the tile before, and then the table is reused.
 class Weights {
  public:
+  // Makes the weights for a tile, unless they are the last tile's.
   template <class Row, bool Shared>
   TAILRL_INLINE void update(const Tile<Row, Shared>& tile, const RankOptions& options, int64_t k) {
     const int64_t shape = Shared ? -tile.size : tile.size;
     if (shape == shape_ && k == k_ && same_bits(tile.n, n_)) return;
-    shape_ = shape, k_ = k, n_ = tile.n, options_ = &options;
+    shape_ = shape;
+    k_ = k;
+    n_ = tile.n;
+    options_ = &options;
     rows_ = buffer_.reserve(tile.window());
     const F64 n = max(tile.n, splat(1));
     scale_ = options.scale_by_group_size ? n : splat(1);
@@ -101,7 +106,7 @@ class Weights {
     }
   }
 
-  // Those of the window that starts at row `first`.
+  // Returns the weights of the window that starts at row `first`.
   template <class Row, bool Shared>
   TAILRL_INLINE const F64* from(const Tile<Row, Shared>& tile, int64_t first) {
     if (Shared && first != first_) fill(tile, first);
@@ -128,6 +133,7 @@ class Weights {
     }
   }
 
+  // Fills in TailRL's weights: 1 / survivors, or 0 below the least tail probability.
   void fill_tail(int64_t count, F64 survivors) {
     const F64 scale = scale_;
     const F64 fewest = fewest_survivors(max(n_, splat(1)), options_->min_tail_probability);
@@ -148,11 +154,14 @@ class Weights {
     }
   }
 
+  // Fills in binomial weights from the top row down, and returns the product below the last.
   // C(j - 1, k - 1) / C(N, k) is k / N at the top, and each step down multiplies it by
   // (j - k) / (j - 1). No binomial is ever formed, so none can overflow.
   F64 multiply_down(int64_t count, F64 lowest_rank, F64 product) {
-    const F64 n = n_, k = splat(static_cast<double>(k_));
-    F64 j = lowest_rank + static_cast<double>(count), *const rows = rows_;
+    const F64 n = n_;
+    const F64 k = splat(static_cast<double>(k_));
+    F64 j = lowest_rank + static_cast<double>(count);
+    F64* const rows = rows_;
     for (int64_t r = count - 1; r >= 0; --r, j -= 1) {
       rows[r] = j <= n ? product : 0;
       product *= j <= n ? max(j - k, F64{}) / max(j - 1, splat(1)) : 1;
@@ -173,7 +182,8 @@ class Weights {
     }
     const F64 top =
         tile.template carry<-1>(product, splat(1), [](auto a, auto b) { return a * b; });
-    scale_ = top * (static_cast<double>(k_) * scale), first_ = 0;
+    scale_ = top * (static_cast<double>(k_) * scale);
+    first_ = 0;
     scale_rows(count);
   }
 
@@ -185,8 +195,11 @@ class Weights {
   Buffer<F64> buffer_, product_buffer_;
   F64 *rows_ = nullptr, *products_ = nullptr;
   const RankOptions* options_ = nullptr;
-  F64 n_ = {}, scale_ = {};
-  int64_t shape_ = 0, k_ = 0, first_ = 0;
+  F64 n_ = {};
+  F64 scale_ = {};
+  int64_t shape_ = 0;
+  int64_t k_ = 0;
+  int64_t first_ = 0;
 };
 
 // A window's results in sorted order, row by row, and the step that sends them to their slots.
@@ -231,9 +244,11 @@ class Gaps {
         fine_(tile.below_first_row([](const Row& row) { return row.fine(); })) {}
 
   TAILRL_INLINE F64 up_to(const Row& row) {
-    const F64 coarse = row.coarse(), fine = row.fine();
+    const F64 coarse = row.coarse();
+    const F64 fine = row.fine();
     const F64 gap = Row::kWide ? (coarse - coarse_) + (fine - fine_) : coarse - coarse_;
-    coarse_ = coarse, fine_ = fine;
+    coarse_ = coarse;
+    fine_ = fine;
     return gap;
   }
 
@@ -241,13 +256,16 @@ class Gaps {
   F64 coarse_, fine_;
 };
 
+// Writes a tile's advantages: running sums of gap * weight.
+//
 // Each gap's term adds term * survivors / N to the mean of omega, so centring only moves the start
 // of the sum. That start is made of gaps alone, which gives exact zeros for equal rewards at any
 // offset. `scratch` has a vector per row of a window; a tall tile is summed a second time instead.
 template <bool Masked, class Row, bool Shared>
 TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, Weights& weights, bool center,
                                    F64* scratch, SortedResults<Row> results) {
-  const int64_t size = tile.size, window = tile.window();
+  const int64_t size = tile.size;
+  const int64_t window = tile.window();
   Sum<Row::kWide> sum, mean;
   Gaps<Row> gaps(tile);
   const F64 per_rollout = 1 / max(tile.n, splat(1));
@@ -269,7 +287,10 @@ TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, Weights& weigh
   // A lane starts on the very bits that the lane before ends on, so ties survive the boundary.
   start = tile.template carry<1>(sum.value(), start, [](auto a, auto b) { return a + b; });
 
-  if (tile.is_tall()) sum = {}, gaps = Gaps<Row>(tile);
+  if (tile.is_tall()) {
+    sum = {};
+    gaps = Gaps<Row>(tile);
+  }
   for (int64_t first = 0; first < size; first += window) {
     const Row* const rows = tile.rows + first;
     if (tile.is_tall()) {
@@ -287,8 +308,9 @@ TAILRL_INLINE void scan_advantages(const Tile<Row, Shared>& tile, Weights& weigh
   }
 }
 
-// With S(j) the sum of the incoming gradient from rank j up, the gradient at rank j is
-// c(j) S(j) - c(j + 1) S(j + 1). `incoming` is scratch for one vector per row of a window.
+// Writes a tile's gradients. With S(j) the sum of the incoming gradient from rank j up, the
+// gradient at rank j is c(j) S(j) - c(j + 1) S(j + 1). `incoming` is scratch for one vector per row
+// of a window.
 template <class Row, bool Shared>
 TAILRL_INLINE void scan_gradients(const Tile<Row, Shared>& tile, Weights& weights, bool center,
                                   const typename Row::Value* grad, F64* incoming,

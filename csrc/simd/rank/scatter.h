@@ -12,6 +12,7 @@ class ScatterRanker {
   ScatterRanker(const RankOptions& options, Float32Weights& weights)
       : center_(options.center), weights_(weights) {}
 
+  // Ranks one group in each lane.
   __attribute__((noinline)) void run(const float* codes, GroupPerLane groups, bool is_masked,
                                      Prefetcher<float>& prefetcher, float* results) {
     const SortedTile tile = sorter_.sort_each(codes, groups, is_masked, prefetcher);
@@ -22,7 +23,7 @@ class ScatterRanker {
     groups.store_all(tile.spare, results);
   }
 
-  // For one group, over all lanes.
+  // Ranks one group over all lanes.
   template <Fill F>
   __attribute__((noinline)) void run(Float32Chunk& chunk, GroupSlots group) {
     const SortedTile tile =
@@ -44,6 +45,7 @@ class ScatterRanker {
   }
 
  private:
+  // Adds each lane's start to its sums, and stores each at the place that its reward had.
   template <bool Masked>
   static TAILRL_INLINE void scatter(const SortedTile& tile, F32 start, Words kept_rows,
                                     Prefetcher<float>& prefetcher, float* to) {

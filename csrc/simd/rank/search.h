@@ -17,11 +17,12 @@ class SearchRanker {
   SearchRanker(const RankOptions& options, Float32Weights& weights)
       : center_(options.center), weights_(weights) {}
 
-  // For groups of more than half of `room`, which is 4, 8 or 16 rows.
+  // Ranks `count` groups, each of more than half of `room`, which is 4, 8 or 16 rows.
   template <Fill F, class GroupAt>
   void run(Float32Chunk& chunk, int64_t count, int64_t room, GroupAt group_at) {
     unroll<3>([&](auto level) {
-      constexpr int kRows = 4 << level, kGroups = kRows == 4 ? 2 : 1;
+      constexpr int kRows = 4 << level;
+      constexpr int kGroups = kRows == 4 ? 2 : 1;
       for (int64_t first = 0; room == kRows * kWords && first < count; first += kGroups) {
         GroupSlots groups[kGroups];  // The last one is repeated, and writes the same results again.
         unroll<kGroups>([&](auto i) { groups[i] = group_at(min(first + i, count - 1)); });
@@ -44,6 +45,8 @@ class SearchRanker {
     BareRow<F32> keys[Groups * Rows];
     F32 rewards[Groups][Rows], sorted[Groups][Rows], results[Groups][Rows];
     int32_t kept[Groups];
+
+    // Load the rewards.
     Input input = chunk.input;
     unroll<Groups>([&](auto g) {
       const auto [begin, size] = groups[g];
@@ -56,6 +59,8 @@ class SearchRanker {
       kept[g] = F == Fill::kMasked ? sum_words(counts) : size;
     });
     chunk.input.largest = input.largest;
+
+    // Sort them, and compute the result of each rank.
     sort_in_registers<Rows, Groups>(keys);
     unroll<Groups>([&](auto g) {
       unroll<Rows>([&](auto r) { sorted[g][r] = keys[g * Rows + r].key; });
@@ -70,6 +75,7 @@ class SearchRanker {
       unroll<Rows>([&](auto r) { results[g][r] += first; });
     });
     unroll<Groups>([&](auto g) {
+      // Each reward finds its result, which is stored in the reward's place.
       const int32_t size = F == Fill::kFull ? Rows * kWords : groups[g].size;
       float* const to = chunk.results + groups[g].begin;
       search<Rows>(sorted[g], results[g], rewards[g], size, [&](int r, F32 result) {
@@ -108,7 +114,8 @@ class SearchRanker {
   template <int Rows, class Emit>
   static TAILRL_INLINE void search(const F32* sorted, const F32* results, const F32* rewards,
                                    int32_t size, Emit emit) {
-    constexpr int kLaneBits = __builtin_ctz(kWords), kRowBits = __builtin_ctz(Rows);
+    constexpr int kLaneBits = __builtin_ctz(kWords);
+    constexpr int kRowBits = __builtin_ctz(Rows);
     F32 probes[kLaneBits];
     unroll<kLaneBits>(
         [&](auto k) { probes[k] = shuffle<Probed<k>, kWords>(sorted[0], sorted[0]); });

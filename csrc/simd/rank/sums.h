@@ -23,18 +23,23 @@ template <bool Shared, int Block>
 TAILRL_INLINE F32 sum_gaps(const F32* sorted, const F32* weights, int32_t height, Words n,
                            bool center, F32* sums) {
   const F32 lowest = Shared ? sorted[0][0] - F32{} : sorted[0];
-  F32 below = Shared ? raise<1>(sorted[height - 1], lowest) : lowest, moment = {}, total = {};
+  F32 below = Shared ? raise<1>(sorted[height - 1], lowest) : lowest;
+  F32 moment = {};
+  F32 total = {};
   F32 survivors = __builtin_convertvector(Shared ? n - word_indices() * height : n, F32);
   for (int32_t first = 0; first < height; first += Block) {
     F32 sum, part;
     unroll<Block>([&](auto i) {
-      const F32 x = sorted[first + i], term = (x - below) * weights[first + i];
+      const F32 x = sorted[first + i];
+      const F32 term = (x - below) * weights[first + i];
       sum = i ? sum + term : term;
       part = i ? part + term * survivors : term * survivors;
       sums[first + i] = Shared && height == Block ? sum : total + sum;
-      below = x, survivors -= 1;
+      below = x;
+      survivors -= 1;
     });
-    total += sum, moment = Shared && height == Block ? part : moment + part;
+    total += sum;
+    moment = Shared && height == Block ? part : moment + part;
   }
   if (!center) return lowest * (Shared ? weights[0][0] - F32{} : weights[0]) + 0;
   if (Shared) moment = across_lanes(moment, [](F32 a, F32 b) { return a + b; });

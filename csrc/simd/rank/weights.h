@@ -9,10 +9,12 @@ namespace tailrl::TAILRL_ISA {
 // What can be wrong with a size of group, as bits.
 enum SizeFault : int32_t { kHasNoWeights = 1, kMayOverflow = 2 };
 
-inline int64_t own_k(const RankOptions& options) { return options.k_count ? options.ks[0] : 0; }
+// Returns the k of binomial weights, or 0.
+inline int64_t k_of(const RankOptions& options) { return options.k_count ? options.ks[0] : 0; }
 
+// Returns the SizeFault bits of a group of n kept rollouts.
 inline int32_t faults_of_size(const RankOptions& options, int64_t n) {
-  if (is_bad_size(options, own_k(options), n)) return kHasNoWeights;
+  if (is_bad_size(options, k_of(options), n)) return kHasNoWeights;
   if (options.kind != WeightKind::kTable || n == 0) return 0;
   // The sums reach n times a weight times the range of the rewards, which is below 2^101.
   const double* const row = options.table.values + options.table.starts[n];
@@ -28,6 +30,7 @@ class WeightsBySize {
  public:
   explicit WeightsBySize(const RankOptions& options) : options_(options) {}
 
+  // Makes sure that the table has all sizes up to this one.
   TAILRL_INLINE void reach(int size) {
     if (size > filled_) fill(size);
   }
@@ -41,7 +44,7 @@ class WeightsBySize {
     for (; filled_ < size; filled_ += kLanes) {
       const Tile<PackedRow, false> tile{nullptr, filled_ + kLanes,
                                         lane_numbers() + (filled_ + 1.0)};
-      exact.update(tile, options_, own_k(options_));
+      exact.update(tile, options_, k_of(options_));
       for (int r = 0; r < tile.size; ++r) {
         store(weights[r] + filled_, __builtin_convertvector(exact.from(tile, 0)[r], Vector<float>));
       }
@@ -81,7 +84,9 @@ class Float32Weights {
   int32_t faults = 0;  // Of all sizes so far.
 
  private:
-  static constexpr int kRowsPerLevel = 1024, kLevelOfAllWays = 4, kLevels = 11;
+  static constexpr int kRowsPerLevel = 1024;
+  static constexpr int kLevelOfAllWays = 4;
+  static constexpr int kLevels = 11;
   static constexpr int kWays = kRowsPerLevel >> kLevelOfAllWays;
 
   struct Level {
@@ -91,14 +96,15 @@ class Float32Weights {
   };
 
   __attribute__((noinline)) void fill_lanes(Words n, int32_t height) {
-    lanes_n_ = n, lanes_height_ = height;
+    lanes_n_ = n;
+    lanes_height_ = height;
     F32* const rows = lanes_buffer_.reserve(height);
     if (options_.kind == WeightKind::kHarmonic) return fill_harmonic(n, n, height, rows);
     for (int lane = 0; lane < kWords; ++lane) faults |= faults_of_size(options_, n[lane]);
     const F64* halves[2];
     for (int odd = 0; odd < 2; ++odd) {
       const Tile<PackedRow, false> tile{nullptr, height, alternate_lanes(n, odd)};
-      exact_[odd].update(tile, options_, own_k(options_));
+      exact_[odd].update(tile, options_, k_of(options_));
       halves[odd] = exact_[odd].from(tile, 0);
     }
     narrow(halves[0], halves[1], height, rows);
@@ -110,17 +116,20 @@ class Float32Weights {
     level.sizes[way] = static_cast<std::int16_t>(n + 1);
     F32* const rows = level.rows + way * height;
     if (options_.kind == WeightKind::kHarmonic) {
-      return fill_harmonic(Words{} + n, n - word_indices() * height, height, rows), rows;
+      fill_harmonic(Words{} + n, n - word_indices() * height, height, rows);
+      return rows;
     }
     faults |= faults_of_size(options_, n);
     // Each float64 lane has the ranks of two float32 lanes.
     const Tile<PackedRow, true> tile{nullptr, 2 * height, splat(n)};
-    exact_[0].update(tile, options_, own_k(options_));
+    exact_[0].update(tile, options_, k_of(options_));
     const F64* const exact = exact_[0].from(tile, 0);
-    return narrow(exact, exact + height, height, rows), rows;
+    narrow(exact, exact + height, height, rows);
+    return rows;
   }
 
-  // Directly in float32, which has twice the lanes and a quicker division.
+  // Fills in TailRL's weights directly in float32, which has twice the lanes and a quicker
+  // division.
   void fill_harmonic(Words n, Words in_first_row, int32_t height, F32* rows) const {
     const F32 scale = options_.scale_by_group_size ? __builtin_convertvector(n, F32) : F32{} + 1;
     auto fewest_in = [&](int odd) {

@@ -159,7 +159,7 @@ def rlcpr(
     if range_threshold is None:
         ranges = extremes[2]
         source = call.array(ranges), None, len(ranges), _key(1.0)
-        filled = kernels.survey(source[0], len(ranges), threads)[0]
+        filled = kernels.key_stats(source[0], len(ranges), threads)[0]
         _, range_key, alpha = _quantile(source, filled, range_quantile, floats=True)
     else:
         alpha = given[-1]
@@ -185,7 +185,7 @@ def _find_edges(
     array = call.array(entropies)
     size = len(entropies)
     threads = torch.get_num_threads()
-    _, largest, bad = extension.kernels.survey(array, size, threads)
+    _, largest, bad = extension.kernels.key_stats(array, size, threads)
     if bad:
         return None
     ranks = [count - 1 for count in counts_below(quantiles, size) if count > 0]
