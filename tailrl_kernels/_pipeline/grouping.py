@@ -1,5 +1,6 @@
 """Which rollouts of a batch form a group. Adapters and readers work this out once, here."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,16 @@ import torch
 from torch import Tensor
 
 from .._core.types import Layout
+
+
+def number_ids(ids: Sequence[Hashable] | np.ndarray) -> np.ndarray:
+    """Returns a number for each id. They count from 0, in the order in which ids first appear."""
+    ids = ids.tolist() if isinstance(ids, np.ndarray) else ids
+    distinct = dict.fromkeys(ids)
+    if len(distinct) == len(ids):
+        return np.arange(len(ids))
+    numbers = dict(zip(distinct, itertools.count()))
+    return np.fromiter(map(numbers.__getitem__, ids), np.int64, len(ids))
 
 
 @dataclass(frozen=True)
@@ -48,8 +59,7 @@ class Grouping:
     @staticmethod
     def of_ids(ids: Sequence[Hashable] | np.ndarray) -> "Grouping":
         """From any id for each rollout. Groups are in the order in which they first appear."""
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(ids))}
-        return Grouping.of_numbers(np.fromiter(map(numbers.__getitem__, ids), np.int64, len(ids)))
+        return Grouping.of_numbers(number_ids(ids))
 
     @property
     def count(self) -> int:

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._pipeline.batch import Batch
+from .._pipeline.grouping import number_ids
 
 
 class RolloutRows:
@@ -20,19 +22,23 @@ class RolloutRows:
         last: The row of each rollout's last step.
     """
 
-    def __init__(self, rollouts: Sequence[Hashable], steps: Sequence[int]) -> None:
+    def __init__(self, rollouts: Sequence[Hashable], steps: np.ndarray) -> None:
         """Takes the id of each row's rollout, and the row's step within that rollout."""
-        numbers: dict[Hashable, int] = {}
-        self._owners = [numbers.setdefault(rollout, len(numbers)) for rollout in rollouts]
-        rows = {key: row for row, key in enumerate(zip(self._owners, steps, strict=True))}
-        self._distinct = list(rows.values())
-        self.last = list({owner: row for (owner, _), row in sorted(rows.items())}.values())
+        owners = number_ids(rollouts)
+        self._owners = torch.from_numpy(owners)
+        if not len(owners) or owners[-1] == len(owners) - 1:  # Each row is a rollout.
+            self._distinct = self.last = self._owners
+            return
+        order = np.lexsort((steps, owners))
+        ends_rollout = np.diff(owners[order], append=-1) != 0
+        ends_step = ends_rollout | (np.diff(steps[order], append=-1) != 0)
+        self._distinct = torch.from_numpy(order[ends_step])
+        self.last = torch.from_numpy(order[ends_rollout])
 
     def add_up(self, per_row: Tensor) -> Tensor:
-        """Returns the sum over each rollout's rows."""
-        rows = per_row.new_tensor(self._distinct, dtype=torch.int64)
-        owners = rows.new_tensor(self._owners)[rows]
-        return per_row.new_zeros(len(self.last)).index_add_(0, owners, per_row[rows])
+        """Returns the sum over each rollout's rows, on the CPU."""
+        values = per_row.cpu()[self._distinct]
+        return values.new_zeros(len(self.last)).index_add_(0, self._owners[self._distinct], values)
 
     def spread(self, per_rollout: Tensor) -> Tensor:
         """Gives each row the value of its rollout."""

@@ -18,6 +18,7 @@ def installed(trainer: str) -> str | None:
     return found and found.version
 
 
+@cache
 def is_supported(trainer: str, version: str) -> bool:
     """Whether a version is in the tested range.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -81,7 +82,8 @@ def _lengths(trainer: Any, data: Any) -> Tensor:
     if not trainer.cfg.generator.step_wise_trajectories:
         return tokens
     is_last = torch.tensor(data.metadata["is_last_step"], dtype=torch.int64)
-    return RolloutRows((is_last.cumsum(0) - is_last).tolist(), range(len(tokens))).add_up(tokens)
+    rollouts = (is_last.cumsum(0) - is_last).tolist()
+    return RolloutRows(rollouts, steps=np.arange(len(tokens))).add_up(tokens)
 
 
 def _batch(rewards: Tensor, index: Any, data: Any, lengths: Tensor | None) -> Batch:

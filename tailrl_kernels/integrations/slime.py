@@ -1,11 +1,13 @@
 """The adapter for slime: ``--custom-reward-post-process-path`` takes :func:`advantages`."""
 
 import sys
+from array import array
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from .._core.names import refuse_unknown
 from .._core.notices import warn_once
 from .._pipeline.batch import Batch
 from .._pipeline.estimator import Estimator
-from .._pipeline.grouping import Grouping
+from .._pipeline.grouping import Grouping, number_ids
 from .._pipeline.length_penalty import LengthPenalty
 from .._pipeline.metrics import best_of_k_metrics
 from .._pipeline.pipeline import Pipeline
@@ -100,12 +102,17 @@ def _pipeline(args: Any, settings: Mapping[str, Any]) -> Pipeline:
     return pipeline
 
 
+def _column(values: list[float]) -> Tensor:
+    """Returns numbers as a float64 tensor. This takes a third of the time of ``torch.tensor``."""
+    return torch.from_numpy(np.asarray(array("d", values)))
+
+
 def _per_rollout(values: list[float], rows: RolloutRows, join: str | None) -> Tensor:
     """Joins the values of each rollout's samples, which must be equal unless `join` says how.
 
     Samples come in the order in which they finished, so by default none is preferred.
     """
-    column = torch.tensor(values, dtype=torch.float64)
+    column = _column(values)
     if join in ("sum", "mean"):
         return rows.add_up(column) / (rows.add_up(torch.ones_like(column)) if join == "mean" else 1)
     last = column[rows.last]
@@ -137,7 +144,7 @@ def _length_factors(
         )
         return 1.0
     trained = [0 if s.remove_sample else s.effective_response_length for s in samples]
-    lengths = rows.add_up(torch.tensor(trained, dtype=torch.float64))
+    lengths = rows.add_up(_column(trained))
     return lengths * len(lengths) / lengths.sum().clamp(min=1)
 
 
@@ -170,26 +177,26 @@ def advantages(args: Any, samples: Sequence[Any]) -> tuple[list[float], list[flo
     settings = _settings(args)
     pipeline = _pipeline(args, settings)
     raw = [sample.get_reward_value(args) for sample in samples]
-    for position, (sample, reward) in enumerate(zip(samples, raw, strict=True)):
-        if sample.group_index is None or reward is None:
-            raise ValueError(
-                f"sample {position} has no {'reward' if reward is None else 'group_index'}"
-            )
+    groups = [sample.group_index for sample in samples]
+    for name, values in (("reward", raw), ("group_index", groups)):
+        if None in values:
+            raise ValueError(f"sample {values.index(None)} has no {name}")
 
     # A sample without a rollout_id is a rollout of its own, whatever ids others have.
-    names = [
-        (s.group_index, s.rollout_id, i if s.rollout_id is None else None)
-        for i, s in enumerate(samples)
+    rollouts = [
+        i if sample.rollout_id is None else (sample.group_index, sample.rollout_id)
+        for i, sample in enumerate(samples)
     ]
-    rows = RolloutRows(names, range(len(samples)))
-    key, join = settings.get("rlcpr_posterior"), settings.get("rollout_reward")
-    tokens = torch.tensor([s.effective_response_length for s in samples], dtype=torch.int64)
-    batch = Batch.of_rollouts(
-        Grouping.of_ids([samples[row].group_index for row in rows.last]),
-        rewards=_per_rollout(raw, rows, join),
-        lengths=rows.add_up(tokens),
-        posteriors=_per_rollout([s.reward[key] for s in samples], rows, join) if key else None,
-    )
+    rows = RolloutRows(rollouts, steps=np.arange(len(samples)))
+    join = settings.get("rollout_reward")
+    grouping = Grouping.of_numbers(number_ids(groups)[rows.last.numpy()])
+    batch = Batch.of_rollouts(grouping, _per_rollout(raw, rows, join))
+    if pipeline.length_penalty is not None:
+        key = settings.get("rlcpr_posterior")
+        batch = batch.with_columns(
+            lengths=rows.add_up(_column([s.effective_response_length for s in samples])).long(),
+            posteriors=_per_rollout([s.reward[key] for s in samples], rows, join) if key else None,
+        )
     if not hasattr(args, "n_samples_per_prompt"):
         pipeline.check_groups_of(batch)
     result, metrics = pipeline.advantages(batch)

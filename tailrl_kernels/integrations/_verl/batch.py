@@ -1,10 +1,13 @@
 """Translates verl's batches."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +19,8 @@ from ..._pipeline.metrics import best_of_k_metrics
 from .._rows import RolloutRows, in_groups_with_tokens, row_totals
 from .._versions import unsupported
 from .settings import Settings, is_on, refuse_gdpo
+
+_KEY = re.compile(r"(?P<rollout>.*_.*)_(?P<step>\d+)", re.DOTALL)
 
 
 @dataclass
@@ -34,11 +39,16 @@ current_step: ContextVar[Step | None] = ContextVar("step", default=None)
 
 def rows_of(keys: Sequence[str]) -> RolloutRows:
     """Tells the rows' rollouts from their keys, which are ``<group>_<rollout>_<step>``."""
-    parts = [key.rpartition("_") for key in keys]
-    for key, (rollout, _, step) in zip(keys, parts, strict=True):
-        if "_" not in rollout or not step.isdigit():
+    if len(keys) and _KEY.fullmatch(keys[0]) and all(map(str.endswith, keys, repeat("_0"))):
+        return RolloutRows(keys, np.zeros(len(keys), np.int64))  # Each rollout has one step.
+    rollouts, steps = [], []
+    for key in keys:
+        parts = _KEY.fullmatch(key)
+        if parts is None:
             raise ValueError(f"batch key {key!r} is not of the form <uid>_<session>_<step>")
-    return RolloutRows([part[0] for part in parts], [int(part[2]) for part in parts])
+        rollouts.append(parts["rollout"])
+        steps.append(int(parts["step"]))
+    return RolloutRows(rollouts, np.array(steps, np.int64))
 
 
 def _rewards(settings: Settings, scores: Tensor, step: Step | None) -> Tensor:
@@ -80,7 +90,7 @@ def batch_of(
             columns["answered"] = step.answered
     if rows is not None:
         columns = {name: column[rows.last] for name, column in columns.items()}
-        index = [index[row] for row in rows.last]
+        index = np.asarray(index, dtype=object)[rows.last.numpy()]
 
     # Only the default trainer marks its padding. Elsewhere that is a group without tokens, and the
     # mask is read for it where padding is likely or would do harm.

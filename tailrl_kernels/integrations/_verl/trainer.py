@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transfer_queue as tq
 from omegaconf import OmegaConf
@@ -182,11 +183,13 @@ def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
     run = trainer._tailrl_run
     rows = rows_of(batch.keys)
     prompts, responses, masks = _get(batch, "prompts", "responses", "response_mask")
-    real = sorted(row for row in rows.last if not batch.tags[row].get("is_padding"))
+    real = sorted(row for row in rows.last.tolist() if not batch.tags[row].get("is_padding"))
     rollouts = {row: Rollout(prompts[row].tolist(), responses[row], masks[row]) for row in real}
 
     def answered(splicer: AnswerSplicer) -> Tensor:
-        flags = [row in rollouts and bool(splicer.answer(rollouts[row])) for row in rows.last]
+        flags = [
+            row in rollouts and bool(splicer.answer(rollouts[row])) for row in rows.last.tolist()
+        ]
         return rows.spread(torch.tensor(flags))
 
     if run.format_splicer is not None:  # The function saw text, which does not show who wrote it.
@@ -204,7 +207,8 @@ def around_advantages(
 ) -> Any:
     """Runs verl's advantage step, and passes to the estimator what verl does not tell it."""
     run = _run_of(trainer, name)
-    step = Step(is_padding=torch.tensor([bool(tag.get("is_padding")) for tag in batch.tags]))
+    is_padding = np.array([bool(tag.get("is_padding")) for tag in batch.tags], dtype=bool)
+    step = Step(is_padding=torch.from_numpy(is_padding))
     if run.scorer is not None or run.format_splicer is not None:
         _read_replies(trainer, batch, step)
     token = current_step.set(step)
