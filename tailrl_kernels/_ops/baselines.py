@@ -39,14 +39,7 @@ def reinforce_advantage(
         >>> reinforce_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
         tensor([[-2., -1.,  3.]])
     """
-    return _mean_based(
-        "REINFORCE",
-        rewards,
-        groups=(offsets, group_ids, mask, max_group_size),
-        validate=validate,
-        eps=0.0,
-        correction=0.0,
-    )
+    return _mean_based("REINFORCE", rewards, (offsets, group_ids, mask, max_group_size), validate)
 
 
 @public_op(_NO_OPTIONS)
@@ -72,14 +65,7 @@ def rloo_advantage(
         >>> rloo_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
         tensor([[-3.0000, -1.5000,  4.5000]])
     """
-    return _mean_based(
-        "RLOO",
-        rewards,
-        groups=(offsets, group_ids, mask, max_group_size),
-        validate=validate,
-        eps=0.0,
-        correction=0.0,
-    )
+    return _mean_based("RLOO", rewards, (offsets, group_ids, mask, max_group_size), validate)
 
 
 @public_op(f"(Tensor rewards, *, float eps=1e-06, float correction=1, {GROUP_KEYWORDS}) -> Tensor")
@@ -144,14 +130,7 @@ def maxrl_advantage(
         >>> maxrl_advantage(torch.tensor([[0, 0, 0, 1]]))
         tensor([[-1., -1., -1.,  3.]])
     """
-    return _mean_based(
-        "MAXRL",
-        rewards,
-        groups=(offsets, group_ids, mask, max_group_size),
-        validate=validate,
-        eps=0.0,
-        correction=0.0,
-    )
+    return _mean_based("MAXRL", rewards, (offsets, group_ids, mask, max_group_size), validate)
 
 
 def _mean_based(
@@ -159,8 +138,8 @@ def _mean_based(
     rewards: Tensor,
     groups: Any,
     validate: bool,
-    eps: float,
-    correction: float,
+    eps: float = 0.0,
+    correction: float = 0.0,
 ) -> Tensor:
     """Checks the arguments that the four estimators share, and runs the one with this `divisor`."""
     rewards = check.values("rewards", rewards)
