@@ -69,9 +69,9 @@ def new_gpu(fault=str):
     """Yields its state. No variant has run on it, and `fault` edits the code of each launch."""
     state, passes = mock.Mock(fault=fault, probe_launches=[]), first_use._passes
 
-    def watch_probe(*arguments):
+    def watch_probe(*arguments, **keywords):
         before = len(state.launches)
-        verdict = passes(*arguments)
+        verdict = passes(*arguments, **keywords)
         state.probe_launches += state.launches[before:]
         return verdict
 
