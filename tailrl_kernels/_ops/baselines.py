@@ -39,7 +39,8 @@ def reinforce_advantage(
         >>> reinforce_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
         tensor([[-2., -1.,  3.]])
     """
-    return _mean_based("REINFORCE", rewards, (offsets, group_ids, mask, max_group_size), validate)
+    groups = (offsets, group_ids, mask, max_group_size)
+    return _mean_based("REINFORCE", rewards, groups, validate, eps=0.0, correction=0.0)
 
 
 @public_op(_NO_OPTIONS)
@@ -65,7 +66,8 @@ def rloo_advantage(
         >>> rloo_advantage(torch.tensor([[0.0, 1.0, 5.0]]))
         tensor([[-3.0000, -1.5000,  4.5000]])
     """
-    return _mean_based("RLOO", rewards, (offsets, group_ids, mask, max_group_size), validate)
+    groups = (offsets, group_ids, mask, max_group_size)
+    return _mean_based("RLOO", rewards, groups, validate, eps=0.0, correction=0.0)
 
 
 @public_op(f"(Tensor rewards, *, float eps=1e-06, float correction=1, {GROUP_KEYWORDS}) -> Tensor")
@@ -97,14 +99,8 @@ def grpo_advantage(
         tensor([[-0.5000, -0.5000, -0.5000,  1.5000]])
     """
     eps, correction = check.number("eps", eps), check.number("correction", correction)
-    return _mean_based(
-        "GRPO",
-        rewards,
-        groups=(offsets, group_ids, mask, max_group_size),
-        validate=validate,
-        eps=eps,
-        correction=correction,
-    )
+    groups = (offsets, group_ids, mask, max_group_size)
+    return _mean_based("GRPO", rewards, groups, validate, eps=eps, correction=correction)
 
 
 @public_op(_NO_OPTIONS)
@@ -130,16 +126,12 @@ def maxrl_advantage(
         >>> maxrl_advantage(torch.tensor([[0, 0, 0, 1]]))
         tensor([[-1., -1., -1.,  3.]])
     """
-    return _mean_based("MAXRL", rewards, (offsets, group_ids, mask, max_group_size), validate)
+    groups = (offsets, group_ids, mask, max_group_size)
+    return _mean_based("MAXRL", rewards, groups, validate, eps=0.0, correction=0.0)
 
 
 def _mean_based(
-    divisor: str,
-    rewards: Tensor,
-    groups: Any,
-    validate: bool,
-    eps: float = 0.0,
-    correction: float = 0.0,
+    divisor: str, rewards: Tensor, groups: Any, validate: bool, eps: float, correction: float
 ) -> Tensor:
     """Checks the arguments that the four estimators share, and runs the one with this `divisor`."""
     rewards = check.values("rewards", rewards)
