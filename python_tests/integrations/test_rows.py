@@ -21,7 +21,7 @@ def test_turns_in_any_order_and_repeated_as_padding(turns):
     assert [rollouts[number] for number in numbers] == [rollout for rollout, _ in turns]
 
 
-@pytest.mark.parametrize("keys", [["a_0"], ["a_0_0", "a_1_x"], ["a_0_1", "a_0"]])
+@pytest.mark.parametrize("keys", [["a_0"], ["a_0_0", "b_0"], ["a_0_0", "a_1_x"], ["a_0_1", "a_0"]])
 def test_a_key_of_another_form_is_named(keys):
     with pytest.raises(ValueError, match=f"batch key '{keys[-1]}'"):
         rows_of(keys)

@@ -1,10 +1,8 @@
 """Translates verl's batches."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,8 +17,6 @@ from ..._pipeline.metrics import best_of_k_metrics
 from .._rows import RolloutRows, in_groups_with_tokens, row_totals
 from .._versions import unsupported
 from .settings import Settings, is_on, refuse_gdpo
-
-_KEY = re.compile(r"(?P<rollout>.*_.*)_(?P<step>\d+)", re.DOTALL)
 
 
 @dataclass
@@ -39,16 +35,13 @@ current_step: ContextVar[Step | None] = ContextVar("step", default=None)
 
 def rows_of(keys: Sequence[str]) -> RolloutRows:
     """Tells the rows' rollouts from their keys, which are ``<group>_<rollout>_<step>``."""
-    if len(keys) and _KEY.fullmatch(keys[0]) and all(map(str.endswith, keys, repeat("_0"))):
-        return RolloutRows(keys, np.zeros(len(keys), np.int64))  # Each rollout has one step.
-    rollouts, steps = [], []
-    for key in keys:
-        parts = _KEY.fullmatch(key)
-        if parts is None:
+    if all(key.endswith("_0") and "_" in key[:-2] for key in keys):  # Each rollout has one step.
+        return RolloutRows(keys, np.zeros(len(keys), np.int64))
+    parts = [key.rpartition("_") for key in keys]
+    for key, (rollout, _, step) in zip(keys, parts, strict=True):
+        if "_" not in rollout or not step.isdigit():
             raise ValueError(f"batch key {key!r} is not of the form <uid>_<session>_<step>")
-        rollouts.append(parts["rollout"])
-        steps.append(int(parts["step"]))
-    return RolloutRows(rollouts, np.array(steps, np.int64))
+    return RolloutRows([part[0] for part in parts], np.array([int(part[2]) for part in parts]))
 
 
 def _rewards(settings: Settings, scores: Tensor, step: Step | None) -> Tensor:
