@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _reward_log
 from .._core import arguments as check
 from .._core.limits import LARGEST_FLOAT32
+from .._pipeline.grouping import number_ids
 from . import _files, _formats
 from ._formats import LoggedRollout
 
@@ -255,12 +256,11 @@ def read_steps(
     except ValueError as error:
         raise ValueError(f"in {path}: {str(error).removeprefix(f'{path.name}: ')}") from None
     steps, groups, problems, rewards = zip(*(x for x in rollouts if x.step in wanted), strict=True)
-    numbers: dict[Any, int] = {}
-    ids = [numbers.setdefault(key, len(numbers)) for key in zip(steps, groups, strict=True)]
+    ids = number_ids(list(zip(steps, groups, strict=True)))
     values = torch.tensor(rewards, dtype=torch.float64)
     return Log(
         values,
-        group_ids=torch.tensor(ids),
+        group_ids=torch.from_numpy(ids),
         problem_ids=list(problems),
         steps=torch.tensor(steps),
         source=source,
