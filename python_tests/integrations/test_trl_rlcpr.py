@@ -155,7 +155,7 @@ def test_entropies_are_cached_for_the_same_weights_and_prompts(tmp_path):
     [
         lambda t: setattr(t.model.config, "rms_norm_eps", 0.5),
         lambda t: t.model.model.embed_tokens.weight.data[-1].add_(1),
-        lambda t: t._splicer.end_tokens.add(5),
+        lambda t: t._reader.end_tokens.add(5),
         lambda t: t.chat_template_kwargs.update(tail="="),
     ],
     ids=["config", "one embedding", "end tokens", "template"],

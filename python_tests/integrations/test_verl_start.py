@@ -24,7 +24,8 @@ from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations._verl import actor, rewards, sampler
 from tailrl_kernels.integrations._verl import trainer as hooks
 from tailrl_kernels.integrations.verl import compute_advantage
-from tailrl_kernels.lm._tokens import AnswerSplicer, Scored
+from tailrl_kernels.lm._scored import Scored
+from tailrl_kernels.lm._tokens import ReplyReader
 
 from ..lm import families, tiny
 from .verl_settings import ANSWERS, FORMAT_REWARD, MARKER, overrides
@@ -99,7 +100,7 @@ def test_the_legacy_trainer_refuses_before_its_workers_start(tmp_path):
 
 
 def test_rows_that_cannot_be_scored_are_dropped_before_steps_are_counted(tmp_path):
-    limit = "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=8"
+    limit = "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=9"
     with pytest.warns(UserWarning, match=r"in 7 of 14 rows: 7 \(too long"):
         trainer = started(tmp_path, *POLICY, limit)
     assert (len(trainer.train_dataset), trainer.steps_per_epoch) == (7, 1)
@@ -211,19 +212,15 @@ def scorer(folder, *extra, processor=None):
     config = settings(folder, *POLICY, *extra)
     model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     model_config.processor = processor
-    return actor.Scorer(config, model_config, AnswerSplicer(tiny.tokenizer(), tiny.MARKER))
+    return actor.Scorer(config, model_config, ReplyReader(tiny.tokenizer(), tiny.MARKER))
 
 
 def test_the_rows_that_the_actor_gets(tmp_path):
     own = scorer(tmp_path, processor=SimpleNamespace(get_rope_index=None))
-    texts = [Scored((2, 3, i), 1) for i in range(6)]
-    assert own._row(texts[0])["position_ids"].tolist() == [[0, 1, 2]] * 4
-    with mock.patch.object(
-        own, "_through_actor", side_effect=lambda _, __, rows, ___: rows
-    ) as sent:
-        assert (
-            own._measure(None, SimpleNamespace(keys="abcd", partition_id=""), texts, None) == texts
-        )
+    texts = [Scored((2, 3, i), (2,)) for i in range(6)]
+    assert own._row(texts[0], {})["position_ids"].tolist() == [[0, 1, 2]] * 4
+    with mock.patch.object(own, "_through_actor", side_effect=lambda _, __, rows: rows) as sent:
+        assert own._measure(None, SimpleNamespace(keys="abcd", partition_id=""), texts) == texts
     lengths = [[len(row.ids) for row in call.args[2]] for call in sent.call_args_list]
     assert lengths == [[3, 3, 3, 3], [3, 3, 128, 128]]
 

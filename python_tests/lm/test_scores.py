@@ -32,7 +32,7 @@ def posteriors(model, prompts=PROMPTS, completions=COMPLETIONS, answers=ANSWERS,
 @pytest.mark.usefixtures("model_device")
 def test_the_reference_replaces_a_marked_answer_or_is_appended(batch_size):
     model = tiny.model()
-    before = ["1+2?a b=[", "10+20?[7] c [", "a?=[", "1+2?cc [", "abc abc?b=["]
+    before = ["1+2?a b=[", "10+20?[7] c [", "a?=[", "1+2?cc [4=[", "abc abc?b=["]
     expected = [tiny.probability(model, *pair) for pair in zip(before, ANSWERS, strict=True)]
     assert posteriors(model, batch_size=batch_size).tolist() == pytest.approx(expected, rel=1e-4)
 

@@ -1,9 +1,11 @@
 """Replies as models write them. Most tests read back the very text that the model was given."""
 
+import re
 import sys
 from decimal import Decimal
 from fractions import Fraction
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,16 +23,23 @@ CHAT = [{"role": "user", "content": "3+4? Think in <think> tags, and end in \\bo
 needs_trl = pytest.mark.skipif(sys.version_info < (3, 11), reason="the templates come with TRL")
 
 
-def scored_tokens(tokenizer, prompt, reply, answer="7", **options):
-    model = families.model(tokenizer)
-    seen = families.inputs_of(model)
-    lm.answer_posteriors(model, tokenizer, [prompt], [reply], [answer], score="closed", **options)
-    return seen[0]
+def measured(tokenizer, prompt, reply, answer="7", model=None, **options):
+    """The texts that the model is asked about."""
+    model = model or families.model(tokenizer)
+    with mock.patch.object(lm, "measure_with", wraps=lm.measure_with) as spy:
+        lm.answer_posteriors(model, tokenizer, [prompt], [reply], [answer], **options)
+    return spy.call_args.args[-1]
+
+
+def scored_tokens(tokenizer, *arguments, **options):
+    """Up to the reference's last token."""
+    text = measured(tokenizer, *arguments, **options)[0]
+    return list(text.ids[: text.reference[-1] + 1])
 
 
 def scored_text(tokenizer, *arguments, **options):
     """Up to the answer, whose last token may hold a closing brace too."""
-    return tokenizer.decode(scored_tokens(tokenizer, *arguments, **options)).removesuffix("}")
+    return re.sub(r"}[.$]?$", "", tokenizer.decode(scored_tokens(tokenizer, *arguments, **options)))
 
 
 def direct_text(tokenizer, prompt, **options):
@@ -110,29 +119,25 @@ LONG = "but then again, that may not be so, and it is worth going over all of it
         ("I must end in \\boxed{}. 3+4=7, so \\boxed 7", APPENDED, 0),
         ("I must end in \\boxed{}. It is seven", APPENDED, 0),
         ("End in \\boxed{your answer}, so seven", APPENDED, 0),
-        ("\\boxed{5}? No, 3+4=9", APPENDED, 0),
-        (f"\\boxed{{5}} {LONG}", APPENDED, 0),
         (f"I will write \\boxed{{ {LONG}", APPENDED, 0),
         ("so é 7", APPENDED, 0),
-        ("\\boxed{5}. Wait, 9", APPENDED, 0),
-        ("\\boxed{5} (no, 9)", APPENDED, 0),
-        ("\\boxed{5}, as 5+5=5", APPENDED, 0),
-        ("so \\boxed{24} cm^2", "so ", 1),
+        ("so \\boxed{}.", APPENDED, 0),
+        ("so \\boxed{\\text{ }}.", APPENDED, 0),
+        ("so \\boxed{\\text{your answer}}", APPENDED, 0),
+        ("so \\boxed{12", APPENDED, 0),
+        ("so \\boxed{7} dollars for the 4 glasses.", "so ", 1),
+        ("so \\boxed{5}? No, 3+4=9", "so ", 1),
+        (f"so \\boxed{{5}} {LONG}", "so ", 1),
+        ("so \\boxed{5}, in \\boxed{} as asked", "so ", 1),
+        ("so \\boxed{5}, or \\boxed{12", "so ", 1),
         ("so $\\boxed{24}\\,\\text{m s}^{-1}$.", "so $", 1),
-        ("so \\boxed{44} g of CO2.", "so ", 1),
-        ("so \\boxed{12} (12 apples)", "so ", 1),
-        ("so \\boxed{0.5} (50%)", "so ", 1),
-        ("so \\boxed{3.14}, to 2 decimal places", "so ", 1),
-        ("so \\boxed{6} litres per 100 km", "so ", 1),
-        ("so \\boxed{}.", "so ", 0),
-        ("so \\boxed{12", "so ", 0),
         ("so $\\boxed{\\frac{1}{2}}$ apples.", "so $", 1),
         ("so \\boxed{\\{1, 2\\} \\cup \\{3}", "so ", 1),
         ("\\boxed{5}, no, \\boxed{9}", "\\boxed{5}, no, ", 1),
         (" so é \\boxed{9}</s>", " so é ", 1),
     ],
 )
-def test_no_reasoning_is_dropped(family, reply, kept, reward):
+def test_the_last_closed_marker_is_the_answer(family, reply, kept, reward):
     tokenizer = families.tokenizer(family)
     expected = f"{reply}\n{ANSWER}7" if kept is APPENDED else f"{kept}\\boxed{{7"
     prompt = tokenizer.encode("Q\n")
@@ -148,7 +153,7 @@ def test_no_reasoning_is_dropped(family, reply, kept, reward):
         ("Step 2", 0),
         ("**Step 2: Add them**\nWe have", 0),
         ("2. Add them", 0),
-        ("Find the area\nWe multiply the sides.", 0),
+        ("Final Solution\nWe multiply the sides.", 0),
         ("Setup\nWe first", 0),
         ("Final answer:", 0),
         ("# Details", 0),
@@ -157,6 +162,8 @@ def test_no_reasoning_is_dropped(family, reply, kept, reward):
         ("The Treaty of Paris", 1),
         ("24 square metres\nDone", 1),
         ("2.5", 1),
+        ("9\nThat is 4 more than 5, as 4+5=9", 1),
+        ("9\n#### Explanation\nWe add", 1),
     ],
 )
 def test_a_markdown_heading_is_no_answer(ending, reward):
@@ -221,9 +228,9 @@ def test_the_reasoning_after_an_empty_box_changes_the_score():
             "in <answer> tags: <answer>7",
         ),
         (("#### ", "", "\n"), "so\n#### 9", "so\n#### 7"),
-        (("#### ", "", "\n"), "#### 1\nStep 2", "#### 1\nStep 2\n#### 7"),
+        (("#### ", "", "\n"), "#### 9\nStep 2", "#### 7"),
         (("**", "**"), "**add**, so **9**.", "**add**, so **7"),
-        (("**", "**"), "**add**, so **9", "**add**, so **7"),
+        (("**", "**"), "**9**, so **add", "**7"),
     ],
 )
 def test_custom_markers(family, marker, reply, expected):
@@ -275,11 +282,12 @@ def test_each_score_against_its_definition(family, answer):
     own = [n for n, text in enumerate(texts) if len(text) >= len(before)]
     own = own[: 1 + next(k for k, n in enumerate(own) if answer in texts[n])]
     chances = model(torch.tensor([ids])).logits[0].double().softmax(-1).detach()
-    closing = [i for piece, i in tokenizer.get_vocab().items() if piece.startswith("}")]
-    assert len(closing) > 1
+    last = tokenizer.convert_ids_to_tokens(ids[-1])  # It has the brace, and any like it counts.
+    closing = [i for piece, i in tokenizer.get_vocab().items() if piece.startswith(last)]
     plain = torch.stack([chances[n - 1, ids[n]] for n in own])
     closed = plain.clone()
-    closed[-1] *= 1 if texts[own[-1]].endswith(f"{answer}}}") else chances[own[-1], closing].sum()
+    ending = chances[-2, closing].sum()
+    closed[-1] = ending if own[-1] == len(ids) - 1 else closed[-1] * ending
     for score, expected in (
         ("mean", plain.mean()),
         ("closed", closed.mean()),
@@ -310,6 +318,8 @@ def test_each_score_against_its_definition(family, answer):
         ("4*6=<<4*6=24>>24\n#### 24", "24"),
         ("Add them.\n#### 1,080", "1080"),
         ("Add them.\n#### 24\nThe answer is: 24", "24"),
+        ("#### Find the area\nIt is \\boxed{24}.", "24"),
+        ("\\boxed{\\textbf{(C)}}", "C"),
         ("['24']", "24"),
         ("['$\\\\frac{1}{4}$']", "\\frac{1}{4}"),
         ("$x=1$ or $x=2$", "x=1 or x=2"),
@@ -321,16 +331,6 @@ def test_each_score_against_its_definition(family, answer):
 def test_references_as_datasets_hold_them(reference, text):
     found = scored_text(families.tokenizer(), "Q", "a", reference)
     assert found.partition(ANSWER)[2] in (text, text.removesuffix("}"))
-
-
-def test_a_rollout_may_answer_as_the_dataset_pads():
-    tokenizer = families.tokenizer()
-    model = families.model(tokenizer)
-    seen = families.inputs_of(model)
-    for own, expected in (("007", {"7", "007"}), ("7", {"7"})):
-        seen.clear()
-        lm.answer_posteriors(model, tokenizer, ["Q"], [f"\\boxed{{{own}}}"], ["007"], batch_size=1)
-        assert {tokenizer.decode(ids).partition("{")[2].rstrip("}") for ids in seen} == expected
 
 
 @pytest.mark.parametrize(
@@ -361,15 +361,17 @@ def test_the_best_of_a_list_counts(baseline):
 def test_long_reasoning_loses_its_middle(by_config):
     tokenizer = families.tokenizer()
     model = families.model(tokenizer, max_position_embeddings=48 if by_config else 2048)
-    seen, options = families.inputs_of(model), {} if by_config else {"max_length": 48}
+    options = {} if by_config else {"max_length": 48}
     replies = [f"<think>so{'z' * 99}</think>{'y' * 99}end\\boxed{{9}}", "short"]
     with pytest.warns(UserWarning, match="1 of 2 rollouts was trimmed to fit 48 tokens"):
         lm.answer_posteriors(
             model, tokenizer, ["Q"] * 2, replies, [7, 7], score="closed", **options
         )
-    assert len(seen[1]) == 48
-    text = tokenizer.decode(seen[1]).replace("z", "").replace("y", "")
-    assert text == "Q<think>so</think>end\\boxed{7"
+    with pytest.warns(UserWarning, match="1 of 1"):
+        ids = measured(tokenizer, "Q", replies[0], model=model, **options)[0].ids
+    assert len(ids) == 48
+    text = tokenizer.decode(ids).replace("z", "").replace("y", "")
+    assert text == "Q<think>so</think>end\\boxed{7}"
     with pytest.raises(ValueError, match="do not fit in 48 tokens, even without reasoning"):
         lm.answer_posteriors(model, tokenizer, ["Q" * 47], ["a"], [7], **options)
 

@@ -14,8 +14,9 @@ from .._core.docstrings import with_shared_arguments
 from . import _entropies, _posteriors
 from ._markers import Marker
 from ._models import CausalModel
+from ._passes import measure_with
 from ._replies import Replies, has_answer
-from ._tokens import AnswerSplicer, Rollout, Text
+from ._tokens import ReplyReader, Rollout, Text
 
 __all__ = ["Marker", "answer_posteriors", "direct_entropies", "format_reward"]
 
@@ -53,8 +54,8 @@ def answer_posteriors(
 ) -> Tensor:
     """How probable the model finds the reference answer after each rollout's reasoning.
 
-    The reference takes the place of the rollout's final answer, or is appended with the marker if
-    it has none. An open thinking block is closed first.
+    The reference takes the place of the rollout's final answer, in the rollout's own style, or is
+    appended with the marker if it has none. An open thinking block is closed first.
 
     Args:
         model, tokenizer: {shared}
@@ -83,27 +84,28 @@ def answer_posteriors(
         completions = _column("completions", completions, len(prompts))
         masks = [None] * len(prompts) if completion_masks is None else completion_masks
         masks = _column("completion_masks", masks, len(prompts))
-        splicer = AnswerSplicer(tokenizer, Marker.of(marker), network.generation_config)
+        reader = ReplyReader(tokenizer, Marker.of(marker), network.generation_config)
         limit = network.context_length
         if max_length is not None:
             limit = check.integer("max_length", max_length, 2)
-        contexts = [splicer.prompt(prompt, chat_template_kwargs) for prompt in prompts]
-        scores, trimmed = _posteriors.posteriors(
-            splicer,
-            partial(_posteriors.measure_with, network, check.integer("batch_size", batch_size, 1)),
+        contexts = [reader.prompt(prompt, chat_template_kwargs) for prompt in prompts]
+        graded = _posteriors.grade(
+            reader,
+            partial(measure_with, network, check.integer("batch_size", batch_size, 1)),
             list(map(Rollout, contexts, completions, masks)),
             _column("answers", answers, len(prompts)),
             score=_posteriors.checked_score("score", score),
             baseline=check.flag("baseline", baseline),
             limit=limit,
         )
+    trimmed = int(graded.is_trimmed.sum())
     if trimmed:
         warnings.warn(
             f"the reasoning of {trimmed} of {len(prompts)} rollouts was trimmed to fit "
             f"{limit} tokens",
             stacklevel=2,
         )
-    return scores.to(network.device)
+    return graded.posteriors.to(network.device)
 
 
 @with_shared_arguments
@@ -143,22 +145,22 @@ def direct_entropies(
     network = CausalModel(model)
     is_shared = check.flag("distributed", distributed)
     with network.evaluating(), _entropies.Sharing(is_shared, process_group, network) as sharing:
-        splicer = AnswerSplicer(tokenizer, Marker.of(marker), network.generation_config)
+        reader = ReplyReader(tokenizer, Marker.of(marker), network.generation_config)
         batch_size = check.integer("batch_size", batch_size, 1)
         most = check.integer("max_new_tokens", max_new_tokens, 1)
-        contexts = (splicer.prompt(x, chat_template_kwargs) for x in _column("prompts", prompts))
-        rows = [splicer.direct(context) for context in contexts]
+        contexts = (reader.prompt(x, chat_template_kwargs) for x in _column("prompts", prompts))
+        rows = [reader.direct(context) for context in contexts]
         for i, row in enumerate(rows):
             if len(row) > (network.context_length or len(row)):
                 raise ValueError(
                     f"prompt {i} has {len(row)} tokens with the marker, but the model's context "
                     f"holds {network.context_length}"
                 )
-        share = sharing.divide(rows, splicer.marker, most)
+        share = sharing.divide(rows, reader.marker, most)
         found = [0.0] * len(rows)
         is_shown = check.flag("progress", progress) and sharing.rank == 0
         with tqdm(desc="Entropies", total=len(share), disable=not is_shown) as bar:
-            for batch in _entropies.in_batches(network, splicer, rows, share, batch_size, most):
+            for batch in _entropies.in_batches(network, reader, rows, share, batch_size, most):
                 for i, entropy in batch.items():
                     found[i] = entropy
                 bar.update(len(batch))

@@ -13,14 +13,14 @@ from torch import Tensor
 from .._core.collectives import device_for, gather
 from ._markers import answer_length
 from ._models import CausalModel
-from ._tokens import AnswerSplicer
+from ._tokens import ReplyReader
 
 
 class _Answer:
     """An answer that is being decoded, with the entropy of each of its tokens."""
 
-    def __init__(self, splicer: AnswerSplicer, context: list[int]) -> None:
-        self._splicer = splicer
+    def __init__(self, reader: ReplyReader, context: list[int]) -> None:
+        self._reader = reader
         self._context = context
         self.tokens: list[int] = []
         self._entropies: list[float] = []
@@ -33,9 +33,9 @@ class _Answer:
         if self.is_over:
             return
         self._entropies.append(entropy)
-        text = self._splicer.decode_after(self._context, self.tokens)
-        length = answer_length(text, self._splicer.marker)
-        if token in self._splicer.end_tokens:
+        text = self._reader.decode_after(self._context, self.tokens)
+        length = answer_length(text, self._reader.marker)
+        if token in self._reader.end_tokens:
             length = self._starts[-1]
         if length is not None:
             # Tokens of the closing alone do not count, unless there is no other.
@@ -49,17 +49,17 @@ class _Answer:
 
 
 def _decode(
-    model: CausalModel, splicer: AnswerSplicer, rows: list[list[int]], most: int
+    model: CausalModel, reader: ReplyReader, rows: list[list[int]], most: int
 ) -> list[float]:
     """Continues rows of one length greedily, by up to `most` tokens. Returns their entropies."""
     length = len(rows[0])
     if model.context_length is not None:
         most = min(most, model.context_length - length + 1)
-    answers = [_Answer(splicer, row) for row in rows]
+    answers = [_Answer(reader, row) for row in rows]
     cache = model.new_cache(length, length + most)
     for _ in range(most):
         texts = [row + answer.tokens for row, answer in zip(rows, answers, strict=True)]
-        log_probs = model.log_probs(texts, [1] * len(rows), cache)
+        log_probs = model.log_probs(texts, [[len(text) - 1] for text in texts], cache)
         entropies = torch.special.entr(log_probs.exp()).sum(-1).tolist()
         for answer, *step in zip(answers, log_probs.argmax(-1).tolist(), entropies, strict=True):
             answer.add(*step)
@@ -70,7 +70,7 @@ def _decode(
 
 def in_batches(
     model: CausalModel,
-    splicer: AnswerSplicer,
+    reader: ReplyReader,
     rows: Sequence[list[int]],
     indices: Sequence[int],
     batch_size: int,
@@ -79,7 +79,7 @@ def in_batches(
     """Yields the entropies of each batch, by index. Its rows have one length, so none is padded."""
     for _, alike in groupby(indices, lambda i: len(rows[i])):
         while batch := list(islice(alike, batch_size)):
-            entropies = _decode(model, splicer, [rows[i] for i in batch], max_new_tokens)
+            entropies = _decode(model, reader, [rows[i] for i in batch], max_new_tokens)
             yield dict(zip(batch, entropies, strict=True))
 
 

@@ -2,37 +2,34 @@
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from .._core.names import refuse_unknown
+from ._brackets import closing_position
+from ._styles import split_style
 
-_BRACKETS = {"}": "{", "]": "[", ")": "("}
+Span = tuple[int, int]
+
 _PLACEHOLDER = re.compile(
-    r"[\s.…?_]*|\\[lc]?dots|[<{]?((your|final|the)[ _])*answer([ _]here)?[>}]?", re.IGNORECASE
-)
-_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
-# Digits that are no new result: in a unit, a formula, a set phrase or an aside without doubt.
-_NO_RESULT = re.compile(
     r"""
-    (?<![\d\s)])\s?[\^_]\s?[{(]?[-\N{MINUS SIGN}]?\d+ | (?<=[^\W\d])-?\d+
-    | \b(per|out\ of|base|mod|modulo|nearest)\ \d[\d.,]* | \d+\ ?(decimal|significant|d\.?p|s\.?f)
-    | ^[^\d(\n]* \( (?![^)]*\b(no|not|or|but|wait|maybe|actually)\b) [^()=?]* \)
+    [\s.…?_]* | \\[lc]?dots | \\\w+\{\s*\}
+    | [<{\[]? ((your|final|the)[\ _])* answer ([\ _]here)? [>}\]:]?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_LONGEST_REMARK = 80
+# What follows #### in a Markdown heading: more #, a numbered step, a colon, or a section's name.
 _HEADING = re.compile(
     r"""
-    [*_]* (\#.* | step | (step|part|case|stage|method)\ \(?(\d+|[a-z]|[ivx]+)\b.*
-    | \d+[.)]\ +[*_]*[a-z].* | .*:[*_]*)
+    \#.* | step | (step|part|case|stage|method)\ \(?(\d+|[a-z]|[ivx]+)\b.*
+    | \d+[.)]\ +[*_]*[a-z].* | .*:[*_]*
+    | ((the|final|detailed|step.by.step)\ )*
+      (setup|solution|explanation|reasoning|approach|analysis|calculation|verification|summary
+       |conclusion)s?
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_SECTION = re.compile(
-    r"solution|explanation|reasoning|approach|analysis|calculation|verification|summary|conclusion",
-    re.IGNORECASE,
-)
-_LONGEST_UNCLOSED = 80
+_LINE = re.compile(r"[\s*]*[^\s*].*(?=\n)")  # The first that has more than Markdown's stars.
 
 
 class Marker(NamedTuple):
@@ -65,74 +62,48 @@ class Marker(NamedTuple):
 
 
 class Marked(NamedTuple):
-    """The place of a reply's final answer."""
+    """Where a reply has a closed marker with an answer in it."""
 
     start: int  # Of the marker's opening.
-    answer: str = ""  # Empty unless the marker is closed, and holds more than a placeholder.
+    inside: slice  # What the marker holds: the answer, in the rollout's style.
+    end: int  # Of the marker's closing.
 
 
 def answer_length(text: str, marker: Marker) -> int | None:
-    """Returns the length of the answer that `text` starts with, or None if it is not closed.
+    """Returns the length of the answer that `text` starts with, or None if it is not closed."""
+    if marker.closing:
+        return closing_position(text, marker.closing)
+    line = _LINE.match(text)
+    return line and line.end()
 
-    Brackets nest.
+
+def _is_an_answer(inside: str, marker: Marker) -> bool:
+    """Whether what a marker holds is neither a placeholder nor the title of a Markdown heading."""
+    answer = split_style(inside, reference="").answer
+    starts_headings = not marker.closing and set(marker.opening.strip()) == {"#"}
+    return not (_PLACEHOLDER.fullmatch(answer) or (starts_headings and _HEADING.fullmatch(answer)))
+
+
+def marked_answers(reply: str, marker: Marker, part: Span | None = None) -> list[Marked]:
+    """Returns the answers in a reply or a part of it, in order. The last is the final answer.
+
+    The text after a marker is not read, as a verifier would not read it.
     """
-    if not marker.closing:
-        line = re.match(r"\s*\S.*(?=\n)", text)
-        return line and line.end()
-    right = marker.closing[0]
-    left = _BRACKETS.get(right)
-    depth = 0
-    is_escaped = False
-    for position, character in enumerate(text):
-        if not is_escaped:
-            if depth == 0 and text.startswith(marker.closing, position):
-                return position
-            if left is not None:
-                depth = max(depth + (character == left) - (character == right), 0)
-        is_escaped = right == "}" and character == "\\" and not is_escaped
-    return None
-
-
-def _is_remark(after: str, answer: str) -> bool:
-    """Whether the text after an answer is only a unit or a sign-off.
-
-    A new number, or an equation, is more reasoning.
-    """
-    numbers = set(_NUMBER.findall(_NO_RESULT.sub("", after[:_LONGEST_REMARK])))
-    is_new = not numbers <= set(_NUMBER.findall(answer)) or (bool(numbers) and "=" in after)
-    return len(after) <= _LONGEST_REMARK and not is_new
-
-
-def _is_heading(title: str, below: str) -> bool:
-    """Whether a line that starts with a marker such as #### is a Markdown heading.
-
-    That shows in its title, or in a text below that is no sign-off.
-    """
-    words = re.findall(r"[^\W\d]{2,}", re.sub(r"\\\w+", "", title))
-    below = below.strip()
-    if _HEADING.fullmatch(title):
-        return True
-    if not below or not words or title[0].isdigit():
-        return False
-    return len(words) > 2 or bool(_SECTION.search(title)) or below[-1] not in ".!"
-
-
-def final_answer(reply: str, marker: Marker) -> Marked | None:
-    """Returns the reply's last marker, or None if it has none or reasons on after it."""
+    first, last = part or (0, len(reply))
     opening = marker.opening.rstrip()
-    starts = [found.start() for found in re.finditer(re.escape(opening), reply)]
+    starts = [
+        found.start() for found in re.compile(re.escape(opening)).finditer(reply, first, last)
+    ]
     if opening.strip() == marker.closing.strip():
         starts = starts[::2]
-    if not starts:
-        return None
-    rest = reply[starts[-1] + len(opening) :]
-    length = answer_length(rest if marker.closing else rest + "\n", marker)
-    if length is None:  # The rollout was cut off, or the marker was only mentioned.
-        return Marked(starts[-1]) if len(rest) <= _LONGEST_UNCLOSED else None
-    answer = rest[:length].strip()
-    after = rest[length + len(marker.closing) :]
-    if _PLACEHOLDER.fullmatch(answer):
-        return None if re.search(r"\w", after) else Marked(starts[-1])
-    if not marker.closing and set(opening.strip()) == {"#"} and _is_heading(answer, after):
-        return None
-    return Marked(starts[-1], answer) if _is_remark(after, answer) else None
+    answers = []
+    for start, next_start in pairwise([*starts, last]):
+        inside = start + len(opening)
+        rest = reply[inside:next_start]
+        if next_start == last and not marker.closing:
+            rest += "\n"
+        length = answer_length(rest, marker)
+        if length is not None and _is_an_answer(rest[:length], marker):
+            end = inside + length
+            answers.append(Marked(start, slice(inside, end), end + len(marker.closing)))
+    return answers

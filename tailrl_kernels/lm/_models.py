@@ -131,11 +131,11 @@ class CausalModel:
         return DynamicCache(config=self._base.config)
 
     def log_probs(
-        self, rows: Sequence[Sequence[int]], last: Sequence[int], cache: Any = None
+        self, rows: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], cache: Any = None
     ) -> Tensor:
-        """Returns the log-probabilities after each of the `last[i]` final tokens of row i.
+        """Returns the log-probabilities of what follows each of the positions `wanted[i]` of row i.
 
-        They are joined, as ``[sum(last), vocabulary]``.
+        They are joined, as ``[positions, vocabulary]``.
 
         Rows are padded on the right, where no causal model can see it, be it recurrent or ignorant
         of positions. What the cache already holds is not run again.
@@ -143,11 +143,9 @@ class CausalModel:
         width = max(map(len, rows))
         seen = 0 if cache is None else cache.get_seq_length()
         ids = [[*row[seen:], *[row[-1]] * (width - len(row))] for row in rows]
-        which = [i for i, count in enumerate(last) for _ in range(count)]
+        which = [i for i, positions in enumerate(wanted) for _ in positions]
         # From the end, since prompt tuning puts positions of its own first.
-        where = [
-            p - width for r, n in zip(rows, last, strict=True) for p in range(len(r) - n, len(r))
-        ]
+        where = [position - width for positions in wanted for position in positions]
         options = {} if cache is None else {self._cache_argument: cache}
         if getattr(self._config, "output_router_logits", False):  # For a loss that is not needed.
             options["output_router_logits"] = False

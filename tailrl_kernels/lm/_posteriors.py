@@ -2,29 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._models import CausalModel
+from ._drafts import Reply, drafts, is_exact_match
 from ._references import acceptable
-from ._tokens import AnswerSplicer, Rollout, Scored
+from ._scored import Scored, tokenize
+from ._tokens import ReplyReader, Rollout
 
 SCORES = ("mean", "closed", "joint")
 DEFAULT_SCORE = "closed"
 
-
-class Measured(NamedTuple):
-    """Log-probabilities: of an answer's tokens, and that it ends after them."""
-
-    tokens: list[float]
-    end: float
+# Returns, for each text, the log-probability of the token at each of its `positions`.
+Measure = Callable[[list[Scored]], list[list[float]]]
 
 
-# Given texts and the closing tokens, which are None if the end is not scored.
-Measure = Callable[[list[Scored], list[int] | None], list[Measured]]
+class Graded(NamedTuple):
+    """What is known of each of B rollouts once its references are scored.
+
+    Attributes:
+        posteriors: ``[B]``, in float32.
+        log_chances: ``[B]``, in float64: the log-probability of the whole reference, in which no
+            wrong token is hidden, whatever the score.
+        answered: ``[B]``, whether it has a final answer.
+        exact_matches: ``[B]``, whether that equals a reference.
+        is_trimmed: ``[B]``, whether its reasoning was trimmed.
+        replies: Their texts.
+    """
+
+    posteriors: Tensor
+    log_chances: Tensor
+    answered: Tensor
+    exact_matches: Tensor
+    is_trimmed: Tensor
+    replies: list[str]
 
 
 def checked_score(name: str, score: Any) -> str:
@@ -34,25 +47,21 @@ def checked_score(name: str, score: Any) -> str:
     return score
 
 
-def _score(score: str, text: Scored, measured: Measured) -> float:
-    """Turns the log-probabilities of a reference's tokens into its score."""
-    if any(map(math.isnan, (*measured.tokens, measured.end))):
+def _score(score: str, text: Scored, log_probs: list[float]) -> tuple[float, float]:
+    """Returns a text's score, and the log-probability of all its scored tokens together."""
+    if any(map(math.isnan, log_probs)):
         raise ValueError("the model gave NaN for the log-probability of a reference answer")
-    chances = [math.exp(min(log_prob, 0.0)) for log_prob in measured.tokens]
-    if score != "mean" and not text.is_closed:
-        chances[-1] *= math.exp(min(measured.end, 0.0))
-    return math.prod(chances) if score == "joint" else sum(chances) / len(chances)
+    at = {i: min(log_prob, 0.0) for i, log_prob in zip(text.positions, log_probs, strict=True)}
+    whole = sum(at.values())
+    if score == "joint":
+        return math.exp(whole), whole
+    chances = [math.exp(at[i]) for i in text.reference]
+    chances[-1] *= math.exp(sum(at[i] for i in text.ending))
+    return sum(chances) / len(chances), whole
 
 
-def _texts(splicer: AnswerSplicer, rollout: Rollout, answer: Any) -> list[str]:
-    """Returns the spellings of the reference that are scored after this rollout."""
-    references = acceptable(answer, splicer.marker)
-    padded = [r.padded for r in references if r.padded and r.padded == splicer.answer(rollout)]
-    return [reference.text for reference in references] + padded
-
-
-def posteriors(
-    splicer: AnswerSplicer,
+def grade(
+    reader: ReplyReader,
     measure: Measure,
     rollouts: Sequence[Rollout],
     answers: Sequence[Any],
@@ -60,49 +69,44 @@ def posteriors(
     score: str,
     baseline: bool,
     limit: int | None,
-) -> tuple[Tensor, int]:
-    """Returns the score of each rollout, and how many had their reasoning trimmed."""
-    # Write each acceptable reference after each reasoning, and for a baseline after none.
-    accepted = [_texts(splicer, *pair) for pair in zip(rollouts, answers, strict=True)]
-    choices = [
-        [
-            splicer.with_reference(rollout if reasons else Rollout(rollout.prompt), text, limit)
-            for text in texts
+) -> Graded:
+    """Scores each rollout's acceptable answers after its reasoning. It gets the best."""
+
+    def texts_of(rollout: Rollout, reply: Reply, references: list[str]) -> list[Scored]:
+        return [
+            tokenize(reader, rollout, draft, limit=limit, scores_ending=score != "mean")
+            for reference in references
+            for draft in drafts(reply, reference, reader.marker)
         ]
-        for reasons in ((True, False) if baseline else (True,))
-        for rollout, texts in zip(rollouts, accepted, strict=True)
-    ]
 
-    # Score each distinct text once. A rollout gets its best.
-    distinct = list(dict.fromkeys(text for texts in choices for text in texts))
-    measured = measure(distinct, None if score == "mean" else splicer.closing_tokens())
-    scores = {text: _score(score, text, m) for text, m in zip(distinct, measured, strict=True)}
-    best = torch.tensor(
-        [max(map(scores.__getitem__, texts)) for texts in choices], dtype=torch.float64
-    )
+    # Write each acceptable reference after each reasoning, and for a baseline after none.
     count = len(rollouts)
+    accepted = [acceptable(answer, reader.marker) for answer in answers]
+    replies = [reader.read(rollout) for rollout in rollouts]
+    choices = list(map(texts_of, rollouts, replies, accepted))
     if baseline:
-        best = (best[:count] - best[count:]).clamp(min=0)
-    return best.float(), sum(any(text.is_trimmed for text in texts) for texts in choices[:count])
+        bare = [Rollout(rollout.prompt) for rollout in rollouts]
+        choices += map(texts_of, bare, map(reader.read, bare), accepted)
 
+    # Score each distinct text once.
+    distinct = list(dict.fromkeys(text for texts in choices for text in texts))
+    measured = zip(distinct, measure(distinct), strict=True)
+    scores = {text: _score(score, text, log_probs) for text, log_probs in measured}
+    best = [max(scores[text] for text in texts) for texts in choices]
+    posteriors, log_chances = torch.tensor(best, dtype=torch.float64).view(-1, 2).T
+    if baseline:
+        posteriors = (posteriors[:count] - posteriors[count:]).clamp(min=0)
 
-def measure_with(
-    model: CausalModel, batch_size: int, texts: list[Scored], closing: list[int] | None
-) -> list[Measured]:
-    """Measures texts with a local model, in batches of rows whose lengths are close.
-
-    The model must be `evaluating`.
-    """
-    ends = closing is not None  # The last token is an input only if what follows it is scored.
-    results: dict[Scored, Measured] = {}
-    ordered = sorted(texts, key=lambda text: (len(text.ids), text.ids))
-    for _, alike in groupby(ordered, lambda text: model.length_class(len(text.ids) - 1 + ends)):
-        while batch := list(islice(alike, batch_size)):
-            counts = [text.answer_tokens + ends for text in batch]
-            rows = [text.ids if ends else text.ids[:-1] for text in batch]
-            for text, logs in zip(batch, model.log_probs(rows, counts).split(counts), strict=True):
-                count = text.answer_tokens
-                chosen = logs[range(count), text.ids[-count:]].tolist()
-                end = logs[-1, closing].logsumexp(0).item() if ends else 0.0
-                results[text] = Measured(chosen, end)
-    return [results[text] for text in texts]
+    matches = [
+        any(is_exact_match(reply, reference) for reference in references)
+        for reply, references in zip(replies, accepted, strict=True)
+    ]
+    trimmed = [any(text.is_trimmed for text in texts) for texts in choices[:count]]
+    return Graded(
+        posteriors=posteriors.float(),
+        log_chances=log_chances[:count],
+        answered=torch.tensor([bool(reply.answers) for reply in replies], dtype=torch.bool),
+        exact_matches=torch.tensor(matches, dtype=torch.bool),
+        is_trimmed=torch.tensor(trimmed, dtype=torch.bool),
+        replies=[reply.text for reply in replies],
+    )

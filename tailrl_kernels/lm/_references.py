@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from numbers import Rational
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ._markers import Marker, answer_length, final_answer
+from ._markers import Marker, answer_length, marked_answers
+from ._styles import THOUSANDS, plain, without_padding
 
 _ROWS_NAMED = 10
 _BOXES = Marker(), Marker("\\fbox{")
@@ -27,16 +28,6 @@ _MATHS = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-# A whole number with zeros in front, as AIME pads it, or with zeros or a full stop behind.
-_PADDED = re.compile(r"(?=\d{3}$)0+(\d+)|(-?\d+)\.0*")
-_THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
-
-
-class Reference(NamedTuple):
-    """An acceptable answer, as a model would write it in the marker."""
-
-    text: str
-    padded: str = ""  # As the dataset has it. This counts too if a rollout answers just so.
 
 
 class UnclearError(ValueError):
@@ -70,16 +61,19 @@ def _boxed(text: str, marker: Marker) -> list[str]:
     return [answer for answer in dict.fromkeys(found) if answer]
 
 
-def _on_the_last_line(text: str, marker: Marker) -> str | None:
-    """Returns the answer of a worked solution that ends in a line such as "#### 7", or None."""
+def _on_a_marked_line(text: str, marker: Marker) -> str | None:
+    """Returns the answer of a worked solution with a line such as "#### 7", or None.
+
+    A box further down is the later word, and overrules it.
+    """
     for candidate in _LAST_LINE if marker.closing else (marker, *_LAST_LINE):
-        marked = final_answer(text, candidate)
-        if marked and marked.answer and not text[: marked.start][-1:].strip():
-            return marked.answer
+        for marked in marked_answers(text, candidate)[-1:]:
+            if not text[: marked.start][-1:].strip() and not _boxed(text[marked.end :], marker):
+                return text[marked.inside].strip()
     return None
 
 
-def _read(text: str, marker: Marker) -> Reference:
+def _read(text: str, marker: Marker) -> str:
     """Returns the answer alone from a dataset's text, which may be a list, a solution or maths."""
     if _PRINTED_LIST.fullmatch(text):
         items = dict.fromkeys(re.findall(_QUOTED, text))
@@ -88,22 +82,17 @@ def _read(text: str, marker: Marker) -> Reference:
                 "a list saved as text: parse it, or put it in \\boxed{} if it is one answer"
             )
         text = re.sub(r"""\\([\\'"])""", r"\1", next(iter(items))[1:-1]).strip()
-    line = _on_the_last_line(text, marker)
+    line = _on_a_marked_line(text, marker)
     if line:
-        if _THOUSANDS.fullmatch(line):
-            return Reference(line.replace(",", ""), line)
-        text = line
+        text = line.replace(",", "") if THOUSANDS.fullmatch(line) else line
     boxed = _boxed(text, marker)
     if len(boxed) > 1:
         raise UnclearError(f"a solution with {len(boxed)} different marked answers: keep one")
     text = boxed[0] if boxed else _MATHS.sub(lambda found: found[found.lastindex or 0], text)
-    number = _PADDED.fullmatch(text)
-    if number:
-        return Reference(number[1] or number[2], text)
-    return Reference(text)
+    return without_padding(plain(text))
 
 
-def acceptable(answer: Any, marker: Marker) -> list[Reference]:
+def acceptable(answer: Any, marker: Marker) -> list[str]:
     """Returns the distinct answers that one entry of the answer column accepts."""
     if isinstance(answer, Tensor):
         answer = answer.numpy(force=True)
@@ -114,11 +103,11 @@ def acceptable(answer: Any, marker: Marker) -> list[Reference]:
         found = [_read(text, marker) for text in map(_text, given)]
     except UnclearError as error:
         raise UnclearError(f"answers has {answer!r:.80}, which is {error}") from error
-    if not any(reference.text.strip() for reference in found):
+    if not any(reference.strip() for reference in found):
         raise ValueError(
             "answers has a blank entry, which would give every rollout the same reward"
         )
-    return [reference for reference in dict.fromkeys(found) if reference.text.strip()]
+    return [reference for reference in dict.fromkeys(found) if reference.strip()]
 
 
 def fault(answer: Any, marker: Marker) -> str | None:
@@ -146,7 +135,7 @@ def usable_rows(
         cause = fault(answer, marker)
         if cause:
             bad.append(f"{row} ({cause})")
-        elif all(fits(row, reference.text) for reference in acceptable(answer, marker)):
+        elif all(fits(row, reference) for reference in acceptable(answer, marker)):
             good.append(row)
         else:
             bad.append(f"{row} (too long to score)")

@@ -4,10 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ._markers import Marked, Marker, final_answer
+from ._markers import Marked, Marker, Span, marked_answers
 from ._thinking import thinking
-
-Span = tuple[int, int]
 
 # How chat templates wrap what a tool, or a user, says within a rollout.
 _OTHERS = (
@@ -24,28 +22,26 @@ _NOT_THE_MODELS = re.compile(
 )
 
 
-def own_answer(
-    reply: str, start: int, marker: Marker, others: Sequence[Span] | None = None
-) -> Marked | None:
-    """Returns the final answer from `start` on, outside the spans that others wrote.
+def spans_of_others(reply: str) -> list[Span]:
+    """Returns the spans that a tool or a user wrote, as the chat templates' tags show them."""
+    return [found.span() for found in _NOT_THE_MODELS.finditer(reply)]
 
-    By default, the chat templates' tags show those.
-    """
-    if others is None:
-        others = [found.span() for found in _NOT_THE_MODELS.finditer(reply)]
-    edges = [0, *(edge for span in others for edge in span), len(reply)]
-    by_the_model = [
-        (max(a, start), b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b > start
-    ]
-    marked = final_answer("\n".join(reply[a:b] for a, b in by_the_model), marker)
-    if marked is None:
-        return None
-    at = marked.start
-    for a, b in by_the_model:
-        if at < b - a:
-            break
-        at -= b - a + 1
-    return marked._replace(start=a + at)
+
+def answers_outside(reply: str, marker: Marker, excluded: Sequence[Span]) -> list[Marked]:
+    """Returns the answers that lie outside the excluded spans, which may overlap."""
+    answers = []
+    position = 0
+    for start, end in (*sorted(excluded), (len(reply), len(reply))):
+        if position < start:
+            answers += marked_answers(reply, marker, (position, min(start, len(reply))))
+        position = max(position, end)
+    return answers
+
+
+def answers_in_text(prompt: str, reply: str, marker: Marker) -> list[Marked]:
+    """Returns the answers of a reply that is known only as text."""
+    thought = 0, thinking(prompt, reply).end
+    return answers_outside(reply, marker, [thought, *spans_of_others(reply)])
 
 
 def has_answer(prompt: str, reply: Any, marker: Marker) -> bool:
@@ -61,8 +57,7 @@ def has_answer(prompt: str, reply: Any, marker: Marker) -> bool:
         text = (by_the_model[-1].get("content") or "") if by_the_model else ""
     if not isinstance(text, str):
         raise TypeError(f"each of completions must be text or chat messages, got {reply!r:.80}")
-    marked = own_answer(text, thinking(prompt, text).end, marker)
-    return marked is not None and bool(marked.answer)
+    return bool(answers_in_text(prompt, text, marker))
 
 
 class Replies(list[Any]):

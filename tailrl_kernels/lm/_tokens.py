@@ -1,19 +1,18 @@
-"""Turns prompts, replies and references into the tokens that a model is given."""
+"""Reads prompts and replies with a tokenizer, and continues their tokens as running text."""
 
-from bisect import bisect_left
+import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
-from ._markers import Marked, Marker
-from ._replies import Span, own_answer
-from ._thinking import CLOSINGS, TAGS, thinking
+from ._drafts import Reply
+from ._markers import Marker, Span
+from ._replies import answers_outside, spans_of_others
+from ._thinking import CLOSINGS, thinking
 
 Text = str | Sequence[int]
-_JOIN = 8  # How many tokens before a join can affect how the text after it is split.
-_closing_tokens: WeakKeyDictionary[Any, dict[tuple[str, int], list[int]]] = WeakKeyDictionary()
+JOIN = 8  # How many tokens before a join can affect how the text after it is split.
 
 
 class Rollout(NamedTuple):
@@ -24,28 +23,15 @@ class Rollout(NamedTuple):
     mask: Sequence[int] | None = None  # For token ids: 0 where a tool or an environment wrote.
 
 
-class Scored(NamedTuple):
-    """Tokens that end with an answer."""
+class Token(NamedTuple):
+    """A token, and the characters that it covers. The tokens of one character's bytes share it."""
 
-    ids: tuple[int, ...]
-    answer_tokens: int
-    is_closed: bool = False  # The answer's last token holds the marker's closing too.
-    is_trimmed: bool = False
-
-
-class TooLongError(ValueError):
-    """A prompt and an answer do not fit even without reasoning."""
+    id: int
+    start: int
+    end: int
 
 
-class _Reply(NamedTuple):
-    """A reply, cut where the reference is to be written."""
-
-    reasoning: str  # All that is kept of it.
-    lead: str  # From there to the reference, with the marker's opening.
-    marked: Marked | None
-
-
-def _token_ids(name: str, given: Any) -> list[int]:
+def token_ids(name: str, given: Any) -> list[int]:
     """Checks token ids, and returns them as a list."""
     ids = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(ids, list | tuple) or not all(isinstance(i, Integral) for i in ids):
@@ -76,8 +62,8 @@ def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**message, "content": [{"type": "text", "text": content}]} if is_text else message
 
 
-class AnswerSplicer:
-    """Writes references into replies, for one tokenizer and marker.
+class ReplyReader:
+    """Reads prompts and replies, for one tokenizer and marker.
 
     Args:
         tokenizer: Or a processor that has one.
@@ -109,17 +95,17 @@ class AnswerSplicer:
 
         On their own, SentencePiece tokens would lose a leading space.
         """
-        join = list(context[-_JOIN:])
+        join = list(context[-JOIN:])
         return self.decode([*join, *ids])[len(self.decode(join)) :]
 
     def _joins(self, context: Sequence[int]) -> tuple[str, ...]:
         """Returns texts to tokenize a reply after: the context's end, and spares if a token spans
         that.
         """
-        return self.decode(context[-_JOIN:]), "\n", "0", ""
+        return self.decode(context[-JOIN:]), "\n", "0", ""
 
-    def _encode_after(self, context: Sequence[int], text: str) -> list[tuple[int, int, int]]:
-        """Returns each token of a text that follows `context`, with its start and its end.
+    def encode_after(self, context: Sequence[int], text: str) -> list[Token]:
+        """Returns the tokens of a text that follows `context`.
 
         On its own, the text might gain a leading space.
         """
@@ -130,15 +116,17 @@ class AnswerSplicer:
                 before + text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
             tokens = [
-                (token, start - len(before), end - len(before))
+                Token(token, start - len(before), end - len(before))
                 for token, (start, end) in zip(
                     encoded["input_ids"], encoded["offset_mapping"], strict=True
                 )
                 if end > len(before)
             ]
-            if not tokens or tokens[0][1] >= 0:  # Or else a token reaches across the join.
+            if not tokens or tokens[0].start >= 0:  # Or else a token reaches across the join.
                 break
-        return tokens
+        # Some tokenizers leave a token's leading space out of its offsets.
+        ends = [0, *(token.end for token in tokens)]
+        return [Token(t.id, min(t.start, end), t.end) for t, end in zip(tokens, ends, strict=False)]
 
     def prompt(self, prompt: Any, template_options: Mapping[str, Any] | None) -> list[int]:
         """Returns the tokens of a prompt, which is text, a chat or token ids."""
@@ -157,9 +145,9 @@ class AnswerSplicer:
             chat = list(prompt) if self._templater is tokenizer else [*map(_in_parts, prompt)]
             text = self._templater.apply_chat_template(chat, **options)
             return tokenizer.encode(text, add_special_tokens=False)
-        return _token_ids("prompts", prompt)
+        return token_ids("prompts", prompt)
 
-    def _spans_of_others(self, rollout: Rollout, ids: list[int], mask: Any) -> list[Span]:
+    def _masked_spans(self, rollout: Rollout, ids: list[int], mask: Any) -> list[Span]:
         """Returns the spans of a reply's text that a tool or an environment wrote."""
         mask = mask.tolist() if hasattr(mask, "tolist") else mask
         if len(mask) != len(ids):
@@ -168,31 +156,27 @@ class AnswerSplicer:
         edges = [len(self.decode_after(rollout.prompt, ids[:n])) for n, (a, b) in steps if a != b]
         return list(zip(edges[::2], edges[1::2], strict=True))
 
-    def _read(self, rollout: Rollout) -> _Reply:
-        """Splits a reply into the reasoning to keep, and what leads on to the reference."""
+    def read(self, rollout: Rollout) -> Reply:
+        """Returns a rollout's text, and its answers outside thinking and tools' output."""
         context, given, mask = rollout
-        ids = [] if isinstance(given, str) else _token_ids("completions", given)
+        ids = [] if isinstance(given, str) else token_ids("completions", given)
         text = (given if isinstance(given, str) else self.decode_after(context, ids)).rstrip()
         while text.endswith(self._endings):
             text = text.removesuffix(max(filter(text.endswith, self._endings), key=len)).rstrip()
         end, bridge = thinking(self.decode(context), text, self._endings)
-        others = None if mask is None else self._spans_of_others(rollout, ids, mask)
-        marked = own_answer(text, end, self.marker, others)
-        if marked:
-            return _Reply(text[: marked.start], self.marker.opening, marked)
+        others = spans_of_others(text) if mask is None else self._masked_spans(rollout, ids, mask)
+        if not self.marker.closing and self._endings:  # A line also ends with the model's turn.
+            turns = re.finditer("|".join(map(re.escape, self._endings)), text)
+            others += (found.span() for found in turns)
+        answers = answers_outside(text, self.marker, [(0, end), *others])
         lead_in = self.marker.lead_in if text[end:] else self.marker.lead_in.lstrip()
         if not bridge and text.endswith("</think>"):
             bridge = "\n\n"
-        return _Reply(text, bridge + lead_in + self.marker.opening, None)
-
-    def answer(self, rollout: Rollout) -> str:
-        """Returns the rollout's own final answer, or an empty string."""
-        marked = self._read(rollout).marked
-        return "" if marked is None else marked.answer
+        return Reply(text, answers, lead=bridge + lead_in + self.marker.opening)
 
     def direct(self, context: Sequence[int]) -> list[int]:
         """Returns the tokens of the prompt, and of a reply that is begun up to the answer."""
-        lead = self._read(Rollout(context)).lead.rstrip()  # A space goes with the next token.
+        lead = self.read(Rollout(context)).lead.rstrip()  # A space goes with the next token.
         for before in self._joins(context):
             head, whole = (
                 self.tokenizer.encode(text, add_special_tokens=False)
@@ -201,109 +185,3 @@ class AnswerSplicer:
             if whole[: len(head)] == head:
                 break
         return [*context, *whole[len(head) :]]
-
-    def with_reference(self, rollout: Rollout, answer: str, limit: int | None) -> Scored:
-        """Returns the prompt, the reasoning and the answer, in at most `limit` tokens."""
-        context, completion, _ = rollout
-        sampled = None if isinstance(completion, str) else _token_ids("completions", completion)
-        reasoning, lead, _ = self._read(rollout)
-        start = len(reasoning + lead)
-        end = start + len(answer)
-        tokens = self._encode_after(context, reasoning + lead + answer + self.marker.closing)
-        scored = [i for i, (_, a, b) in enumerate(tokens) if a < end and b > start]
-        if not scored:
-            raise ValueError(f"the tokenizer has no token for the answer {answer!r}")
-        tokens = tokens[: scored[-1] + 1]
-        count = scored[-1] + 1 - scored[0]
-        ids = [token for token, _, _ in tokens]
-        if sampled is not None:
-            ids = self._with_own_tokens(context, sampled, reasoning, tokens, scored[0])
-        is_trimmed = limit is not None and len(context) + len(ids) > limit
-        if limit is not None and is_trimmed:
-            ids = _trimmed(
-                reasoning, tokens, first_scored=scored[0], limit=limit, prompt=len(context)
-            )
-        if len(context) + len(ids) == count:
-            raise ValueError("a prompt is empty, so nothing predicts the answer's first token")
-        return Scored((*context, *ids), count, tokens[-1][2] > end, is_trimmed)
-
-    def _with_own_tokens(
-        self,
-        context: Sequence[int],
-        sampled: list[int],
-        reasoning: str,
-        tokens: list[tuple[int, int, int]],
-        first_scored: int,
-    ) -> list[int]:
-        """The tokens that the model sampled, up to the last boundary that they share with `tokens`.
-
-        A model may spell a text with other tokens than the tokenizer would, and its own are what it
-        reasoned with. From that boundary on, the marker and the answer have those of running text.
-        """
-        ids = [token for token, _, _ in tokens]
-        boundaries = [
-            i + 1
-            for i, (_, _, end) in enumerate(tokens[:first_scored])
-            if end <= min(len(reasoning), tokens[i + 1][1])
-        ]
-        for count in reversed(boundaries[-_JOIN:]):
-            if sampled[:count] == ids[:count]:
-                break
-            text = reasoning[: tokens[count - 1][2]]
-            kept = bisect_left(
-                range(len(sampled)),
-                len(text),
-                key=lambda n: len(self.decode_after(context, sampled[:n])),
-            )
-            for n in range(kept, kept + 4):  # A character may have a token for each of its bytes.
-                if self.decode_after(context, sampled[:n]) == text != "" and (
-                    self.decode_after(context, sampled[: n + 1]) != text or n >= len(sampled)
-                ):
-                    return sampled[:n] + ids[count:]
-        return ids
-
-    def closing_tokens(self) -> list[int]:
-        """Returns the tokens that end an answer: for a brace, `}`, `}.`, `}$` and so on."""
-        known = _closing_tokens.setdefault(self.tokenizer, {})
-        closing = self.marker.closing or "\n"
-        size = len(self.tokenizer)
-        if (closing, size) not in known:
-            anchor = self.tokenizer.encode("0", add_special_tokens=False)
-            skip = len(self.decode(anchor))
-            found = set()
-            for first in range(0, size, 4096):
-                pairs = [[*anchor, i] for i in range(first, min(first + 4096, size))]
-                texts = self.tokenizer.backend_tokenizer.decode_batch(pairs, False)
-                for i, text in enumerate((text[skip:] for text in texts), first):
-                    if text.startswith(closing) or (text.strip() and closing.startswith(text)):
-                        found.add(i)
-            found |= {token for token, _, _ in self._encode_after(anchor, closing.strip(" "))[:1]}
-            known[closing, size] = sorted(found - {self.tokenizer.unk_token_id})
-        tokens = sorted({*known[closing, size], *(() if self.marker.closing else self.end_tokens)})
-        if not tokens:
-            raise ValueError(f"the tokenizer has no token for the marker's closing {closing!r}")
-        return tokens
-
-
-def _trimmed(
-    reasoning: str, tokens: list[tuple[int, int, int]], first_scored: int, limit: int, prompt: int
-) -> list[int]:
-    """Drops tokens from the middle of the reasoning, since its end has the conclusion.
-
-    Tags stay.
-    """
-    tags = [found.span() for found in TAGS.finditer(reasoning)]
-    spare = [
-        i
-        for i, (_, start, end) in enumerate(tokens[:first_scored])
-        if end <= len(reasoning) and not any(start < b and end > a for a, b in tags)
-    ]
-    excess = max(prompt + len(tokens) - limit, 0)
-    if excess > len(spare):
-        raise TooLongError(
-            f"a prompt of {prompt} tokens and its answer of {len(tokens) - len(spare)} do not fit "
-            f"in {limit} tokens, even without reasoning"
-        )
-    first = (len(spare) - excess) // 2
-    dropped = set(spare[first : first + excess])
-    return [token for i, (token, _, _) in enumerate(tokens) if i not in dropped]

@@ -116,7 +116,7 @@ class Retention:
         measured.
         """
         trainer = self._trainer
-        splicer = self._trainer._splicer
+        reader = self._trainer._reader
         accelerator, args = trainer.accelerator, trainer.args
         model = accelerator.unwrap_model(trainer.model)
         precision = accelerator.mixed_precision
@@ -124,12 +124,12 @@ class Retention:
             model.to(accelerator.device)
         template = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
         template |= {"tools": trainer.tools} if trainer.tools else {}
-        prompts = [splicer.prompt(prompt, template) for prompt in self._prompts]
-        rows = [*map(splicer.direct, prompts)]
+        prompts = [reader.prompt(prompt, template) for prompt in self._prompts]
+        rows = [*map(reader.direct, prompts)]
         of_model = _entropies.METHOD, _weights_digest(model), _config_digest(model), precision
         keys = {
             "prompts": self._key,
-            "tokens": _entropies.digest(rows, splicer.marker, sorted(splicer.end_tokens)),
+            "tokens": _entropies.digest(rows, reader.marker, sorted(reader.end_tokens)),
             "model": _entropies.digest(*of_model),
         }
 
@@ -145,7 +145,7 @@ class Retention:
                     model,
                     trainer.processing_class,
                     prompts,
-                    marker=splicer.marker,
+                    marker=reader.marker,
                     batch_size=args.per_device_train_batch_size,
                     progress=not args.disable_tqdm,
                 )

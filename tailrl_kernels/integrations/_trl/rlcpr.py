@@ -18,7 +18,8 @@ from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm import _posteriors as posteriors
 from ...lm import _references as references
 from ...lm._models import CausalModel
-from ...lm._tokens import AnswerSplicer, has_media
+from ...lm._passes import measure_with
+from ...lm._tokens import ReplyReader, has_media
 from .. import _entropies, _stored
 from .card import name_the_method
 from .config import reads_its_config
@@ -137,8 +138,8 @@ class RLCPRTrainer(TailRLTrainer):
         self._check_eval_dataset()
 
     @property
-    def _splicer(self) -> AnswerSplicer:
-        return self._splicer_for(self._marker)
+    def _reader(self) -> ReplyReader:
+        return self._reader_for(self._marker)
 
     def _check_set_up(self) -> None:
         """Refuses a model or a set-up in which the posteriors cannot be computed."""
@@ -155,8 +156,6 @@ class RLCPRTrainer(TailRLTrainer):
 
     def _apply_settings(self) -> None:
         """Puts into effect the settings that a resumed run may take from its checkpoint."""
-        if self._score != "mean":
-            self._splicer.closing_tokens()
         self.reward_weights[self._format_column] = self._format_weight
         parts = [f"probability reward (`score={self._score!r}`)"]
         if self._samples:
@@ -224,17 +223,17 @@ class RLCPRTrainer(TailRLTrainer):
         is_training = self.model.training
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
         with self.accelerator.autocast(), policy.evaluating():
-            scores, trimmed = posteriors.posteriors(
-                self._splicer,
-                partial(posteriors.measure_with, policy, size),
+            graded = posteriors.grade(
+                self._reader,
+                partial(measure_with, policy, size),
                 self._rollouts(),
                 columns[self._answer_column],
                 score=self._score,
                 baseline=self._baseline,
                 limit=policy.context_length,
             )
-        columns["log_metric"]("rlcpr/trimmed_share", trimmed / len(scores))
-        return scores.tolist()
+        columns["log_metric"]("rlcpr/trimmed_share", graded.is_trimmed.float().mean().item())
+        return graded.posteriors.tolist()
 
     def _batch(self, by_function: Tensor, lengths: Tensor | None) -> Batch:
         answered = by_function[:, self._format_column].to(torch.bool)

@@ -21,7 +21,7 @@ from ..._pipeline.pipeline import Pipeline
 from ..._pipeline.settings import Names, options_of, refuse_unknown_keywords
 from ...lm._markers import Marker
 from ...lm._replies import Replies
-from ...lm._tokens import AnswerSplicer, Rollout
+from ...lm._tokens import ReplyReader, Rollout
 from .. import _stored
 from .._entropies import digest
 from .._versions import unsupported
@@ -146,7 +146,7 @@ class TailRLTrainer(trl.GRPOTrainer):
         )
         self._posterior = rlcpr_posterior
         self._generated: _Generated | None = None
-        self._splicers: dict[Marker, AnswerSplicer] = {}
+        self._readers: dict[Marker, ReplyReader] = {}
         self._by_function: Tensor | None = None
         self._checked_modes: set[str] = set()
         name_the_method(self, self._pipeline)
@@ -252,17 +252,17 @@ class TailRLTrainer(trl.GRPOTrainer):
         self._generated = _Generated(prompt_ids, completion_ids, tool_masks)
         return result
 
-    def _splicer_for(self, marker: Marker) -> AnswerSplicer:
+    def _reader_for(self, marker: Marker) -> ReplyReader:
         """Returns what finds and writes answers with this marker. It is made once."""
-        if marker not in self._splicers:
+        if marker not in self._readers:
             config = getattr(self.accelerator.unwrap_model(self.model), "generation_config", None)
-            self._splicers[marker] = AnswerSplicer(self.processing_class, marker, config)
-        return self._splicers[marker]
+            self._readers[marker] = ReplyReader(self.processing_class, marker, config)
+        return self._readers[marker]
 
     def _answered(self, marker: Marker | None = None) -> list[bool]:
         """Whether each of this rank's latest rollouts has a final answer."""
-        splicer = self._splicer_for(marker or self._marker)
-        return [bool(splicer.answer(rollout)) for rollout in self._rollouts()]
+        reader = self._reader_for(marker or self._marker)
+        return [bool(reader.read(rollout).answers) for rollout in self._rollouts()]
 
     def _rollouts(self) -> list[Rollout]:
         """Returns this rank's latest rollouts."""

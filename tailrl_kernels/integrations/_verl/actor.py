@@ -14,10 +14,10 @@ from _tailrl_verl_plugin import CLOSING_TOKENS
 from ..._core import arguments as check
 from ...lm import _posteriors as posteriors
 from ...lm._models import context_length
-from ...lm._posteriors import Measured
-from ...lm._tokens import AnswerSplicer, Rollout, Scored
+from ...lm._scored import Scored
+from ...lm._tokens import ReplyReader, Rollout
 from .._versions import unsupported
-from .engine import ENDS
+from .engine import ENDS, TokenSets
 from .settings import setting
 
 _FILLER_TOKENS = 128  # As verl's own padding. Shorter rows crash context parallelism.
@@ -59,9 +59,9 @@ def _token_limit(config: Any, model_config: Any) -> int | None:
 class Scorer:
     """Scores references with verl's actor. It is made before any worker starts, to refuse early."""
 
-    def __init__(self, config: Any, model_config: Any, splicer: AnswerSplicer) -> None:
+    def __init__(self, config: Any, model_config: Any, reader: ReplyReader) -> None:
         algorithm = config.algorithm
-        self._splicer = splicer
+        self._reader = reader
         score, baseline = (setting(algorithm, f"rlcpr_{key}") for key in ("score", "baseline"))
         self._score = posteriors.checked_score(
             "algorithm.rlcpr_score", score or posteriors.DEFAULT_SCORE
@@ -71,8 +71,6 @@ class Scorer:
         self.limit = _token_limit(config, model_config)
         # Text has one position, which such a model takes once and then for each of three axes.
         self._has_axes = hasattr(model_config.processor, "get_rope_index")
-        if self._score != "mean":
-            splicer.closing_tokens()
 
     def posteriors(
         self, actor: Any, batch: Any, rollouts: dict[int, Rollout]
@@ -84,8 +82,8 @@ class Scorer:
         where = {"keys": batch.keys, "partition_id": batch.partition_id}
         rows = list(rollouts)
         truths = list(tq.kv_batch_get(**where, select_fields=["reward_model"])["reward_model"])
-        scores, trimmed = posteriors.posteriors(
-            self._splicer,
+        graded = posteriors.grade(
+            self._reader,
             partial(self._measure, actor, batch),
             list(rollouts.values()),
             [truths[row]["ground_truth"] for row in rows],
@@ -93,14 +91,13 @@ class Scorer:
             baseline=self._baseline,
             limit=self.limit,
         )
+        scores = graded.posteriors
         per_row = scores.new_zeros(len(batch.keys))
         per_row[rows] = scores
-        share = trimmed / max(len(rows), 1)
+        share = graded.is_trimmed.float().mean().item()
         return per_row, {"rlcpr/posterior": scores.mean().item(), "rlcpr/trimmed_share": share}
 
-    def _measure(
-        self, actor: Any, batch: Any, texts: list[Scored], closing: list[int] | None
-    ) -> list[Measured]:
+    def _measure(self, actor: Any, batch: Any, texts: list[Scored]) -> list[list[float]]:
         """Measures texts with the actor, in calls that are filled up to the size of the batch.
 
         That number is known to divide among the ranks.
@@ -108,17 +105,20 @@ class Scorer:
         size = len(batch.keys)
         results = []
         length = min(_FILLER_TOKENS, self.limit or _FILLER_TOKENS)
-        filler = Scored((self._splicer.tokenizer.eos_token_id,) * length, 1)
+        filler = Scored((self._reader.tokenizer.eos_token_id,) * length, (length - 1,))
         for first in range(0, len(texts), size):
             real = texts[first : first + size]
             rows = real + [filler] * (size - len(real))
-            results += self._through_actor(actor, batch.partition_id, rows, closing)[: len(real)]
+            results += self._through_actor(actor, batch.partition_id, rows)[: len(real)]
         return results
 
-    def _row(self, text: Scored) -> dict[str, Tensor]:
-        """Returns a text as a row of verl's, with the answer as its response."""
-        tokens = torch.tensor(text.ids)
-        count = text.answer_tokens
+    def _row(self, text: Scored, numbers: dict[tuple[int, ...], int]) -> dict[str, Tensor]:
+        """Returns a text as a row of verl's, whose response starts with the reference.
+
+        If a set of tokens counts as its last, the set's number stands in that token's place.
+        """
+        tokens = torch.tensor([*text.ids[:-1], numbers.get(text.last_tokens, text.ids[-1])])
+        count = len(tokens) - text.reference[0]
         ones = torch.ones_like(tokens)
         positions = torch.arange(len(tokens))
         return {
@@ -131,9 +131,7 @@ class Scorer:
             "loss_mask": ones[:count],
         }
 
-    def _through_actor(
-        self, actor: Any, partition: str, texts: list[Scored], closing: list[int] | None
-    ) -> list[Measured]:
+    def _through_actor(self, actor: Any, partition: str, texts: list[Scored]) -> list[list[float]]:
         """Puts texts into verl's queue, has the actor compute their log-probabilities, and reads
         those.
         """
@@ -142,15 +140,17 @@ class Scorer:
             "keys": [f"{uuid.uuid4().hex}_0_0" for _ in texts],
             "partition_id": f"{partition}_rlcpr",
         }
-        fields = list_of_dict_to_tensordict([self._row(text) for text in texts])
+        sets = sorted({text.last_tokens for text in texts} - {()})
+        numbers = {tokens: number for number, tokens in enumerate(sets)}
+        fields = list_of_dict_to_tensordict([self._row(text, numbers) for text in texts])
         batch = tq.kv_batch_put(
             **where, fields=fields, tags=[{"seq_len": len(t.ids)} for t in texts]
         )
-        wanted = ["log_probs"] if closing is None else ["log_probs", ENDS]
+        wanted = ["log_probs", ENDS] if sets else ["log_probs"]
         try:
             batch.extra_info.update(calculate_entropy=False, compute_loss=False, temperature=1.0)
-            if closing is not None:
-                batch.extra_info[CLOSING_TOKENS] = frozenset(closing)
+            if sets:
+                batch.extra_info[CLOSING_TOKENS] = TokenSets(sets)
             actor.compute_log_prob(batch)
             data = tq.kv_batch_get(**where, select_fields=wanted)
         finally:
@@ -160,11 +160,13 @@ class Scorer:
             raise unsupported(
                 "verl", f"its actor returned no {missing[0]}. Do its workers load plug-ins?"
             )
-        ends = (
-            [0.0] * len(texts) if closing is None else [r[-1].item() for r in data[ENDS].unbind()]
-        )
+
         # Position t holds the log-probability of token t + 1.
-        return [
-            Measured(row[-1 - text.answer_tokens : -1].tolist(), end)
-            for row, text, end in zip(data["log_probs"].unbind(), texts, ends, strict=True)
-        ]
+        rows = {name: data[name].unbind() for name in wanted}
+        results = []
+        for i, text in enumerate(texts):
+            before = [position - 1 - len(text.ids) for position in text.positions]
+            results.append(rows["log_probs"][i][before].tolist())
+            if text.last_tokens:
+                results[-1][-1] = rows[ENDS][i][before[-1]].item()
+        return results

@@ -6,7 +6,9 @@ from torch.utils.data import Subset
 
 from ..._core import arguments as check
 from ...lm import _references as references
-from ...lm._tokens import AnswerSplicer, Rollout, TooLongError, has_media
+from ...lm._drafts import drafts
+from ...lm._scored import TooLongError, tokenize
+from ...lm._tokens import ReplyReader, Rollout, has_media
 from .settings import setting
 
 _COLUMN = "reward_model.ground_truth"
@@ -21,9 +23,7 @@ def refuse_media(dataset: Any, data_config: Any) -> None:
             raise ValueError(f"RLCPR scores text alone, but row {i} of data.train_files has more")
 
 
-def with_usable_answers(
-    dataset: Any, config: Any, splicer: AnswerSplicer, limit: int | None
-) -> Any:
+def with_usable_answers(dataset: Any, config: Any, reader: ReplyReader, limit: int | None) -> Any:
     """Returns the dataset after checking its references, without the bad rows if those are dropped.
 
     Rows are numbered as verl loaded them, after its own filters.
@@ -35,9 +35,10 @@ def with_usable_answers(
         bound = config.data.max_prompt_length + _ROOM_FOR_THE_MARKER + len(answer.encode())
         if limit is None or bound <= limit:
             return True
+        rollout = Rollout(reader.prompt(dataset[row]["raw_prompt"], template))
+        (draft,) = drafts(reader.read(rollout), answer, reader.marker)
         try:
-            prompt = splicer.prompt(dataset[row]["raw_prompt"], template)
-            splicer.with_reference(Rollout(prompt), answer, limit)
+            tokenize(reader, rollout, draft, limit=limit, scores_ending=True)
         except TooLongError:
             return False
         return True
@@ -46,7 +47,7 @@ def with_usable_answers(
     drop = check.flag(name, setting(config.algorithm, "rlcpr_drop_bad_answers") or False)
     rows = getattr(dataset, "dataframe", dataset)
     answers = ((row.get("reward_model") or {}).get("ground_truth") for row in rows)
-    kept = references.usable_rows(answers, splicer.marker, _COLUMN, drop, f"+{name}=true", fits)
+    kept = references.usable_rows(answers, reader.marker, _COLUMN, drop, f"+{name}=true", fits)
     if kept is None:
         return dataset
     if rows is dataset:

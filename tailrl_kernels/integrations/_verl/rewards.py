@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 
 from _tailrl_verl_plugin import uses_our_reward
 
-from ...lm._tokens import AnswerSplicer
+from ...lm._tokens import ReplyReader
 from ..verl import format_reward
 from .settings import marker_of, setting, uses_policy_posteriors
 
@@ -54,12 +54,12 @@ def set_up(config: Any, tokenizer: Any) -> None:
         function.name = default_score.__name__
     elif not uses_our_reward(config):
         return
-    splicer = AnswerSplicer(tokenizer, marker_of(algorithm))
+    reader = ReplyReader(tokenizer, marker_of(algorithm))
     prompt = ""
-    if splicer.tokenizer.chat_template:
+    if reader.tokenizer.chat_template:
         template = setting(config.data, "apply_chat_template_kwargs")
-        ids = splicer.prompt([{"role": "user", "content": "?"}], template)
-        prompt = splicer.tokenizer.decode(ids, skip_special_tokens=True)  # As verl does the reply.
-    for key, value in {"marker": splicer.marker._asdict(), "prompt": prompt}.items():
+        ids = reader.prompt([{"role": "user", "content": "?"}], template)
+        prompt = reader.tokenizer.decode(ids, skip_special_tokens=True)  # As verl does the reply.
+    for key, value in {"marker": reader.marker._asdict(), "prompt": prompt}.items():
         if setting(function, "reward_kwargs", key) is None:
             OmegaConf.update(function, f"reward_kwargs.{key}", value, force_add=True)

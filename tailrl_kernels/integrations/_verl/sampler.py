@@ -16,7 +16,7 @@ from verl.utils.model import get_hf_auto_model_class
 
 from ... import lm
 from ..._sampler import RetentionSampler
-from ...lm._tokens import AnswerSplicer
+from ...lm._tokens import ReplyReader
 from .. import _entropies
 from .settings import setting
 
@@ -82,17 +82,17 @@ class Entropies:
     """The training set's entropies: the resumed checkpoint's, or those stored, or measured."""
 
     def __init__(
-        self, trainer: Any, model_config: Any, splicer: AnswerSplicer, resumed: Path | None
+        self, trainer: Any, model_config: Any, reader: ReplyReader, resumed: Path | None
     ) -> None:
         config, dataset = trainer.config, trainer.train_dataset
         chats = [dataset[i]["raw_prompt"] for i in range(len(dataset))]
         template = setting(config.data, "apply_chat_template_kwargs")
-        prompts = [splicer.prompt(chat, template) for chat in chats]
+        prompts = [reader.prompt(chat, template) for chat in chats]
         # The tokens may change with the day, where a template prints it. The rows do not.
         self._keys = {"rows": _entropies.digest(chats), "prompts": _entropies.digest(prompts)}
         values = None if resumed is None else self._of_checkpoint(resumed, len(prompts))
         self._values = (
-            self._of_model(config, model_config, splicer, prompts) if values is None else values
+            self._of_model(config, model_config, reader, prompts) if values is None else values
         )
 
     def _of_checkpoint(self, checkpoint: Path, count: int) -> Tensor | None:
@@ -120,7 +120,7 @@ class Entropies:
         return saved["entropies"]
 
     def _of_model(
-        self, config: Any, model_config: Any, splicer: AnswerSplicer, prompts: list[list[int]]
+        self, config: Any, model_config: Any, reader: ReplyReader, prompts: list[list[int]]
     ) -> Tensor:
         """Returns the stored entropies if they are of this model and these prompts, or measures
         them.
@@ -130,13 +130,13 @@ class Entropies:
         revision = getattr(model_config.hf_config, "_commit_hash", None)
         files = _files(model_config.local_path), _files(adapter)
         keys = self._keys | {
-            "model": _entropies.digest(model.path, splicer.marker),
+            "model": _entropies.digest(model.path, reader.marker),
             "settings": _entropies.digest(adapter, overrides, model_config.hf_config_path),
             "weights": _entropies.digest(_entropies.METHOD, revision, *files),
         }
         entropies = _entropies.cached(folder, **keys)
         if entropies is None:
-            entropies = _measure(config, prompts, splicer.marker)
+            entropies = _measure(config, prompts, reader.marker)
             _entropies.write(folder, entropies, **keys)
         return entropies
 

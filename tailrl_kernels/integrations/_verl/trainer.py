@@ -23,7 +23,7 @@ from _tailrl_verl_plugin import uses_our_reward
 from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm._markers import Marker
 from ...lm._posteriors import DEFAULT_SCORE
-from ...lm._tokens import AnswerSplicer, Rollout
+from ...lm._tokens import ReplyReader, Rollout
 from .. import _entropies, _stored
 from .._versions import unsupported
 from . import dataset, rewards, settings
@@ -41,8 +41,8 @@ class _Run:
     settings: dict[str, Any]  # As a checkpoint records them.
     scorer: Scorer | None = None
     entropies: Entropies | None = None
-    splicer: AnswerSplicer | None = None
-    format_splicer: AnswerSplicer | None = None  # If the reward function is our format reward.
+    reader: ReplyReader | None = None
+    format_reader: ReplyReader | None = None  # If the reward function is our format reward.
 
 
 def _resumed_checkpoint(trainer: Any) -> Path | None:
@@ -106,16 +106,16 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
 
     model_config = omega_conf_to_dataclass(config.actor_rollout_ref.model)
 
-    def splicer_for(marker: Marker) -> AnswerSplicer:
-        return AnswerSplicer(
+    def reader_for(marker: Marker) -> ReplyReader:
+        return ReplyReader(
             trainer.processor or trainer.tokenizer, marker, model_config.generation_config
         )
 
-    splicer = run.splicer = splicer_for(settings.marker_of(algorithm))
+    reader = run.reader = reader_for(settings.marker_of(algorithm))
     if uses_our_reward(config):
         marker = setting(config.reward.custom_reward_function, "reward_kwargs", "marker")
-        run.format_splicer = splicer_for(Marker.of(marker))
-    scorer = run.scorer = Scorer(config, model_config, splicer) if ours.by_policy else None
+        run.format_reader = reader_for(Marker.of(marker))
+    scorer = run.scorer = Scorer(config, model_config, reader) if ours.by_policy else None
     create = trainer_base.create_rl_dataset
 
     def create_and_check(*arguments: Any, is_train: bool, **keywords: Any) -> Any:
@@ -123,7 +123,7 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
         if is_train and trainer.processor is not None and (scorer or make):
             dataset.refuse_media(rows, config.data)
         if is_train and scorer is not None:
-            return dataset.with_usable_answers(rows, config, splicer, scorer.limit)
+            return dataset.with_usable_answers(rows, config, reader, scorer.limit)
         return rows
 
     # Within verl's method, so that its count of steps goes by the rows that are kept.
@@ -133,7 +133,7 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
     finally:
         trainer_base.create_rl_dataset = create
     if make is not None:
-        run.entropies = Entropies(trainer, model_config, splicer, checkpoint)
+        run.entropies = Entropies(trainer, model_config, reader, checkpoint)
         run.entropies.replace_loader(trainer, make)
 
 
@@ -186,19 +186,20 @@ def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
     real = sorted(row for row in rows.last.tolist() if not batch.tags[row].get("is_padding"))
     rollouts = {row: Rollout(prompts[row].tolist(), responses[row], masks[row]) for row in real}
 
-    def answered(splicer: AnswerSplicer) -> Tensor:
+    def answered(reader: ReplyReader) -> Tensor:
         flags = [
-            row in rollouts and bool(splicer.answer(rollouts[row])) for row in rows.last.tolist()
+            row in rollouts and bool(reader.read(rollouts[row]).answers)
+            for row in rows.last.tolist()
         ]
         return rows.spread(torch.tensor(flags))
 
-    if run.format_splicer is not None:  # The function saw text, which does not show who wrote it.
-        _put_on_last_tokens(batch, "rm_scores", answered(run.format_splicer))
+    if run.format_reader is not None:  # The function saw text, which does not show who wrote it.
+        _put_on_last_tokens(batch, "rm_scores", answered(run.format_reader))
     if run.scorer is not None:
         step.posteriors, step.metrics = run.scorer.posteriors(
             trainer.actor_rollout_wg, batch, rollouts
         )
-        step.answered = answered(run.splicer)
+        step.answered = answered(run.reader)
         step.metrics["rlcpr/answered_share"] = step.answered[real].float().mean().item()
 
 
@@ -209,7 +210,7 @@ def around_advantages(
     run = _run_of(trainer, name)
     is_padding = np.array([bool(tag.get("is_padding")) for tag in batch.tags], dtype=bool)
     step = Step(is_padding=torch.from_numpy(is_padding))
-    if run.scorer is not None or run.format_splicer is not None:
+    if run.scorer is not None or run.format_reader is not None:
         _read_replies(trainer, batch, step)
     token = current_step.set(step)
     try:
