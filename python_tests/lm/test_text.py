@@ -383,6 +383,9 @@ def test_long_reasoning_loses_its_middle(by_config):
         (lm.Marker(), ["\\", "frac", "{", "1", "}{", "7", "}}", "."], 7),
         (lm.Marker(), ["\\", "{", "1", "\\", "}", "}", "."], 5),
         (lm.Marker(), ["}", "1"], 1),
+        (lm.Marker(), ["猫", "}", "1"], 3),
+        (lm.Marker(), ["2", "猫", "<|im_end|>", "1"], 4),
+        (lm.Marker("【", "】"), ["猫", "】", "1"], 3),
         (lm.Marker(), ["2", "5", "<|im_end|>", "1"], 2),
         (lm.Marker("<answer>", "</answer>"), ["2", "5", "<", "/", "answer", ">", "1"], 2),
         (lm.Marker("#### ", ""), ["2", "5", "\n", "1"], 2),
@@ -390,12 +393,11 @@ def test_long_reasoning_loses_its_middle(by_config):
 )
 def test_an_entropy_covers_the_whole_answer_and_no_more(marker, pieces, counted):
     tokenizer = families.tokenizer()
-    model, script = families.model(tokenizer), [tokenizer.encode(piece) for piece in pieces]
-    assert {len(ids) for ids in script} == {1}
+    model = families.model(tokenizer)
+    script = [token for piece in pieces for token in tokenizer.encode(piece)]
+    assert len(script) == sum(1 if piece.isascii() else 3 for piece in pieces)
     logits = torch.zeros(len(script), len(tokenizer), dtype=torch.float64)
-    logits[range(len(script)), [ids[0] for ids in script]] = (
-        3.0 + torch.arange(len(script)).double()
-    )
+    logits[range(len(script)), script] = 3.0 + torch.arange(len(script)).double()
     steps = iter(logits)
     model.lm_head.register_forward_hook(lambda *_: next(steps)[None, None])
     got = lm.direct_entropies(model, tokenizer, ["Q"], marker=marker, progress=False)

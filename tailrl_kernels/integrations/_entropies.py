@@ -17,7 +17,7 @@ from ._stored import write_whole
 
 FILE = "rlcpr_entropies.pt"
 _VERSION = 1
-METHOD = 2  # Raise it when `direct_entropies` changes its results, so that they are measured again.
+METHOD = 3  # Raise it when `direct_entropies` changes its results, so that they are measured again.
 _SAMPLER_OPTIONS = ("quantiles", "filter_rates")
 
 

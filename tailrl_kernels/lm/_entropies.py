@@ -24,7 +24,7 @@ class _Answer:
         self._context = context
         self.tokens: list[int] = []
         self._entropies: list[float] = []
-        self._starts = [0]
+        self._texts = [""]  # The answer so far, before each token.
         self.is_over = False
 
     def add(self, token: int, entropy: float) -> None:
@@ -36,12 +36,15 @@ class _Answer:
         text = self._reader.decode_after(self._context, self.tokens)
         length = answer_length(text, self._reader.marker)
         if token in self._reader.end_tokens:
-            length = self._starts[-1]
-        if length is not None:
-            # Tokens of the closing alone do not count, unless there is no other.
-            del self._entropies[max(sum(start < length for start in self._starts), 1) :]
+            del self._entropies[max(len(self._entropies) - 1, 1) :]
             self.is_over = True
-        self._starts.append(len(text))
+        elif length is not None:
+            # A token counts unless the answer was whole before it, and the first always does. By
+            # text, not by length, since a character has its length before it has all its bytes.
+            count = sum(not before.startswith(text[:length]) for before in self._texts)
+            del self._entropies[max(count, 1) :]
+            self.is_over = True
+        self._texts.append(text)
 
     def mean_entropy(self) -> float:
         """Returns the mean over the answer's tokens."""
