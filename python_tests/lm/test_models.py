@@ -4,6 +4,8 @@ import peft
 import pytest
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tailrl_kernels import lm
@@ -83,6 +85,12 @@ ARCHITECTURES = {
 PROMPTS = ["1?", "10+20?", "a?", "abc abc abc abc?", "b?", "1+2+3+4?"]
 REPLIES = ["a", "b c", "cc[4]", "b", "", "a b c a b c"]
 ANSWERS = ["3", "30", "abc", "12", "7", "10"]
+# These share a start, a prompt and a reasoning, each of which has several lengths.
+GROUPS = [
+    (f"1+1=[2] {prompt}", reply, ["3", "30", "abc", "7", "c1"])
+    for prompt in ("10+20?", "abc abc b?")
+    for reply in ("a b c a b c", "cc 1+2 bb[4]", "b", "a b c a b c 1+2+3")
+]
 
 
 def built(name):
@@ -129,6 +137,16 @@ def check(model, plain=None):
     got = lm.answer_posteriors(model, tokenizer, *rows, marker=tiny.MARKER, score="joint")
     expected = [plain_joint(plain, *row) for row in zip(*rows, strict=True)]
     assert got.tolist() == pytest.approx(expected, rel=2e-4, abs=0)
+    got = lm.answer_posteriors(
+        model,
+        tokenizer,
+        *zip(*GROUPS, strict=True),
+        marker=tiny.MARKER,
+        score="joint",
+        batch_size=3,
+    )
+    expected = [max(plain_joint(plain, *row, x) for x in answers) for *row, answers in GROUPS]
+    assert got.tolist() == pytest.approx(expected, rel=2e-4, abs=0)
     got = lm.direct_entropies(
         model, tokenizer, PROMPTS, marker=tiny.MARKER, max_new_tokens=5, progress=False
     )
@@ -147,6 +165,48 @@ def test_attention_alone_is_decoded_with_a_cache():
     lm.direct_entropies(model, tiny.tokenizer(), ["1?"], marker=("[", "]]]]", "="), progress=False)
     assert widths[0] == 4
     assert set(widths[1:]) == {1}
+
+
+def shapes_run(model):
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
+    return shapes
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "bloom"])
+def test_what_texts_share_is_run_once(name):
+    model, rows = built(name), [*zip(*GROUPS, strict=True)]
+    shapes = shapes_run(model)
+    lm.answer_posteriors(model, tiny.tokenizer(), *rows, marker=tiny.MARKER, batch_size=3)
+    texts = [f"{p}{r.partition('[')[0]}=[{x}" for p, r, answers in GROUPS for x in answers]
+    assert sum(shape.numel() for shape in shapes) < sum(map(len, texts)) / 4
+    assert max(shape[0] for shape in shapes) == 3
+
+
+def test_prompts_of_different_lengths_share_a_batch_of_entropies():
+    model, prompts = built("llama"), ["1" * length for length in range(20, 401, 4)]
+    shapes = shapes_run(model)
+    lm.direct_entropies(model, tiny.tokenizer(), prompts, marker=tiny.MARKER, max_new_tokens=4)
+    assert len(shapes) <= 16
+    assert max(shape.numel() for shape in shapes) <= 8192
+
+
+@given(st.data())
+@settings(max_examples=20)
+def test_padding_never_takes_a_batch_past_the_context(data):
+    """GPT-2 has no position beyond its last."""
+    config = AutoConfig.for_model("gpt2", **SIZES, n_head=2, n_positions=64, initializer_range=0.3)
+    torch.manual_seed(0)
+    model, rows = AutoModelForCausalLM.from_config(config).eval(), []
+    for i, length in enumerate(data.draw(st.lists(st.integers(1, 58), min_size=2, max_size=3))):
+        for letter in "abc":
+            reply = letter * data.draw(st.integers(1, 59 - length))
+            rows.append((str(i) * length, reply, ["1", "23"]))
+    got = lm.answer_posteriors(
+        model, tiny.tokenizer(), *zip(*rows, strict=True), marker=tiny.MARKER, score="joint"
+    )
+    expected = [max(plain_joint(model, *row, x) for x in answers) for *row, answers in rows]
+    assert got.tolist() == pytest.approx(expected, rel=2e-4, abs=0)
 
 
 @pytest.mark.parametrize(

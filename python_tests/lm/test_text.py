@@ -90,13 +90,10 @@ def test_the_reference_comes_after_the_thinking(template, reply, expected):
 @needs_trl
 def test_the_baseline_closes_the_thinking_too():
     tokenizer = families.tokenizer(template="deepseek_r1_distill")
-    model = families.model(tokenizer)
-    seen = families.inputs_of(model)
-    options = {"baseline": True, "batch_size": 1, "score": "closed"}
-    lm.answer_posteriors(model, tokenizer, [CHAT], ["add</think>\\boxed{7}"], [7], **options)
-    assert {tokenizer.decode(ids).rpartition("<think>")[2] for ids in seen} == {
-        "\nadd</think>\\boxed{7",
-        f"\n\n</think>\n\n{ANSWER}7",
+    texts = measured(tokenizer, CHAT, "add</think>\\boxed{7}", baseline=True)
+    assert {tokenizer.decode(text.ids).rpartition("<think>")[2] for text in texts} == {
+        "\nadd</think>\\boxed{7}",
+        f"\n\n</think>\n\n{ANSWER}7}}",
     }
 
 

@@ -68,7 +68,8 @@ def answer_posteriors(
             multiplied by the probability that the answer ends there. ``"joint"`` is their product.
             ``"mean"`` is RLPR's, without that factor, and cannot tell 25 from 250.
         baseline: Subtract the same score without reasoning, and clamp to [0, 1], as RLPR does.
-        batch_size: The most rollouts in one forward pass.
+        batch_size: The most rows in one forward pass. A prompt or a reasoning that several texts
+            share is run once.
         max_length: The most tokens in a scored text; by default, the model's context length.
             Longer reasoning loses its middle, and a warning says how often.
         completion_masks: ``[B]``: for each token id, 0 if a tool or an environment wrote it. Such
@@ -116,7 +117,7 @@ def direct_entropies(
     *,
     marker: Marker = _BOXED,
     max_new_tokens: int = 16,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     progress: bool = True,
     distributed: bool = True,
@@ -132,7 +133,8 @@ def direct_entropies(
         prompts: ``[P]``: text, chat messages or token ids.
         marker: {shared}
         max_new_tokens: The most tokens of an answer.
-        batch_size: The most prompts in one forward pass.
+        batch_size: The most prompts in one forward pass. By default up to 64, with up to 8,192
+            tokens in all.
         chat_template_kwargs: {shared}
         progress: Show a progress bar.
         distributed: If torch.distributed is initialised, every rank must call. If they pass the
@@ -146,7 +148,8 @@ def direct_entropies(
     is_shared = check.flag("distributed", distributed)
     with network.evaluating(), _entropies.Sharing(is_shared, process_group, network) as sharing:
         reader = ReplyReader(tokenizer, Marker.of(marker), network.generation_config)
-        batch_size = check.integer("batch_size", batch_size, 1)
+        if batch_size is not None:
+            batch_size = check.integer("batch_size", batch_size, 1)
         most = check.integer("max_new_tokens", max_new_tokens, 1)
         contexts = (reader.prompt(x, chat_template_kwargs) for x in _column("prompts", prompts))
         rows = [reader.direct(context) for context in contexts]

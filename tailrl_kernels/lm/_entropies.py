@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -13,7 +12,12 @@ from torch import Tensor
 from .._core.collectives import device_for, gather
 from ._markers import answer_length
 from ._models import CausalModel
+from ._past import Past
 from ._tokens import ReplyReader
+
+# The default batch. It is smaller than a step of training, which also keeps its activations.
+_MOST_ROWS = 64
+_MOST_TOKENS = 8192
 
 
 class _Answer:
@@ -54,18 +58,21 @@ class _Answer:
 def _decode(
     model: CausalModel, reader: ReplyReader, rows: list[list[int]], most: int
 ) -> list[float]:
-    """Continues rows of one length greedily, by up to `most` tokens. Returns their entropies."""
-    length = len(rows[0])
+    """Continues a batch of rows greedily, by up to `most` tokens. Returns their entropies."""
+    lengths = [len(row) for row in rows]
     if model.context_length is not None:
-        most = min(most, model.context_length - length + 1)
+        most = min(most, model.context_length - max(lengths) + 1)
     answers = [_Answer(reader, row) for row in rows]
-    cache = model.new_cache(length, length + most)
-    for _ in range(most):
+    past = Past([0] * len(rows)) if model.can_cache(max(lengths) + most - 1) else None
+    for step in range(most):
+        if step == 1 and past is not None and min(lengths) < max(lengths):
+            past = past.select(range(len(rows)), lengths)  # It moves the padding to the left.
         texts = [row + answer.tokens for row, answer in zip(rows, answers, strict=True)]
-        log_probs = model.log_probs(texts, [[len(text) - 1] for text in texts], cache)
+        log_probs = model.log_probs(texts, [[len(text) - 1] for text in texts], past)
         entropies = torch.special.entr(log_probs.exp()).sum(-1).tolist()
-        for answer, *step in zip(answers, log_probs.argmax(-1).tolist(), entropies, strict=True):
-            answer.add(*step)
+        tokens = log_probs.argmax(-1).tolist()
+        for answer, token, entropy in zip(answers, tokens, entropies, strict=True):
+            answer.add(token, entropy)
         if all(answer.is_over for answer in answers):
             break
     return [answer.mean_entropy() for answer in answers]
@@ -76,14 +83,29 @@ def in_batches(
     reader: ReplyReader,
     rows: Sequence[list[int]],
     indices: Sequence[int],
-    batch_size: int,
+    batch_size: int | None,
     max_new_tokens: int,
 ) -> Iterator[dict[int, float]]:
-    """Yields the entropies of each batch, by index. Its rows have one length, so none is padded."""
-    for _, alike in groupby(indices, lambda i: len(rows[i])):
-        while batch := list(islice(alike, batch_size)):
-            entropies = _decode(model, reader, [rows[i] for i in batch], max_new_tokens)
-            yield dict(zip(batch, entropies, strict=True))
+    """Yields the entropies of each batch, by index. `indices` has the shortest row first.
+
+    The rows of a batch have one length, unless the model can continue them from padded ones.
+    """
+
+    def has_room(batch: list[int], length: int) -> bool:
+        longest = length + max_new_tokens - 1
+        can_pad = model.takes_left_padding and model.can_cache(longest)
+        if length != len(rows[batch[0]]) and not can_pad:
+            return False
+        return len(batch) < (batch_size or min(_MOST_ROWS, _MOST_TOKENS // longest))
+
+    batches: list[list[int]] = []
+    for i in indices:
+        if not batches or not has_room(batches[-1], len(rows[i])):
+            batches.append([])
+        batches[-1].append(i)
+    for batch in batches:
+        entropies = _decode(model, reader, [rows[i] for i in batch], max_new_tokens)
+        yield dict(zip(batch, entropies, strict=True))
 
 
 class Sharing:

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from .._core.notices import warn_once
 from ._lockstep import Lockstep
+from ._past import Past
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 _CACHE = ("cache", "past_key_values")  # The argument, and its name in older releases.
 # These generate, but a plain forward pass of theirs lets a token see the ones after it.
-_NOT_CAUSAL = {"cpmant", "xlm", "xlnet"}
+_NOT_CAUSAL = {"big_bird", "cpmant", "megatron-bert", "rembert", "roformer", "xlm", "xlnet"}
 
 
 def _rope(config: Any) -> dict[str, Any]:
@@ -35,6 +36,25 @@ def context_length(config: Any) -> int | None:
     return length
 
 
+def _is_bert(config: Any) -> bool:
+    """Whether a model is one of BERT's family, which can be set up as a decoder."""
+    return hasattr(config, "is_decoder") and hasattr(config, "type_vocab_size")
+
+
+def _has_attention_alone(config: Any) -> bool:
+    """Whether keys and values are a model's whole state.
+
+    Recurrent layers, and the index of sparse attention, keep theirs in ways that differ by model
+    and by release.
+    """
+    if not hasattr(config, "num_attention_heads") or hasattr(config, "index_topk"):
+        return False
+    return not any(
+        set(getattr(config, name, None) or ()) - _ATTENTION
+        for name in ("layer_types", "layers_block_type", "block_types")
+    )
+
+
 def _why_unfit(model: Any) -> str | None:
     """Returns why a model cannot score a continuation, or None if it can."""
     config = model.config.get_text_config()
@@ -42,10 +62,9 @@ def _why_unfit(model: Any) -> str | None:
         return "it is an encoder-decoder model"
     if not model.can_generate() or model.get_output_embeddings() is None:
         return "it has no head that predicts the next token"
-    is_bert = hasattr(config, "is_decoder") and hasattr(config, "type_vocab_size")
     if (
         config.model_type in _NOT_CAUSAL
-        or (is_bert and not config.is_decoder)
+        or (_is_bert(config) and not config.is_decoder)
         or getattr(config, "is_causal", True) is False
         or getattr(config, "use_bidirectional_attention", None) in (True, "all")
     ):
@@ -77,6 +96,13 @@ class CausalModel:
         self._virtual_tokens = getattr(adapter, "num_virtual_tokens", None) or 0
         parameters = inspect.signature(type(base).forward).parameters
         self._cache_argument: Any = next((name for name in _CACHE if name in parameters), None)
+        self._takes_a_cache = (
+            self._cache_argument is not None
+            and _has_attention_alone(self._config)
+            and not self._virtual_tokens
+        )
+        # Some of BERT's family count positions from the padding token's id, and not from 0.
+        self.takes_left_padding = "position_ids" in parameters and not _is_bert(self._config)
         length = context_length(base.config)
         self.context_length = length and length - self._virtual_tokens
 
@@ -109,46 +135,54 @@ class CausalModel:
             return length
         return 0
 
-    def new_cache(self, shortest: int, longest: int) -> Any:
-        """Returns a cache for decoding between these lengths, if keys and values are the whole
-        state.
+    def can_cache(self, length: int) -> bool:
+        """Whether a row of this length, with any padding, can be read in parts through a `Past`."""
+        fits = length <= (self.context_length or length)
+        return self._takes_a_cache and fits and self.length_class(length) == 0
 
-        Recurrent layers keep their state in ways that differ by model and by release.
+    def _inputs(self, rows: Sequence[Sequence[int]], past: Past | None) -> dict[str, Any]:
+        """Returns the model's arguments for the tokens of each row that the past lacks.
+
+        Those are padded on the right, where no causal model can see it, be it recurrent or ignorant
+        of positions.
         """
-        config = self._config
-        has_other_layers = any(
-            set(getattr(config, name, None) or ()) - _ATTENTION
-            for name in ("layer_types", "layers_block_type", "block_types")
-        )
-        if (
-            has_other_layers
-            or not hasattr(config, "num_attention_heads")
-            or self._virtual_tokens
-            or self.length_class(shortest) != self.length_class(longest)
-            or self._cache_argument is None
-        ):
-            return None
-        return DynamicCache(config=self._base.config)
+        padding = [0] * len(rows) if past is None else past.padding
+        seen = 0 if past is None else past.cache.get_seq_length()
+        new = [row[seen - left :] for row, left in zip(rows, padding, strict=True)]
+        width = max(map(len, new))
+        ids = [[*row, *[row[-1]] * (width - len(row))] for row in new]
+        places = torch.arange(seen + width, device=self.device)
+        positions = places - torch.tensor(padding, device=self.device)[:, None]
+        inputs = {
+            "input_ids": torch.tensor(ids, device=self.device),
+            "attention_mask": (positions >= 0).long(),
+            "use_cache": past is not None,
+        }
+        if past is not None:
+            inputs[self._cache_argument] = past.cache
+        if past is not None and self.takes_left_padding:
+            inputs["position_ids"] = positions[:, seen:]
+        if getattr(self._config, "output_router_logits", False):  # For a loss that is not needed.
+            inputs["output_router_logits"] = False
+        return inputs
 
     def log_probs(
-        self, rows: Sequence[Sequence[int]], wanted: Sequence[Sequence[int]], cache: Any = None
+        self,
+        rows: Sequence[Sequence[int]],
+        wanted: Sequence[Sequence[int]],
+        past: Past | None = None,
     ) -> Tensor:
         """Returns the log-probabilities of what follows each of the positions `wanted[i]` of row i.
 
-        They are joined, as ``[positions, vocabulary]``.
-
-        Rows are padded on the right, where no causal model can see it, be it recurrent or ignorant
-        of positions. What the cache already holds is not run again.
+        They are joined, as ``[positions, vocabulary]``. What the past holds of the rows is not run
+        again, and it gains the rest.
         """
-        width = max(map(len, rows))
-        seen = 0 if cache is None else cache.get_seq_length()
-        ids = [[*row[seen:], *[row[-1]] * (width - len(row))] for row in rows]
+        inputs = self._inputs(rows, past)
+        padding = [0] * len(rows) if past is None else past.padding
+        width = inputs["attention_mask"].shape[1]
         which = [i for i, positions in enumerate(wanted) for _ in positions]
         # From the end, since prompt tuning puts positions of its own first.
-        where = [position - width for positions in wanted for position in positions]
-        options = {} if cache is None else {self._cache_argument: cache}
-        if getattr(self._config, "output_router_logits", False):  # For a loss that is not needed.
-            options["output_router_logits"] = False
+        where = [padding[i] + p - width for i, positions in enumerate(wanted) for p in positions]
         narrowed = []
 
         def narrow(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -156,13 +190,8 @@ class CausalModel:
             narrowed.append(True)
             return (arguments[0][which, where][None], *arguments[1:])
 
-        inputs = {
-            "input_ids": torch.tensor(ids, device=self.device),
-            "attention_mask": torch.ones(len(rows), width, dtype=torch.int64, device=self.device),
-            "use_cache": cache is not None,
-        }
         with self._base.get_output_embeddings().register_forward_pre_hook(narrow):
-            output = self._lockstep.run(lambda: self._model(**inputs, **options))
+            output = self._lockstep.run(lambda: self._model(**inputs))
         logits = output[0] if isinstance(output, tuple) else output.logits
         if not narrowed:
             warn_once(

@@ -146,7 +146,6 @@ class Retention:
                     trainer.processing_class,
                     prompts,
                     marker=reader.marker,
-                    batch_size=args.per_device_train_batch_size,
                     progress=not args.disable_tqdm,
                 )
             if args.should_save:

@@ -40,7 +40,7 @@ def _entropies_on_a_worker(settings: Any, prompts: list[list[int]], marker: lm.M
 
         model = PeftModel.from_pretrained(model, copy_to_local(config.lora_adapter_path))
     return lm.direct_entropies(
-        model, config.tokenizer, prompts, marker=marker, batch_size=32, distributed=False
+        model, config.tokenizer, prompts, marker=marker, distributed=False
     ).cpu()
 
 
