@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -8,10 +9,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from examples import near_misses
+from examples import agreement
 from examples.reasonings import scores
 from tailrl_kernels import lm
-from tailrl_kernels._pipeline.length_penalty import TIE_TOLERANCE
 
 from ..processes import on_ranks
 from . import tiny
@@ -49,9 +49,10 @@ def test_chats_and_padded_token_ids_give_what_text_gives():
 @pytest.mark.usefixtures("model_device")
 def test_the_baseline_is_the_score_without_reasoning():
     model = tiny.model()
-    expected = (posteriors(model) - posteriors(model, completions=[""] * 5)).clamp(min=0)
+    closed = partial(posteriors, model, score="closed")
+    expected = (closed() - closed(completions=[""] * 5)).clamp(min=0)
     assert expected.any()
-    torch.testing.assert_close(posteriors(model, baseline=True), expected)
+    torch.testing.assert_close(closed(baseline=True), expected)
 
 
 @pytest.mark.usefixtures("model_device")
@@ -140,20 +141,14 @@ def test_a_real_model_scores_right_reasoning_highest(real):
     assert right >= max(0.4, 3 * wrong, 3 * irrelevant)
 
 
-@pytest.mark.parametrize("score", ["closed", "joint"])
+@pytest.mark.parametrize("style", agreement.SAMPLED_STYLES)
 @pytest.mark.extended
-def test_right_reasoning_beats_a_near_miss(real, score):
-    right, miss = near_misses.scores(*real, score).T
-    assert ((right >= 1.1 * miss) & (right > 0)).float().mean() >= 0.9
-
-
-@pytest.mark.extended
-def test_the_trainers_penalty_reverses_no_near_miss(real):
-    posteriors = near_misses.scores(*real, "closed")
-    is_clear = posteriors[:, 0] >= 1.1 * posteriors[:, 1]
-    counts = [near_misses.reversals(posteriors[is_clear], ties) for ties in (None, TIE_TOLERANCE)]
-    assert counts[0] > 10
-    assert counts[1] == 0
+def test_a_real_model_agrees_with_a_verifier(real, style):
+    pairs = agreement.written_pairs(style)
+    right, wrong = agreement.posteriors(*real, style, pairs).T
+    assert len(pairs) == 40
+    assert (right > wrong).float().mean() >= 0.95
+    assert right.median() > 0.3 > 30 * wrong.median()
 
 
 @pytest.mark.extended

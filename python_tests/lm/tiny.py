@@ -1,5 +1,6 @@
 """A tokenizer of characters and a random model, small enough to train in a test."""
 
+import math
 import string
 
 import torch
@@ -42,11 +43,11 @@ def text(tokens):
 
 @torch.no_grad()
 def probability(network, before, answer):
-    """The closed score, from one plain forward pass."""
+    """The joint score, from one plain forward pass."""
     tokens = torch.tensor([ids(before + answer)], device=DEVICE)
     chances = network(tokens).logits[0].double().softmax(-1)
     own = [chances[len(before) + i - 1, token].item() for i, token in enumerate(ids(answer + "]"))]
-    return (sum(own[:-2]) + own[-2] * own[-1]) / len(answer)
+    return math.prod(own)
 
 
 def posterior(network, prompt, completion, answer):

@@ -64,9 +64,10 @@ def answer_posteriors(
         answers: ``[B]``: text, a number, or a list of acceptable answers, of which the most
             probable counts.
         marker: {shared}
-        score: ``"closed"`` is the mean of the tokens' probabilities, of which the last is
-            multiplied by the probability that the answer ends there. ``"joint"`` is their product.
-            ``"mean"`` is RLPR's, without that factor, and cannot tell 25 from 250.
+        score: ``"joint"`` is the probability of the reference's tokens and of the answer ending
+            there. ``"closed"`` is the mean of the tokens' probabilities, of which the last includes
+            that ending; use it for references as long as sentences. ``"mean"`` is RLPR's, without
+            the ending, and cannot tell 25 from 250.
         baseline: Subtract the same score without reasoning, and clamp to [0, 1], as RLPR does.
         batch_size: The most rows in one forward pass. A prompt or a reasoning that several texts
             share is run once.

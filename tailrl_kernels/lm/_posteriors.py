@@ -13,7 +13,7 @@ from ._scored import Scored, tokenize
 from ._tokens import ReplyReader, Rollout
 
 SCORES = ("mean", "closed", "joint")
-DEFAULT_SCORE = "closed"
+DEFAULT_SCORE = "joint"
 
 # Returns, for each text, the log-probability of the token at each of its `positions`.
 Measure = Callable[[list[Scored]], list[list[float]]]
