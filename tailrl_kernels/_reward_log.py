@@ -47,7 +47,10 @@ class RewardLog:
         by_group = rewards.view(batch.grouping.count, -1).tolist()
         rows = [[None if math.isnan(x) else x for x in row] for row in by_group]
         names = [f"{problem:015x}" for problem in batch.problems]
-        self._append({"split": split, "step": step, "prompts": names, "rewards": rows})
+        record = {"split": split, "step": step, "prompts": names, "rewards": rows}
+        if batch.exact_matches is not None:
+            record["exact_matches"] = batch.exact_matches.view(len(rows), -1).int().tolist()
+        self._append(record)
 
 
 def batches(lines: Iterable[bytes], path: Path) -> list[dict[str, Any]]:

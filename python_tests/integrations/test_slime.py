@@ -98,6 +98,12 @@ def test_an_entropy_term_is_told_its_weight():
     assert scaled[1] == pytest.approx([-1, 1] * 2)
 
 
+def test_by_default_a_clear_lead_is_not_penalised():
+    samples = [Sample(0, 0.0, 1), Sample(0, 1.0, 2), Sample(1, 0.1, 100), Sample(1, 0.8, 101)]
+    assert run(samples, tailrl={"rlcpr": True})[1][3] == pytest.approx(0.7)
+    assert run(samples, tailrl={"rlcpr": {"tie_tolerance": None}})[1][3] == pytest.approx(-0.3)
+
+
 def test_the_gate_with_one_key_as_the_posterior(logged):
     samples = [
         Sample(0, {"p": 0.5, "total": 2.0}, 4),

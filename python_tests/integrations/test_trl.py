@@ -165,7 +165,7 @@ def check_batches(trainer, size, formula=scaled_tailrl, rlcpr=False):
 
 
 def check_rlcpr_training(folder, config):
-    options = {"length_quantile": 0.1, "range_quantile": 0.9}
+    options = {"length_quantile": 0.1, "range_quantile": 0.9, "tie_tolerance": None}
     trainer = Watched(folder, {"mask_truncated_completions": True, **config}, rlcpr=options)
     trainer.train()
     expected = check_batches(trainer, 4, rlcpr=True)
@@ -392,13 +392,10 @@ def test_a_users_own_estimator(tmp_path):
     check_batches(trainer, 4)
 
 
-def test_rewards_that_rlcpr_or_maxrl_cannot_take(tmp_path):
+def test_rewards_that_rlcpr_cannot_take(tmp_path):
     gate, lengths = {"length_threshold": 0, "range_threshold": 1}, torch.arange(1, 5)
-    with pytest.warns(UserWarning, match="estimator=maxrl needs .* rlcpr can make them negative"):
-        trainer = Watched(tmp_path, estimator="maxrl", rlcpr=gate)
+    trainer = Watched(tmp_path, rlcpr=gate)
     trainer.model.train()
-    with pytest.raises(ValueError, match=r"a reward is negative: estimator=maxrl .* rlcpr"):
-        advantages_of(trainer, torch.full((4, 2), 0.5), lengths)
     with pytest.raises(ValueError, match=r"but got 2\. .* rlcpr_posterior"):
         advantages_of(trainer, torch.full((4, 2), 2.0), lengths)
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import sys
 import warnings
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -73,10 +72,11 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     trainer = trainer_for(
         tmp_path, {"reward_weights": [0.5]}, bonus, eval_dataset=SUMS.select(range(2))
     )
-    with mock.patch.object(trainer, "_batch", wraps=trainer._batch) as seen:
+    monitor = trainer._monitor
+    with mock.patch.object(monitor, "add_training_batch", wraps=monitor.add_training_batch) as seen:
         trainer.train()
     assert len(seen.call_args_list) == 5
-    found = torch.cat([call.args[0][:, 0] for call in seen.call_args_list]).tolist()
+    found = torch.cat([call.args[1].posteriors.flatten() for call in seen.call_args_list]).tolist()
     wanted = [want for batch in expected for want in batch]
     assert any(wanted[-24:])
     assert [got for got, want in zip(found, wanted, strict=True) if want] == pytest.approx(
@@ -84,7 +84,6 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     )
     first = trainer.state.log_history[0]
     total = first["rewards/posterior/mean"] + 0.5 * first["rewards/bonus/mean"]
-    total += first["rewards/format_reward/mean"]
     assert first["rlcpr/shaped_reward"] + first["rlcpr/mean_penalty"] == pytest.approx(
         total, rel=1e-4
     )
@@ -201,17 +200,17 @@ def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws_and_settings(tmp_path):
         with pytest.warns(UserWarning, match="goes on with"):
             again.train(str(folder))
         assert (again._score, again._pipeline.length_penalty.tie_tolerance) == ("mean", None)
-        assert again.reward_weights.tolist() == [1, 1, 0]
+        assert again._pipeline.format_weight == 0
 
 
 def test_a_resumed_run_keeps_the_score_unless_it_names_one(tmp_path):
     config = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
-    trainer_for(tmp_path, config, score="joint").train()
-    for named, message in ((None, "goes on with score='joint'"), ("mean", "this run has 'mean'")):
+    trainer_for(tmp_path, config, score="closed").train()
+    for named, message in ((None, "goes on with score='closed'"), ("mean", "this run has 'mean'")):
         resumed = trainer_for(tmp_path, {"max_steps": 2}, score=named)
         with pytest.warns(UserWarning, match=message):
             resumed.train(True)
-        assert resumed._score == (named or "joint")
+        assert resumed._score == (named or "closed")
         assert f"score={resumed._score!r}" in resumed._name
 
 
@@ -290,42 +289,6 @@ def test_a_full_disk_leaves_the_old_file_and_a_damaged_one_is_named(tmp_path, na
     file.write_bytes(b"")
     with pytest.raises(ValueError, match=f"{name} is damaged"):
         trainer_for(tmp_path).train(True)
-
-
-def advantages_of(trainer, groups):
-    """A rollout is its posterior, whether it answered, and its length."""
-    trainer.model.train()
-    posteriors, answered, lengths = torch.tensor(groups).flatten(0, 1).T
-    others = [answered] * (len(trainer.reward_funcs) - 1)
-    by_function = torch.stack([posteriors, *others], 1)
-    batch = trainer._batch(by_function, lengths)
-    return trainer._pipeline.advantages(batch)[0].view(len(groups), -1)
-
-
-def test_the_penalty_is_only_for_posteriors_that_are_close(tmp_path):
-    short = [[(0.0, 1, 1), (1.0, 1, 2)]] * 4
-    groups = [[(0.8, 1, 101), (0.1, 1, 100)], [(0.80, 1, 100), (0.81, 1, 121)], *short]
-    ours, papers = (
-        advantages_of(trainer_for(tmp_path, rlcpr=rlcpr), groups)[:2, 0].sign().tolist()
-        for rlcpr in (True, {"tie_tolerance": None})
-    )
-    assert (ours, papers) == ([1, 1], [-1, 1])
-
-
-@pytest.mark.parametrize(
-    ("functions", "config"),
-    [
-        (None, {}),
-        (lm.format_reward, {}),
-        (partial(lm.format_reward, marker=tiny.MARKER), {"reward_weights": [0.125]}),
-    ],
-)
-def test_not_answering_never_pays_and_answering_pays_once(tmp_path, functions, config):
-    trainer = trainer_for(tmp_path, config, functions, estimator="rloo")
-    short = [[(0.0, 1, 1), (1.0, 1, 2)]] * 4
-    groups = [[(0.5, 1, 200), (0.5, 0, 100)], [(0.5, 1, 1), (0.5, 0, 1)], *short]
-    weight = config.get("reward_weights", [1])[0]
-    assert advantages_of(trainer, groups)[:2, 0].tolist() == [weight] * 2
 
 
 @pytest.mark.parametrize("kind", [TailRLTrainer, RLCPRTrainer])

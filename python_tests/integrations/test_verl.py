@@ -98,7 +98,14 @@ def test_rlcpr_adds_up_a_rollouts_rows_and_ignores_padding():
     # Lengths 1, 2 and 6, 4 + 4 have a median of 4; the second rollout of b loses 0.5.
     rows = [("a_0_0", 0.0, 1, -1.0), ("a_1_0", 1.0, 2, 1.0), ("b_0_0", 0.5, 6, 0.25)]
     rows += [("b_1_0", 0.0, 4, -0.25), ("b_1_1", 0.75, 4, -0.25)]
-    check(rows, "tailrl", {"rlcpr": {"strength": 0.5}})
+    check(rows, "tailrl", {"rlcpr": {"strength": 0.5, "tie_tolerance": None}})
+
+
+def test_by_default_a_clear_lead_is_not_penalised():
+    rows = [("a_0_0", 0.0, 1, -1.0), ("a_1_0", 1.0, 2, 1.0)]
+    check(
+        [*rows, ("b_0_0", 0.125, 5, -0.625), ("b_1_0", 0.75, 6, 0.625)], "tailrl", {"rlcpr": True}
+    )
 
 
 def test_padding_does_not_count_in_the_diagnostics():

@@ -87,7 +87,7 @@ def check_advantages(step, expected):
     torch.testing.assert_close(got, expected.flatten(), atol=2e-3, rtol=0)
 
 
-def check_rlcpr(step, **options):
+def check_rlcpr(step, reward_weight, **options):
     model = tiny.model()
     model.load_state_dict(step["weights"])
     prompts, responses = column(step, "prompts"), column(step, "responses")
@@ -95,7 +95,8 @@ def check_rlcpr(step, **options):
     posteriors = lm.answer_posteriors(
         model, tiny.tokenizer(), prompts, responses, answers, marker=tiny.MARKER, **options
     ).view(4, 3)
-    rewards, metrics = posteriors + 0.25 * format_rewards(step), step["metrics"]
+    answered, metrics = format_rewards(step), step["metrics"]
+    rewards = posteriors + reward_weight * answered
     stored = torch.tensor([sum(row) for row in column(step, "token_level_rewards")])
     torch.testing.assert_close(stored, rewards.flatten(), rtol=1e-4, atol=1e-7)
     assert metrics["critic/rewards/mean"] == pytest.approx(rewards.mean().item(), rel=1e-4)
@@ -103,7 +104,11 @@ def check_rlcpr(step, **options):
 
     lengths = torch.tensor([len(response) for response in responses]).view(4, 3)
     shaped = tk.reference.rlcpr_rewards(posteriors, lengths, base_rewards=rewards, **GATE)
-    check_advantages(step, tk.reference.grpo_advantage(shaped.rewards))
+    is_missing = (1 - answered) * answered.amax(1, keepdim=True)
+    lowered = shaped.rewards - (0.25 - reward_weight) * is_missing
+    check_advantages(step, tk.reference.grpo_advantage(lowered))
+    assert metrics["rlcpr/answered_share"] == pytest.approx(answered.mean().item())
+    assert metrics["rlcpr/pass_at_1"] == pytest.approx(metrics["rlcpr/exact_match"])
     assert metrics["rlcpr/gated_share"] == shaped.gated.float().mean()
     assert metrics["rlcpr/length_threshold"] == pytest.approx(shaped.length_threshold.item())
     assert step["left in the queue"] == 0
@@ -145,7 +150,7 @@ def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
         tmp_path,
         "steps",
         *RLCPR,
-        "+algorithm.rlcpr_score=joint",
+        "+algorithm.rlcpr_score=closed",
         "+algorithm.rlcpr_format_weight=0.25",
     )
     usable = [question for question, answer in ANSWERS.items() if answer != [" "]]
@@ -158,7 +163,7 @@ def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
     for number, step in steps.items():
         assert any(step["is_padding"])
         assert sorted(questions(step)[::3]) == sorted(drawn[4 * number - 4 : 4 * number])
-        check_rlcpr(step, score="joint")
+        check_rlcpr(step, reward_weight=0, score="closed")
     assert have_moved(steps)
     assert any(step["metrics"]["rlcpr/gated_share"] for step in steps.values())
 
@@ -178,4 +183,4 @@ def test_the_whole_of_rlcpr_and_resuming_it(tmp_path):
     assert all(map(torch.equal, resumed[3]["weights"].values(), steps[3]["weights"].values()))
     for number, step in resumed.items():
         assert sorted(questions(step)) == sorted(questions(steps[number]))
-        check_rlcpr(step, score="joint")
+        check_rlcpr(step, reward_weight=0.25, score="closed")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -23,6 +24,7 @@ from tailrl_kernels import lm
 from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations._verl import actor, rewards, sampler
 from tailrl_kernels.integrations._verl import trainer as hooks
+from tailrl_kernels.integrations._verl.settings import marker_of
 from tailrl_kernels.integrations.verl import compute_advantage
 from tailrl_kernels.lm._scored import Scored
 from tailrl_kernels.lm._tokens import ReplyReader
@@ -120,6 +122,7 @@ def test_answering_is_rewarded_once(tmp_path, extra, weights):
     assert (config.algorithm.rlcpr_format_weight, config.algorithm.rlcpr_reward_weight) == weights
     reward = partial(get_custom_reward_fn(config), ground_truth="7", extra_info={})
     assert [reward(data_source="sums", solution_str=text) for text in ("a[7]", "a 7")] == [1, 0]
+    assert reward(data_source="sums", solution_str="a[8]") == bool(extra)  # By default, a match.
     if not extra:  # Where verl has a verifier, validation still shows it.
         assert reward(data_source="openai/gsm8k", solution_str="#### 7") == 1
 
@@ -162,12 +165,39 @@ def test_a_resumed_run_keeps_what_it_does_not_name(tmp_path):
             own = started(tmp_path, *POLICY, "+algorithm.rlcpr=true", *extra).config.algorithm
         return own.rlcpr_score, own.rlcpr_format_weight, own.rlcpr.tie_tolerance
 
-    first = started(tmp_path, *POLICY, "+algorithm.rlcpr=true", "+algorithm.rlcpr_score=joint")
+    first = started(tmp_path, *POLICY, "+algorithm.rlcpr=true", "+algorithm.rlcpr_score=closed")
     checkpoint(tmp_path)
     assert resumed("goes on with score='mean'") == ("mean", 0, None)
     checkpoint(tmp_path, first)
-    assert resumed("goes on with score='joint'") == ("joint", 1, 0.09)
+    assert resumed("goes on with score='closed'") == ("closed", 1, 0.09)
     assert resumed("this run has 'mean'", "+algorithm.rlcpr_score=mean") == ("mean", 1, 0.09)
+
+
+def test_a_resumed_length_penalty_keeps_its_rule_for_ties(tmp_path):
+    checkpoint(tmp_path, started(tmp_path, "+algorithm.rlcpr.tie_tolerance=null"))
+    with pytest.warns(UserWarning, match="goes on with tie_tolerance=None"):
+        resumed = started(tmp_path, "+algorithm.rlcpr=true")
+    assert resumed.config.algorithm.rlcpr == {"tie_tolerance": None}
+
+
+@pytest.mark.parametrize("extra", [POLICY, [SAMPLER]])
+def test_the_quickstarts_prompts_are_refused_with_a_setting_that_works(tmp_path, measured, extra):
+    def ask(instruction):
+        rows = pd.read_parquet(tmp_path / "sums.parquet")
+        chat = [{"role": "user", "content": f"1+1? {instruction}"}]
+        rows.assign(prompt=[chat] * len(rows)).to_parquet(tmp_path / "sums.parquet")
+
+    overrides(tmp_path)
+    unset = [*extra, "algorithm.rlcpr_marker=null"]
+    ask('Output the final answer after "####".')
+    with pytest.raises(ValueError, match=r"row 0 of data\.train_files.*####") as refusal:
+        started(tmp_path, *unset)
+    measured.assert_not_called()
+    suggested = re.findall(r'"(\+algorithm.*?)"', str(refusal.value))
+    markers = [marker_of(settings(tmp_path, f"+{x}").algorithm)[:2] for x in suggested]
+    assert markers == [("#### ", ""), ("<answer>", "</answer>"), lm.Marker()[:2]]
+    ask("Put it in \\boxed{}.")
+    assert len(started(tmp_path, *unset).train_dataset) >= 13
 
 
 def test_a_template_that_prints_the_date_resumes_to_the_same_draws(tmp_path, measured):

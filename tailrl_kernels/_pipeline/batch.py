@@ -34,6 +34,8 @@ class Batch(NamedTuple):
         lengths: The model's own tokens. Only the length penalty needs them.
         posteriors: For the length penalty; by default the rewards. NaN exempts a rollout from it.
         answered: Whether a rollout gave an answer, if the trainer computes the posteriors.
+        exact_matches: Whether that answer equals the reference, likewise. Only for metrics.
+        log_chances: The log-probability of the whole reference, likewise.
         device: Where the trainer keeps its tensors, and so where a user's own estimator runs.
     """
 
@@ -45,6 +47,8 @@ class Batch(NamedTuple):
     lengths: Tensor | None = None
     posteriors: Tensor | None = None
     answered: Tensor | None = None
+    exact_matches: Tensor | None = None
+    log_chances: Tensor | None = None
     device: torch.device = torch.device("cpu")
 
     @staticmethod

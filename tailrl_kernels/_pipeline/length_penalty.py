@@ -1,7 +1,7 @@
 """RLCPR's length penalty, as the adapters apply it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -47,15 +47,12 @@ class LengthPenalty:
         options = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in given.items()}
         function = bind(rlcpr_rewards, "rlcpr", options, "tie_tolerance")
         function(torch.empty(0), torch.empty(0))  # It checks the options.
-        tolerance = options.get("tie_tolerance")
+        has_threshold = options.get("range_threshold") is not None
+        tolerance = options.get("tie_tolerance", None if has_threshold else TIE_TOLERANCE)
         if tolerance is not None:
             tolerance = check.number("tie_tolerance", tolerance, high=1.0)
-        defines_ties = "tie_tolerance" in options or options.get("range_threshold") is not None
+        defines_ties = "tie_tolerance" in options or has_threshold
         return LengthPenalty(names, function, tolerance, defines_ties)
-
-    def with_default_tolerance(self, tolerance: float | None) -> "LengthPenalty":
-        """Returns a copy with this `tie_tolerance`, unless the user has said what a tie is."""
-        return self if self.user_defines_ties else replace(self, tie_tolerance=tolerance)
 
     def _uses_quantile(self, *kinds: str) -> bool:
         """Whether the batch sets any of the thresholds, which are "length" and "range"."""
@@ -88,9 +85,9 @@ class LengthPenalty:
 
         # The trainers' stricter one.
         if self.tie_tolerance is not None:
-            highest = grouping.maxima(posteriors, counted)
-            lowest = -grouping.maxima(-posteriors, counted)
-            is_penalized &= grouping.spread(highest - lowest <= self.tie_tolerance * highest)
+            is_penalized &= grouping.spread(
+                _are_tied(batch, posteriors, counted, self.tie_tolerance)
+            )
             if batch.answered is not None:
                 # A rollout without an answer gets the full penalty, so that stopping early is not
                 # rewarded.
@@ -108,7 +105,7 @@ class LengthPenalty:
         }
         if is_training and groups:
             longest = batch.lengths.where(counted, 0).max().item()
-            self._warn_if_none_can_apply(groups, longest, result)
+            self._warn_if_none_can_apply(batch, groups, longest, result)
         return penalized, {f"rlcpr/{name}": value for name, value in metrics.items()}
 
     def _check_posteriors(self, posteriors: Tensor, counted: Tensor) -> None:
@@ -119,7 +116,9 @@ class LengthPenalty:
                 f"{posteriors[is_outside][0].item():g}. {self.names.posterior_advice}"
             )
 
-    def _warn_if_none_can_apply(self, groups: int, longest: float, result: RLCPRResult) -> None:
+    def _warn_if_none_can_apply(
+        self, batch: Batch, groups: int, longest: float, result: RLCPRResult
+    ) -> None:
         """Warns once if the batch's own thresholds rule out a penalty for every group."""
         names = self.names
         if groups == 1 and self._uses_quantile("length", "range"):
@@ -132,8 +131,8 @@ class LengthPenalty:
                 "most rollouts are as long as the longest, so none is above the length quantile. "
                 f"Raise {names.length_limit}, lower length_quantile, or give length_threshold"
             )
-        # With a tolerance the posteriors are the model's own, and equal only if its replies repeat.
-        elif result.range_threshold.item() <= 0 and self.tie_tolerance is None:
+        # The policy's own posteriors are equal only if its replies repeat.
+        elif result.range_threshold.item() <= 0 and batch.answered is None:
             cause = (
                 "the range threshold is 0, as it is when most groups' posteriors are all equal. "
                 "Use a posterior that is not 0/1, raise range_quantile, or give range_threshold"
@@ -141,6 +140,24 @@ class LengthPenalty:
         else:
             return
         warn_once(f"{names.rlcpr} can apply no length penalty to this batch: {cause}")
+
+
+def _are_tied(batch: Batch, posteriors: Tensor, counted: Tensor, tolerance: float) -> Tensor:
+    """``[G]``: whether a group's posteriors lie within a share of its largest.
+
+    Where they are known, so must the probabilities of the whole reference, since a mean over many
+    tokens hides one that is wrong.
+    """
+
+    def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+        return -batch.grouping.maxima(-values, counted), batch.grouping.maxima(values, counted)
+
+    lowest, highest = extremes(posteriors)
+    are_tied = highest - lowest <= tolerance * highest
+    if batch.log_chances is not None:
+        lowest, highest = extremes(batch.log_chances)
+        are_tied &= (lowest - highest).exp() >= 1 - tolerance
+    return are_tied
 
 
 def _mean(values: Tensor, mask: Tensor) -> float:

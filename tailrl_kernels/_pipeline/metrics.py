@@ -53,3 +53,24 @@ def best_of_k_metrics(
         # The worst reward is minus the best of the negated ones. This way a zero gets no sign.
         metrics[f"{prefix}worst_of_{k}"] = 0.0 - float(worst[i] / total_weight[i])
     return metrics
+
+
+def answer_metrics(batch: Batch, prefix: str = "rlcpr/") -> dict[str, float]:
+    """Returns the shares of rollouts that answer and that answer right, and Pass@k.
+
+    It is empty unless the trainer computes the posteriors, and so reads the answers.
+    """
+    if batch.answered is None or batch.exact_matches is None:
+        return {}
+    count = max(int(batch.sizes().sum()), 1)
+    metrics = {}
+    for name, flags in {
+        "answered_share": batch.answered,
+        "exact_match": batch.exact_matches,
+    }.items():
+        counted = flags if batch.mask is None else flags & batch.mask
+        metrics[prefix + name] = int(counted.sum()) / count
+    for name, value in best_of_k_metrics(batch._replace(rewards=batch.exact_matches), "").items():
+        if name.startswith("best_of_"):
+            metrics[f"{prefix}pass_at_{name.removeprefix('best_of_')}"] = value
+    return metrics

@@ -1,7 +1,8 @@
 """What all adapters share. An adapter only turns its trainer's batch into a `Batch`.
 
-The steps are: add up the reward functions, apply the length penalty, estimate, and scale. Mistakes
-in the settings raise when a Pipeline is made or checked, before any training.
+The steps are: add up the reward functions, apply the length penalty and that for a missing answer,
+estimate, and scale. Mistakes in the settings raise when a Pipeline is made or checked, before any
+training.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._core.notices import warn_once, was_given
@@ -19,7 +21,7 @@ from . import registry
 from .batch import Batch
 from .estimator import Estimator
 from .length_penalty import LengthPenalty
-from .rewards import normalized_rewards, summed_rewards
+from .rewards import lifted, missing_answers, normalized_rewards, summed_rewards
 from .settings import Names
 
 _SCALE_NOTICE = "the scale of the advantages"
@@ -34,6 +36,7 @@ class Pipeline:
         names: What the trainer calls its settings.
         estimator: None where the trainer applies one of its own, after `penalized_rewards`.
         length_penalty: None if it is off.
+        format_weight: What a rollout without an answer loses, if another of its group has one.
         normalize_then_sum: Whether the reward functions are put on a common scale.
         loss_terms: The settings of the trainer's KL and entropy terms, if those are on and the
             user's settings ask for GRPO's scale.
@@ -43,6 +46,7 @@ class Pipeline:
     names: Names
     estimator: Estimator | None
     length_penalty: LengthPenalty | None = None
+    format_weight: float = 0.0
     normalize_then_sum: bool = False
     loss_terms: Sequence[str] = ()
     lowers_rewards: Sequence[str] = ()
@@ -52,11 +56,10 @@ class Pipeline:
         if cause:
             warn_once(cause)
 
-    def with_default_tolerance(self, tolerance: float | None) -> "Pipeline":
-        """Returns a copy whose length penalty has this `tie_tolerance`, unless the user set one."""
-        if self.length_penalty is None:
-            return self
-        return replace(self, length_penalty=self.length_penalty.with_default_tolerance(tolerance))
+    def with_tie_tolerance(self, tolerance: float | None) -> "Pipeline":
+        """Returns a copy whose length penalty has this `tie_tolerance`."""
+        assert self.length_penalty is not None
+        return replace(self, length_penalty=replace(self.length_penalty, tie_tolerance=tolerance))
 
     def settings(self) -> dict[str, Any]:
         """Returns the settings as plain values, to compare with those of a run that is resumed."""
@@ -116,7 +119,7 @@ class Pipeline:
             )
 
     def penalized_rewards(self, batch: Batch) -> tuple[Tensor, dict[str, float]]:
-        """Returns the rewards after any length penalty, in the caller's order, and its metrics."""
+        """Returns the rewards after any penalties, in the caller's order, and their metrics."""
         rewards, metrics = self._rewards(batch, is_training=True)
         return batch.grouping.scatter(rewards), metrics
 
@@ -139,18 +142,24 @@ class Pipeline:
         rewards = totals = summed_rewards(batch)
         if self.normalize_then_sum and self.estimator is not None:
             rewards = normalized_rewards(batch, center=self.estimator.traits.ignores_shifts)
-        if self.length_penalty is None:
-            return rewards, {}
-        posteriors = totals if batch.posteriors is None else batch.posteriors
-        return self.length_penalty.apply(batch, rewards, posteriors, is_training)
+
+        # No penalty may make a reward negative for an estimator that would refuse it.
+        refuses_negative = bool(self.estimator and not self.estimator.traits.takes_negative_rewards)
+        metrics: dict[str, float] = {}
+        if self.length_penalty is not None:
+            posteriors = totals if batch.posteriors is None else batch.posteriors
+            penalized, metrics = self.length_penalty.apply(batch, rewards, posteriors, is_training)
+            rewards = lifted(batch, rewards, penalized) if refuses_negative else penalized
+        if self.format_weight and batch.answered is not None:
+            lowered = torch.where(missing_answers(batch), rewards - self.format_weight, rewards)
+            rewards = lowered.maximum(rewards.clamp(max=0)) if refuses_negative else lowered
+        return rewards, metrics
 
     def _why_rewards_may_be_refused(self) -> str:
         """Names the settings that can make rewards negative, if the estimator takes no such."""
         if self.estimator is None or self.estimator.traits.takes_negative_rewards:
             return ""
-        causes = list(self.lowers_rewards)
-        if self.length_penalty is not None:
-            causes.append(self.names.rlcpr)
+        causes = self.lowers_rewards
         if not causes:
             return ""
         return (

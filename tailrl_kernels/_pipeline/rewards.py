@@ -1,7 +1,7 @@
-"""The rewards that an estimator ranks, which differ from a trainer's totals in three cases.
+"""The rewards that an estimator ranks, which differ from a trainer's totals in a few cases.
 
 A None is put no higher than its function's scores, totals that only rounding sets apart are made
-equal, and the functions may be put on a common scale.
+equal, the functions may be put on a common scale, and RLCPR has penalties.
 """
 
 import torch
@@ -74,3 +74,16 @@ def normalized_rewards(batch: Batch, center: bool) -> Tensor:
     scores = functions.scores.double()  # A function's mean may be many times its spread.
     groups = batch.grouping.keywords(present)
     return combine_rewards(scores, functions.weights, center=center, **groups)
+
+
+def missing_answers(batch: Batch) -> Tensor:
+    """Flags the rollouts that have no answer, in groups in which another has one."""
+    assert batch.answered is not None
+    return ~batch.answered & batch.grouping.spread(batch.grouping.counts(batch.answered) > 0)
+
+
+def lifted(batch: Batch, rewards: Tensor, penalized: Tensor) -> Tensor:
+    """Adds to each group of penalised rewards what makes up for any that fell below 0."""
+    shortfall = torch.where(rewards >= 0, -penalized, 0)
+    lift = batch.grouping.maxima(shortfall, batch.mask).clamp(min=0)
+    return penalized + batch.grouping.spread(lift)

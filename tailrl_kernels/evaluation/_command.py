@@ -90,7 +90,11 @@ def _parser() -> argparse.ArgumentParser:
             )
         add("--step", type=int, help=f"default: {'all' if name == 'preview' else 'the last'}")
         add("--split", help="train, or the name of an evaluation, in our TRL trainers' log")
-        add("--reward", metavar="COLUMN", help="a table's column of rewards")
+        add(
+            "--reward",
+            metavar="COLUMN",
+            help="a table's column, or RLCPR's rewards or exact_matches",
+        )
         add("--group", nargs="+", metavar="COLUMN", help="the columns that tell its problems apart")
         add("--weights", nargs="+", type=_weight, metavar="NAME=W", help="for TRL's own log")
         add("--plot", metavar="FILE", help="draw the figure")

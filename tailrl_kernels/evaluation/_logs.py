@@ -18,6 +18,7 @@ from . import _files, _formats
 from ._formats import LoggedRollout
 
 Reader = Callable[[Path, _files.Progress], Iterator[LoggedRollout]]
+_OWN_COLUMNS = ("rewards", "exact_matches")
 
 
 class Log(NamedTuple):
@@ -138,12 +139,23 @@ def _chosen(steps: set[int], step: int | str | None) -> set[int]:
     return {int(step)}
 
 
-def _own_log(
-    path: Path, split: str | None, prefers_training: bool
-) -> tuple[str, list[LoggedRollout]]:
-    """Reads one split of this library's log of rewards. Returns a description, and the rollouts."""
+def _own_batches(path: Path, reward: str | None) -> list[dict[str, Any]] | None:
+    """Returns the batches of this library's log, or None if there is none that has this column."""
+    path = path / _reward_log.FILE if path.is_dir() else path
+    if path.name != _reward_log.FILE or not path.exists() or reward not in (None, *_OWN_COLUMNS):
+        return None
     with path.open("rb") as file:
         batches = _reward_log.batches(file, path)
+    return batches if reward is None or any("exact_matches" in x for x in batches) else None
+
+
+def _own_log(
+    batches: list[dict[str, Any]], column: str | None, split: str | None, prefers_training: bool
+) -> tuple[str, list[LoggedRollout]]:
+    """Reads one split of this library's log. Returns a description, and the rollouts.
+
+    An RLCPR run is measured by its exact matches, and previewed by its rewards.
+    """
     splits = list(dict.fromkeys(batch["split"] for batch in batches))
     if split is None:
         held_out = [name for name in splits if name != "train"]
@@ -153,15 +165,18 @@ def _own_log(
         split = suitable[0] if len(suitable) == 1 else None
     if splits and split not in splits:
         raise ValueError(f"choose a split, with --split: one of {splits}")
+    if column is None:
+        has_matches = any("exact_matches" in x for x in batches if x["split"] == split)
+        column = "exact_matches" if has_matches and not prefers_training else "rewards"
     rollouts = [
         LoggedRollout(batch["step"], (number, i), prompt, reward)
         for number, batch in enumerate(batches)
-        if batch["split"] == split
-        for i, (prompt, rewards) in enumerate(zip(batch["prompts"], batch["rewards"], strict=True))
+        if batch["split"] == split and column in batch
+        for i, (prompt, rewards) in enumerate(zip(batch["prompts"], batch[column], strict=True))
         for reward in rewards
         if reward is not None
     ]
-    return f"the trainer's log of rewards, split {split!r}", rollouts
+    return f"the trainer's log of {column.replace('_', ' ')}, split {split!r}", rollouts
 
 
 def _read_files(
@@ -202,7 +217,8 @@ def read_log(
 
     Args:
         path: A run's folder, or a file or folder of CSV, JSON, JSON Lines or Parquet.
-        reward: The column of rewards. A trainer's log has a default.
+        reward: The column of rewards. A trainer's log has a default. That of RLCPRTrainer has
+            ``"rewards"``, the default for all steps, and ``"exact_matches"``, the default for one.
         group: For a table: the columns that tell its problems apart. One that is named ``step``
             is always read as the step of training.
         weights: For TRL's own log, if it has several reward functions: the weight of each by name.
@@ -237,14 +253,10 @@ def read_steps(
         step = check.integer("step", step, 0)
     if weights is not None:
         weights = {k: check.number("weights", w, -LARGEST_FLOAT32) for k, w in weights.items()}
-    our_log = path / _reward_log.FILE if path.is_dir() else path
     try:
-        if (
-            our_log.name == _reward_log.FILE
-            and our_log.exists()
-            and not (reward or columns or weights)
-        ):
-            source, rollouts = _own_log(our_log, split, prefers_training)
+        batches = None if columns or weights else _own_batches(path, reward)
+        if batches is not None:
+            source, rollouts = _own_log(batches, reward, split, prefers_training)
         elif split is not None:
             raise ValueError(f"only {_reward_log.FILE} has splits")
         else:

@@ -6,11 +6,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from .._pipeline.length_penalty import TIE_TOLERANCE, LengthPenalty
 from .._stored_paths import with_public_paths
 
 _FILE = "tailrl_kernels.json"
 _VERSION = 1
-_RULES = 3  # Raise it when the same settings give other rewards.
+_RULES = 4  # Raise it when the same settings give other rewards.
+_RULES_WITHOUT_POSTERIORS = 3  # Where the trainer computes none, the later ones changed nothing.
 # Settings that older checkpoints lack, as they were then.
 _IMPLIED = {
     "score": "'mean'",
@@ -73,6 +75,16 @@ class Record:
             )
         return value
 
+    def tie_tolerance(self, penalty: LengthPenalty) -> float | None:
+        """Returns the tolerance for a resumed run's penalty.
+
+        It is the checkpoint's, unless the user has said what a tie is, or the penalty is new.
+        """
+        is_new = self._saved.get("rlcpr", {}) is None
+        if penalty.user_defines_ties or is_new:
+            return penalty.tie_tolerance
+        return self.inherited("tie_tolerance", TIE_TOLERANCE)
+
     def warn_of_changes(self, settings: dict[str, Any]) -> None:
         """Warns of each setting that differs from the checkpoint's, and of changed rules for
         rewards.
@@ -85,7 +97,8 @@ class Record:
             if name in before and before[name] != value:
                 was = f"{self._checkpoint} was trained with {name}={before[name]}"
                 warnings.warn(f"{was}, but this run has {value}", stacklevel=2)
-        if (self._saved or has_posteriors) and self._saved.get("rules") != _RULES:
+        current = _RULES if has_posteriors else _RULES_WITHOUT_POSTERIORS
+        if (self._saved or has_posteriors) and self._saved.get("rules", 0) < current:
             warnings.warn(
                 f"{self._checkpoint} is from a release of tailrl_kernels that had other rules for "
                 "missing rewards, rounding or answers. From here on those rewards are corrected, "

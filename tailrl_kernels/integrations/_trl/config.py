@@ -63,9 +63,9 @@ class RLCPRConfig(TailRLConfig):
     answer_column: str | None = _field("The dataset's column of reference answers.")
     drop_bad_answers: bool | None = _field("Leave out rows without a usable reference.")
     marker: _Mapping = _field("How answers are marked.")
-    score: str | None = _field("closed, joint or mean.")
+    score: str | None = _field("joint, closed or mean.")
     baseline: bool | None = _field("Subtract each answer's probability without reasoning.")
-    format_weight: float | None = _field("The reward for giving a final answer.")
+    format_weight: float | None = _field("What a rollout without a final answer loses.")
     retention: _Mapping = _switch("Sampling by entropy")
 
 

@@ -7,7 +7,7 @@ import torch
 from transformers.trainer_utils import has_length
 
 from ..._pipeline.batch import Batch
-from ..._pipeline.metrics import best_of_k_metrics
+from ..._pipeline.metrics import answer_metrics, best_of_k_metrics
 from ..._reward_log import RewardLog
 
 
@@ -27,7 +27,7 @@ class Monitor:
         """Logs the batch, and returns its metrics."""
         if self._log is not None:
             self._log.add("train", step, batch)
-        return best_of_k_metrics(batch, weigh_by_size=True)
+        return best_of_k_metrics(batch, weigh_by_size=True) | answer_metrics(batch)
 
     def start_evaluation(self) -> None:
         """Forgets the batches of the last evaluation."""
@@ -45,7 +45,8 @@ class Monitor:
         whole = _joined(self._evaluated, len(dataset) if has_length(dataset) else None)
         if self._log is not None:
             self._log.add(split, step, whole)
-        return best_of_k_metrics(whole, f"{split}_tailrl/", weigh_by_size=True)
+        metrics = best_of_k_metrics(whole, f"{split}_tailrl/", weigh_by_size=True)
+        return metrics | answer_metrics(whole, f"{split}_rlcpr/")
 
 
 def _joined(batches: list[Batch], groups: int | None) -> Batch:
@@ -57,4 +58,8 @@ def _joined(batches: list[Batch], groups: int | None) -> Batch:
         scores.append(by_function.view(batch.grouping.count, -1, len(weights)))
     problems = [problem for batch in batches for problem in batch.problems or ()]
     whole = Batch.of_functions(torch.cat(scores)[:groups], weights)
+    for name in ("answered", "exact_matches"):
+        if getattr(batches[0], name) is not None:
+            flags = torch.cat([getattr(batch, name).flatten() for batch in batches])
+            whole = whole.with_columns(**{name: flags[: whole.rewards.numel()]})
     return whole._replace(problems=problems[:groups])

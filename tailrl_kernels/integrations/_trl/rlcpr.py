@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +16,21 @@ from ... import lm
 from ..._core import arguments as check
 from ..._core.notices import warn_once
 from ..._pipeline.batch import Batch
-from ..._pipeline.length_penalty import TIE_TOLERANCE
+from ..._pipeline.rewards import missing_answers
 from ...lm import _posteriors as posteriors
 from ...lm import _references as references
 from ...lm._models import CausalModel
 from ...lm._passes import measure_with
 from ...lm._tokens import ReplyReader, has_media
 from .. import _entropies, _stored
+from .._safeguards import SignalWatch, check_prompts_ask_for_a_box
 from .card import name_the_method
 from .config import reads_its_config
 from .retention import Retention
 from .tailrl import TailRLTrainer
 
-_BOXED = lm.Marker()
+_ROWS_OF_A_STREAM = 16  # So many of its prompts are checked.
+_MARKER_ARGUMENT = "marker=lm.Marker({opening!r}, {closing!r})"
 
 
 def _as_list(given: Any) -> list[Any]:
@@ -51,11 +55,13 @@ class RLCPRTrainer(TailRLTrainer):
         args: A GRPOConfig or an RLCPRConfig. Its ``reward_weights`` are for `reward_funcs` alone.
         answer_column: The dataset's column of reference answers: text, numbers or lists of those.
         drop_bad_answers: Leave out rows without a usable reference. By default they are an error.
-        marker: How answers are marked. The prompts should ask for that form.
-        score: ``"closed"``, the default, ``"joint"`` or ``"mean"``; see ``lm.answer_posteriors``.
+        marker: How answers are marked. By default it is a box, and prompts that do not ask for one
+            are an error.
+        score: ``"joint"``, the default, ``"closed"`` or ``"mean"``; see ``lm.answer_posteriors``.
         baseline: Subtract each answer's probability without reasoning, as RLPR does.
-        format_weight: The reward for giving a final answer, which the probability does not ask
-            for. By default 1, or 0 if one of `reward_funcs` is a ``format_reward``.
+        format_weight: What a rollout without a final answer loses against those of its group that
+            have one, since the probability does not ask for it. It is in no logged reward. By
+            default 1, or 0 if one of `reward_funcs` is a ``format_reward``.
         rlcpr: The length penalty: True, False, or its options. ``{"tie_tolerance": None}`` gives
             the paper's rule.
         retention: Sampling by entropy: True, False, or ``quantiles`` and ``filter_rates``.
@@ -65,6 +71,7 @@ class RLCPRTrainer(TailRLTrainer):
 
     train_dataset: Any
     eval_dataset: Any
+    _graded: posteriors.Graded  # This rank's latest rollouts.
 
     @reads_its_config
     def __init__(
@@ -75,7 +82,7 @@ class RLCPRTrainer(TailRLTrainer):
         *arguments: Any,
         answer_column: str = "answer",
         drop_bad_answers: bool = False,
-        marker: lm.Marker = _BOXED,
+        marker: lm.Marker | None = None,
         score: str | None = None,
         baseline: bool = False,
         format_weight: float | None = None,
@@ -85,10 +92,11 @@ class RLCPRTrainer(TailRLTrainer):
         **keywords: Any,
     ) -> None:
         self._answer_column = answer_column
-        self._marker = lm.Marker.of(marker)
+        self._marker = lm.Marker() if marker is None else lm.Marker.of(marker)
         self._baseline = check.flag("baseline", baseline)
         self._drops = check.flag("drop_bad_answers", drop_bad_answers)
-        self._named = {"score": score is not None, "format_weight": format_weight is not None}
+        given = {"marker": marker, "score": score, "format_weight": format_weight}
+        self._named = {name for name, value in given.items() if value is not None}
         self._score = posteriors.checked_score("score", score or posteriors.DEFAULT_SCORE)
         make_sampler = _entropies.sampler_maker("retention", retention)
         self._retention_setting = retention
@@ -100,38 +108,33 @@ class RLCPRTrainer(TailRLTrainer):
                 "RLCPRTrainer makes the posteriors itself; rlcpr_posterior is TailRLTrainer's"
             )
 
-        # The posterior and the reward for answering go first and last among TRL's reward functions.
+        # The posterior goes first among TRL's reward functions.
         def posterior(**columns: Any) -> list[float]:
             return self._posteriors(columns)
 
-        def answered(**_: Any) -> list[float]:
-            return [*map(float, self._answered())]
-
         extra = _as_list(reward_funcs)
-        has_format_reward = any(map(_is_format_reward, extra))
         if format_weight is None:
-            format_weight = float(not has_format_reward)
-        self._format_weight = check.number("format_weight", format_weight)
-        answered.__name__ = "answered" if has_format_reward else "format_reward"
-        self._format_column = len(extra) + 1
+            format_weight = float(not any(map(_is_format_reward, extra)))
+        format_weight = check.number("format_weight", format_weight)
         if args is not None and args.reward_weights is not None:
             if len(args.reward_weights) != len(extra):
                 raise ValueError(
                     f"reward_weights must have one weight for each of the {len(extra)} reward_funcs"
                 )
             args = copy.copy(args)
-            args.reward_weights = [1.0, *args.reward_weights, 1.0]
+            args.reward_weights = [1.0, *args.reward_weights]
         classes = keywords.get("reward_processing_classes")
         if classes is not None:
-            keywords["reward_processing_classes"] = [None, *_as_list(classes), None]
+            keywords["reward_processing_classes"] = [None, *_as_list(classes)]
         name = None if rlcpr is False else posterior.__name__
-        functions = [posterior, *extra, answered]
+        functions = [posterior, *extra]
         super().__init__(
             model, functions, args, *arguments, rlcpr=rlcpr, rlcpr_posterior=name, **keywords
         )
         self._check_set_up()
-        self._pipeline = self._pipeline.with_default_tolerance(TIE_TOLERANCE)
-        self._apply_settings()
+        self._pipeline = replace(self._pipeline, format_weight=format_weight)
+        self._watch = SignalWatch(marker_setting="marker", score_setting="score")
+        self._name_the_method()
         self._retention = make_sampler and Retention(self, make_sampler, entropies)
         self._checked_train_dataset: Any = None
         self._follow_train_dataset()
@@ -154,15 +157,24 @@ class RLCPRTrainer(TailRLTrainer):
             raise ValueError(f"remove_unused_columns would drop the column {self._answer_column!r}")
         CausalModel(self.model)
 
-    def _apply_settings(self) -> None:
-        """Puts into effect the settings that a resumed run may take from its checkpoint."""
-        self.reward_weights[self._format_column] = self._format_weight
+    def _name_the_method(self) -> None:
+        """Puts the settings on the model card."""
         parts = [f"probability reward (`score={self._score!r}`)"]
         if self._samples:
             parts.append("entropy sampler")
         name_the_method(self, self._pipeline, parts)
         if hasattr(self.model, "add_model_tags"):
             self.model.add_model_tags(self._tag_names)
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """Trains as TailRLTrainer does. A new run's prompts must ask for the default marker."""
+        if "marker" not in self._named and not resume_from_checkpoint:
+            rows = self.train_dataset
+            rows = rows if hasattr(rows, "__len__") else islice(rows, _ROWS_OF_A_STREAM)
+            check_prompts_ask_for_a_box(
+                (row.get("prompt") for row in rows), "train_dataset", _MARKER_ARGUMENT
+            )
+        return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _follow_train_dataset(self) -> None:
         """Checks the training set if it is new. Users replace it between calls of `train`."""
@@ -223,7 +235,7 @@ class RLCPRTrainer(TailRLTrainer):
         is_training = self.model.training
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
         with self.accelerator.autocast(), policy.evaluating():
-            graded = posteriors.grade(
+            graded = self._graded = posteriors.grade(
                 self._reader,
                 partial(measure_with, policy, size),
                 self._rollouts(),
@@ -235,9 +247,29 @@ class RLCPRTrainer(TailRLTrainer):
         columns["log_metric"]("rlcpr/trimmed_share", graded.is_trimmed.float().mean().item())
         return graded.posteriors.tolist()
 
+    def _calculate_rewards(
+        self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
+    ) -> Tensor:
+        """Calls the reward functions, and gathers what all ranks found out about the answers."""
+        by_function = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        graded = self._graded
+        local = torch.stack([graded.answered, graded.exact_matches, graded.log_chances.float()], 1)
+        self._answers = self.accelerator.gather(local.to(self.accelerator.device)).cpu()
+        batch = self._batch(by_function, lengths=None)
+        if self.model.training:
+            self._watch.add(batch, graded.replies[0], self._marker, self._score)
+        if self._pipeline.estimator is None:  # TRL's own advantages know only what it is given.
+            is_missing = batch.grouping.scatter(missing_answers(batch)).to(by_function)
+            by_function = by_function.clone()
+            by_function[:, 0] -= self._pipeline.format_weight * is_missing
+        return by_function
+
     def _batch(self, by_function: Tensor, lengths: Tensor | None) -> Batch:
-        answered = by_function[:, self._format_column].to(torch.bool)
-        return super()._batch(by_function, lengths).with_columns(answered=answered)
+        answered, exact_matches, log_chances = self._answers.unbind(1)
+        batch = super()._batch(by_function, lengths)
+        return batch.with_columns(
+            answered=answered.bool(), exact_matches=exact_matches.bool(), log_chances=log_chances
+        )
 
     def get_train_dataloader(self) -> Any:
         """Returns TRL's loader, after checking a training set that is new."""
@@ -258,7 +290,7 @@ class RLCPRTrainer(TailRLTrainer):
             "retention": self._retention_setting,
         }
         described = {name: repr(value) for name, value in ours.items()}
-        return super()._settings() | described | {"format_weight": self._format_weight}
+        return super()._settings() | described | {"format_weight": self._pipeline.format_weight}
 
     def _save_into(self, checkpoint: Path) -> None:
         super()._save_into(checkpoint)
@@ -267,16 +299,14 @@ class RLCPRTrainer(TailRLTrainer):
 
     def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
         """Takes from the checkpoint its entropies, and the settings that the user has not named."""
-        if not self._named["score"]:
+        if "score" not in self._named:
             self._score = record.inherited("score", self._score)
-        if not self._named["format_weight"] and self._format_weight:
-            self._format_weight = record.inherited("format_weight", self._format_weight)
-        penalty = self._pipeline.length_penalty
-        if penalty is not None and not penalty.user_defines_ties:
-            tolerance = record.inherited("tie_tolerance", TIE_TOLERANCE)
-            self._pipeline = self._pipeline.with_default_tolerance(tolerance)
-        self._apply_settings()
+        weight = self._pipeline.format_weight
+        if "format_weight" not in self._named and weight:
+            weight = record.inherited("format_weight", weight)
+            self._pipeline = replace(self._pipeline, format_weight=weight)
         super()._resume_from(checkpoint, record)
+        self._name_the_method()
         self._follow_train_dataset()
         if self._retention is not None:
             self._retention.resume(checkpoint)

@@ -115,7 +115,8 @@ class TailRLTrainer(trl.GRPOTrainer):
             ``"native"`` the advantages stay TRL's own, for a baseline that logs the same figures.
         estimator_options: The estimator's options. ``scale_by_group_size`` defaults to True.
         rlcpr: True, or a mapping of options, to apply RLCPR's length penalty over the whole batch.
-            The options are those of ``rlcpr_rewards``, and ``tie_tolerance``.
+            The options are those of ``rlcpr_rewards``, and ``tie_tolerance``, which is None for
+            the paper's rule.
         rlcpr_posterior: The name of the reward function that gives RLCPR's posteriors. By default
             they are the total reward.
     """
@@ -220,6 +221,10 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
         """Prepares to resume, and warns of settings that have changed."""
+        penalty = self._pipeline.length_penalty
+        if penalty is not None:
+            self._pipeline = self._pipeline.with_tie_tolerance(record.tie_tolerance(penalty))
+            name_the_method(self, self._pipeline)
         record.warn_of_changes(self._settings())
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

@@ -72,30 +72,19 @@ class Scorer:
         # Text has one position, which such a model takes once and then for each of three axes.
         self._has_axes = hasattr(model_config.processor, "get_rope_index")
 
-    def posteriors(
-        self, actor: Any, batch: Any, rollouts: dict[int, Rollout]
-    ) -> tuple[Tensor, dict[str, float]]:
-        """Returns a posterior for each row, and the metrics to log.
-
-        `rollouts` has each rollout by its last row. The other rows get 0.
-        """
+    def grade(self, actor: Any, batch: Any, rollouts: dict[int, Rollout]) -> posteriors.Graded:
+        """Scores the references after the rollouts, which are given by their last rows."""
         where = {"keys": batch.keys, "partition_id": batch.partition_id}
-        rows = list(rollouts)
         truths = list(tq.kv_batch_get(**where, select_fields=["reward_model"])["reward_model"])
-        graded = posteriors.grade(
+        return posteriors.grade(
             self._reader,
             partial(self._measure, actor, batch),
             list(rollouts.values()),
-            [truths[row]["ground_truth"] for row in rows],
+            [truths[row]["ground_truth"] for row in rollouts],
             score=self._score,
             baseline=self._baseline,
             limit=self.limit,
         )
-        scores = graded.posteriors
-        per_row = scores.new_zeros(len(batch.keys))
-        per_row[rows] = scores
-        share = graded.is_trimmed.float().mean().item()
-        return per_row, {"rlcpr/posterior": scores.mean().item(), "rlcpr/trimmed_share": share}
 
     def _measure(self, actor: Any, batch: Any, texts: list[Scored]) -> list[list[float]]:
         """Measures texts with the actor, in calls that are filled up to the size of the batch.

@@ -13,7 +13,7 @@ from ..._core.types import result_dtype
 from ..._ops.tokens import broadcast_to_tokens
 from ..._pipeline.batch import Batch
 from ..._pipeline.grouping import Grouping
-from ..._pipeline.metrics import best_of_k_metrics
+from ..._pipeline.metrics import answer_metrics, best_of_k_metrics
 from .._rows import RolloutRows, in_groups_with_tokens, row_totals
 from .._versions import unsupported
 from .settings import Settings, is_on, refuse_gdpo
@@ -25,8 +25,9 @@ class Step:
 
     is_padding: Tensor | None = None  # Per row, as are the other tensors.
     posteriors: Tensor | None = None
-    answered: Tensor | None = None
-    rewards: Tensor | None = None  # The posteriors and what is added to them.
+    answers: dict[str, Tensor] = field(default_factory=dict)  # Further columns of a Batch.
+    rewards: Tensor | None = None  # The posteriors and the reward function's share.
+    batch: Batch | None = None  # As the estimator got it.
     metrics: dict[str, float] = field(default_factory=dict)
 
 
@@ -52,8 +53,6 @@ def _rewards(settings: Settings, scores: Tensor, step: Step | None) -> Tensor:
     if step is None or step.posteriors is None:
         raise unsupported("verl", "algorithm.rlcpr_posterior=policy needs trainer.use_v1=True")
     step.rewards = step.posteriors.to(totals) + settings.reward_weight * totals
-    if step.answered is not None:
-        step.rewards += settings.format_weight * step.answered
     return step.rewards
 
 
@@ -79,8 +78,7 @@ def batch_of(
             columns["mask"] = ~step.is_padding
         if step.posteriors is not None:
             columns["posteriors"] = step.posteriors.to(columns["rewards"])
-        if step.answered is not None:
-            columns["answered"] = step.answered
+        columns |= step.answers
     if rows is not None:
         columns = {name: column[rows.last] for name, column in columns.items()}
         index = np.asarray(index, dtype=object)[rows.last.numpy()]
@@ -101,7 +99,8 @@ def _log(metrics: dict[str, float], batch: Batch) -> None:
     """Hands the metrics and the batch's Best-of-k to the trainer's step, if there is one."""
     step = current_step.get()
     if step is not None:
-        step.metrics.update(metrics | best_of_k_metrics(batch))
+        step.batch = batch
+        step.metrics.update(metrics | best_of_k_metrics(batch) | answer_metrics(batch))
 
 
 def _by_row(per_rollout: Tensor, rows: RolloutRows | None, scores: Tensor) -> Tensor:

@@ -9,10 +9,12 @@ from ...lm import _references as references
 from ...lm._drafts import drafts
 from ...lm._scored import TooLongError, tokenize
 from ...lm._tokens import ReplyReader, Rollout, has_media
+from .._safeguards import check_prompts_ask_for_a_box
 from .settings import setting
 
 _COLUMN = "reward_model.ground_truth"
 _ROOM_FOR_THE_MARKER = 64  # Tokens.
+_MARKER_SETTING = "\"+algorithm.rlcpr_marker={{opening:'{opening}',closing:'{closing}'}}\""
 
 
 def refuse_media(dataset: Any, data_config: Any) -> None:
@@ -21,6 +23,14 @@ def refuse_media(dataset: Any, data_config: Any) -> None:
     for i, row in enumerate(getattr(dataset, "dataframe", dataset)):
         if any(row.get(key) for key in keys) or has_media(row.get(data_config.prompt_key) or ""):
             raise ValueError(f"RLCPR scores text alone, but row {i} of data.train_files has more")
+
+
+def check_marker(dataset: Any, config: Any) -> None:
+    """Refuses prompts that do not ask for the default marker, unless a marker is set."""
+    if setting(config.algorithm, "rlcpr_marker") is None:
+        rows = getattr(dataset, "dataframe", dataset)
+        prompts = (row.get(config.data.prompt_key) or row.get("raw_prompt") for row in rows)
+        check_prompts_ask_for_a_box(prompts, "data.train_files", _MARKER_SETTING)
 
 
 def with_usable_answers(dataset: Any, config: Any, reader: ReplyReader, limit: int | None) -> Any:

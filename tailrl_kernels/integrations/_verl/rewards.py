@@ -6,13 +6,16 @@ from omegaconf import OmegaConf
 
 from _tailrl_verl_plugin import uses_our_reward
 
+from ...lm._drafts import Reply, is_exact_match
+from ...lm._markers import Marker
+from ...lm._references import acceptable, fault
+from ...lm._replies import answers_in_text
 from ...lm._tokens import ReplyReader
-from ..verl import format_reward
 from .settings import marker_of, setting, uses_policy_posteriors
 
 
 def default_score(data_source: str, solution_str: str, ground_truth: Any, **more: Any) -> Any:
-    """Returns verl's own score, or the format reward for data that it has no verifier for.
+    """Returns verl's own score, or the exact match for data that it has no verifier for.
 
     It is only logged. verl must call some function, and its own would raise.
     """
@@ -21,7 +24,10 @@ def default_score(data_source: str, solution_str: str, ground_truth: Any, **more
     try:
         return default_compute_score(data_source, solution_str, ground_truth, more["extra_info"])
     except NotImplementedError:
-        return format_reward(solution_str, more["marker"], more["prompt"])
+        marker = Marker.of(more["marker"])
+    reply = Reply(solution_str, answers_in_text(more["prompt"], solution_str, marker))
+    references = [] if fault(ground_truth, marker) else acceptable(ground_truth, marker)
+    return float(any(is_exact_match(reply, reference) for reference in references))
 
 
 def default_weights(config: Any) -> dict[str, float | None]:

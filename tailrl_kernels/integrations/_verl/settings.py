@@ -10,7 +10,7 @@ from ..._core import arguments
 from ..._core.names import refuse_unknown
 from ..._core.notices import warn_once
 from ..._pipeline.estimator import Estimator
-from ..._pipeline.length_penalty import TIE_TOLERANCE, LengthPenalty
+from ..._pipeline.length_penalty import LengthPenalty
 from ..._pipeline.pipeline import Pipeline
 from ..._pipeline.registry import ESTIMATORS
 from ..._pipeline.settings import Names
@@ -135,13 +135,11 @@ class Settings(NamedTuple):
         pipeline: Its estimator is None if verl applies one of its own.
         by_policy: Whether the policy supplies the posteriors, which are then the reward.
         reward_weight: How much of the reward function's score is added to those posteriors.
-        format_weight: What is added to them for giving an answer.
     """
 
     pipeline: Pipeline
     by_policy: bool
     reward_weight: float
-    format_weight: float
 
     @staticmethod
     def of(name: str | None, algorithm: Any) -> "Settings":
@@ -153,6 +151,7 @@ class Settings(NamedTuple):
             _NAMES,
             estimator=None if name is None else Estimator.of(name, _options(name, algorithm)),
             length_penalty=LengthPenalty.of(_NAMES, setting(algorithm, "rlcpr")),
+            format_weight=weight(algorithm, "format"),
             loss_terms=_loss_terms(algorithm),
             lowers_rewards=["algorithm.use_kl_in_reward"] if has_kl else [],
         )
@@ -161,13 +160,9 @@ class Settings(NamedTuple):
                 f"algorithm.gdpo_reward_keys has no effect on {name}, which ranks the total score"
             )
         by_policy = uses_policy_posteriors(algorithm)
-        if by_policy:
-            pipeline = pipeline.with_default_tolerance(TIE_TOLERANCE)
         if by_policy or pipeline.length_penalty is not None:
             _check_rlcpr(algorithm)
-        return Settings(
-            pipeline, by_policy, weight(algorithm, "reward"), weight(algorithm, "format")
-        )
+        return Settings(pipeline, by_policy, weight(algorithm, "reward"))
 
     @property
     def changes_rewards(self) -> bool:

@@ -4,7 +4,8 @@ Each hook gets the trainer, the estimator's name if it is ours, and verl's own m
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from _tailrl_verl_plugin import uses_our_reward
 
-from ..._pipeline.length_penalty import TIE_TOLERANCE
 from ...lm._markers import Marker
 from ...lm._posteriors import DEFAULT_SCORE
 from ...lm._tokens import ReplyReader, Rollout
 from .. import _entropies, _stored
+from .._safeguards import SignalWatch
 from .._versions import unsupported
 from . import dataset, rewards, settings
 from .actor import Scorer
@@ -41,8 +42,10 @@ class _Run:
     settings: dict[str, Any]  # As a checkpoint records them.
     scorer: Scorer | None = None
     entropies: Entropies | None = None
-    reader: ReplyReader | None = None
     format_reader: ReplyReader | None = None  # If the reward function is our format reward.
+    watch: SignalWatch = field(
+        default_factory=partial(SignalWatch, "algorithm.rlcpr_marker", "algorithm.rlcpr_score")
+    )
 
 
 def _resumed_checkpoint(trainer: Any) -> Path | None:
@@ -53,7 +56,7 @@ def _resumed_checkpoint(trainer: Any) -> Path | None:
     return Path(latest) if latest else None
 
 
-def _fill_in(config: Any, ours: settings.Settings, record: _stored.Record | None) -> None:
+def _fill_in(config: Any, record: _stored.Record | None) -> None:
     """Gives the settings that are not named their defaults, or the resumed checkpoint's values."""
     algorithm = config.algorithm
     for name, value in {"score": DEFAULT_SCORE, **rewards.default_weights(config)}.items():
@@ -66,10 +69,14 @@ def _fill_in(config: Any, ours: settings.Settings, record: _stored.Record | None
                 "+algorithm.rlcpr_reward_weight=1 to add its score to them, or 0 to only log it"
             )
         OmegaConf.update(algorithm, f"rlcpr_{name}", value, force_add=True)
+
+
+def _keep_tie_tolerance(algorithm: Any, ours: settings.Settings, record: _stored.Record) -> None:
+    """Gives a resumed run's length penalty the checkpoint's tolerance, unless it names one."""
     penalty = ours.pipeline.length_penalty
-    if record is not None and penalty is not None and not penalty.user_defines_ties:
+    if penalty is not None:
         options = {} if algorithm.rlcpr is True else setting(algorithm, "rlcpr")
-        options["tie_tolerance"] = record.inherited("tie_tolerance", TIE_TOLERANCE)
+        options["tie_tolerance"] = record.tie_tolerance(penalty)
         OmegaConf.update(algorithm, "rlcpr", options, merge=False, force_add=True)
 
 
@@ -82,7 +89,7 @@ def _to_record(name: str | None, algorithm: Any) -> dict[str, Any]:
         "score": repr(algorithm.rlcpr_score),
         "marker": repr(settings.marker_of(algorithm)),
         "baseline": repr(settings.is_on(algorithm, "rlcpr_baseline")),
-        "format_weight": ours.format_weight,
+        "format_weight": ours.pipeline.format_weight,
         "reward_weight": ours.reward_weight,
     }
 
@@ -95,7 +102,9 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
     checkpoint = _resumed_checkpoint(config.trainer)
     record = None if checkpoint is None else _stored.Record(checkpoint)
     if ours.by_policy:
-        _fill_in(config, ours, record)
+        _fill_in(config, record)
+    if record is not None:
+        _keep_tie_tolerance(algorithm, ours, record)
     run = trainer._tailrl_run = _Run(_to_record(name, algorithm))
     if record is not None:
         record.warn_of_changes(run.settings)
@@ -111,7 +120,7 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
             trainer.processor or trainer.tokenizer, marker, model_config.generation_config
         )
 
-    reader = run.reader = reader_for(settings.marker_of(algorithm))
+    reader = reader_for(settings.marker_of(algorithm))
     if uses_our_reward(config):
         marker = setting(config.reward.custom_reward_function, "reward_kwargs", "marker")
         run.format_reader = reader_for(Marker.of(marker))
@@ -122,6 +131,8 @@ def start(trainer: Any, name: str | None, load_data: Callable[[], None]) -> None
         rows = create(*arguments, is_train=is_train, **keywords)
         if is_train and trainer.processor is not None and (scorer or make):
             dataset.refuse_media(rows, config.data)
+        if is_train and (scorer or make) and record is None:
+            dataset.check_marker(rows, config)
         if is_train and scorer is not None:
             return dataset.with_usable_answers(rows, config, reader, scorer.limit)
         return rows
@@ -178,29 +189,35 @@ def _put_on_last_tokens(batch: Any, field: str, values: Tensor) -> None:
     tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
 
 
-def _read_replies(trainer: Any, batch: Any, step: Step) -> None:
-    """Finds which rollouts have an answer, and scores their references, as the settings ask."""
+def _read_replies(trainer: Any, batch: Any, step: Step) -> str:
+    """Finds the rollouts' answers, and scores their references, as the settings ask.
+
+    Returns one of the replies that were scored, for a warning.
+    """
     run = trainer._tailrl_run
     rows = rows_of(batch.keys)
     prompts, responses, masks = _get(batch, "prompts", "responses", "response_mask")
     real = sorted(row for row in rows.last.tolist() if not batch.tags[row].get("is_padding"))
     rollouts = {row: Rollout(prompts[row].tolist(), responses[row], masks[row]) for row in real}
 
-    def answered(reader: ReplyReader) -> Tensor:
-        flags = [
-            row in rollouts and bool(reader.read(rollouts[row]).answers)
-            for row in rows.last.tolist()
-        ]
-        return rows.spread(torch.tensor(flags))
+    def by_row(values: Tensor) -> Tensor:
+        """Gives each row the value of its rollout, and padding 0."""
+        per_row = values.new_zeros(len(batch.keys))
+        per_row[real] = values
+        return rows.spread(per_row[rows.last])
 
     if run.format_reader is not None:  # The function saw text, which does not show who wrote it.
-        _put_on_last_tokens(batch, "rm_scores", answered(run.format_reader))
-    if run.scorer is not None:
-        step.posteriors, step.metrics = run.scorer.posteriors(
-            trainer.actor_rollout_wg, batch, rollouts
-        )
-        step.answered = answered(run.reader)
-        step.metrics["rlcpr/answered_share"] = step.answered[real].float().mean().item()
+        answered = [bool(run.format_reader.read(x).answers) for x in rollouts.values()]
+        _put_on_last_tokens(batch, "rm_scores", by_row(torch.tensor(answered)))
+    if run.scorer is None:
+        return ""
+    graded = run.scorer.grade(trainer.actor_rollout_wg, batch, rollouts)
+    step.posteriors = by_row(graded.posteriors)
+    for name in ("answered", "exact_matches", "log_chances"):
+        step.answers[name] = by_row(getattr(graded, name))
+    step.metrics["rlcpr/posterior"] = graded.posteriors.mean().item()
+    step.metrics["rlcpr/trimmed_share"] = graded.is_trimmed.float().mean().item()
+    return next(iter(graded.replies), "")
 
 
 def around_advantages(
@@ -210,8 +227,9 @@ def around_advantages(
     run = _run_of(trainer, name)
     is_padding = np.array([bool(tag.get("is_padding")) for tag in batch.tags], dtype=bool)
     step = Step(is_padding=torch.from_numpy(is_padding))
+    reply = ""
     if run.scorer is not None or run.format_reader is not None:
-        _read_replies(trainer, batch, step)
+        reply = _read_replies(trainer, batch, step)
     token = current_step.set(step)
     try:
         result = original()
@@ -219,6 +237,9 @@ def around_advantages(
         current_step.reset(token)
     if step.rewards is not None:  # For `critic/rewards`. `critic/score` stays the function's.
         _put_on_last_tokens(batch, "token_level_rewards", step.rewards)
+    if run.scorer is not None and step.batch is not None:
+        algorithm = trainer.config.algorithm
+        run.watch.add(step.batch, reply, settings.marker_of(algorithm), algorithm.rlcpr_score)
     metrics.update(step.metrics)
     return result
 
