@@ -6,7 +6,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from tailrl_kernels import lm
 
@@ -224,6 +224,16 @@ def test_padding_never_takes_a_batch_past_the_context(data):
 @pytest.mark.usefixtures("model_device")
 def test_adapters(adapter):
     check(peft.get_peft_model(built("llama"), adapter).eval())
+
+
+def test_a_model_that_ignores_its_cache():
+    def without_cache(_, arguments, keywords):
+        return arguments, {k: v for k, v in keywords.items() if not isinstance(v, DynamicCache)}
+
+    model = built("llama")
+    model.register_forward_pre_hook(without_cache, with_kwargs=True)
+    with pytest.warns(UserWarning, match="leaves its cache empty"):
+        check(model)
 
 
 def test_wrappers():

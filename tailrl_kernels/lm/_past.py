@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from transformers import DynamicCache
 
+from .._core.notices import warn_once
+
 
 class Past:
     """A cache for a batch of rows, which a forward pass fills.
@@ -23,6 +25,9 @@ class Past:
 
         So each row's next token follows its last at once, as a window or a relative position needs.
         """
+        if not self.cache.get_seq_length():
+            warn_once("the model leaves its cache empty, so it reads shared tokens again each time")
+            return Past([0] * len(rows))
         width = max(lengths)
         selected = Past([width - length for length in lengths])
         # The padding repeats a row's first token. It is masked, but must be finite.
