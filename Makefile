@@ -74,6 +74,11 @@ test-stand-in: .venv/installed
 # The recipes' trainers have requirements that clash, so each gets its own, beside our torch.
 test-manual: .venv/installed
 	$(PYTEST) -m slow
+	rm -rf build/deepspeed
+	$(BIN)/uv pip install -q --python $(BIN)/python --no-deps --target build/deepspeed \
+		deepspeed einops hjson py-cpuinfo
+	PATH=$(BIN):$$PATH PYTHONPATH=$(CURDIR)/build/deepspeed $(PYTEST) -m slow \
+		python_tests/integrations/test_trl_sharded.py
 	for trainer in tinker-cookbook openpipe-art ms-swift; do \
 		rm -rf build/recipe && printf '%s\ntransformers' $$trainer | $(BIN)/uv pip compile -q --python $(BIN)/python - \
 		| grep -Ev '^(torch==|triton|nvidia|cuda)' \

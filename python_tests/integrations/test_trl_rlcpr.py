@@ -145,7 +145,7 @@ def test_entropies_are_cached_for_the_same_weights_and_prompts(tmp_path):
         ):
             trainer = trainer_for(tmp_path, train_dataset=dataset)
             trainer.model.lm_head.weight.data += change
-            trainer.get_train_dataloader()
+            next(iter(trainer.get_train_dataloader()))
             assert measured.call_count == count
 
 
@@ -165,7 +165,7 @@ def test_entropies_are_measured_again_after_any_change(tmp_path, change):
             trainer = trainer_for(tmp_path, train_dataset=CHATS)
             trainer.processing_class.chat_template += "{{ tail }}"
             edit(trainer)
-            trainer.get_train_dataloader()
+            next(iter(trainer.get_train_dataloader()))
     assert measured.call_count == 2
 
 
@@ -310,14 +310,13 @@ def test_the_format_reward_sees_the_prompt_and_who_wrote_what(tmp_path, kind):
     assert trainer._by_function[:, -2:].T.tolist() == [[0, 1, 1, 0]] * 2
 
 
-def test_entropies_are_measured_on_the_device_and_in_the_runs_precision(tmp_path):
-    trainer, seen = trainer_for(tmp_path, {"bf16": True}), []
-    trainer.is_deepspeed_enabled = True
+def test_entropies_are_measured_once_the_model_is_prepared_and_in_its_precision(tmp_path):
+    trainer, seen = trainer_for(tmp_path, {"bf16": True, "max_steps": 1}), []
     trainer.model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits.dtype))
-    with mock.patch.object(trainer.model, "to", side_effect=seen.append):
-        trainer.get_train_dataloader()
-    assert seen[0] == trainer.accelerator.device
-    assert set(seen[1:]) == {torch.bfloat16}
+    trainer.get_train_dataloader()
+    assert not seen
+    trainer.train()
+    assert set(seen) == {torch.bfloat16}
 
 
 def test_the_score_the_format_reward_and_trimming(tmp_path):

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.data import Sampler
 
 from ... import lm
@@ -19,44 +21,62 @@ _NO_EFFECT = ("_name_or_path", "base_model_name_or_path", "use_cache")  # On ent
 _PRIVATE = "_rlcpr"
 
 
+@dataclass
 class _RepeatedDraws(Sampler[int]):
     """Repeats the sampler's draws as GRPOTrainer needs them.
 
     Each prompt comes for a whole group, and each batch for all its steps.
+
+    Args:
+        make_draws: Returns the sampler. It is called only when prompts are first needed, since the
+            trainer makes its loader before it has placed or sharded the model.
+        epoch: Returns the trainer's epoch.
+        count: The prompts of an epoch.
+        batch: The prompts of a batch.
+        size: The rollouts of a prompt.
+        steps: The steps that a batch serves.
     """
 
-    def __init__(
-        self, draws: RetentionSampler, epoch: Callable[[], int], batch: int, size: int, steps: int
-    ) -> None:
-        self._draws = draws
-        self._epoch = epoch
-        self._batch = batch
-        self._size = size
-        self._steps = steps
+    make_draws: Callable[[], RetentionSampler]
+    epoch: Callable[[], int]
+    count: int
+    batch: int
+    size: int
+    steps: int
 
     def __len__(self) -> int:
-        return len(self._draws) * self._size * self._steps
+        return self.count * self.size * self.steps
 
     def __iter__(self) -> Iterator[int]:
+        draws = self.make_draws()
         # Asked for, since accelerate's set_epoch does not reach a sampler that it shards and skips.
-        self._draws.set_epoch(self._epoch())
-        prompts = torch.tensor(list(self._draws), dtype=torch.int64).view(-1, self._batch)
-        for batch in prompts:
-            yield from batch.repeat_interleave(self._size).repeat(self._steps).tolist()
+        draws.set_epoch(self.epoch())
+        for batch in torch.tensor(list(draws), dtype=torch.int64).view(-1, self.batch):
+            yield from batch.repeat_interleave(self.size).repeat(self.steps).tolist()
 
 
-def _weights_digest(model: Any) -> list[Any]:
-    """Returns a few numbers of each parameter, which tell one model's weights from another's.
+def _shard(parameter: Any) -> Tensor:
+    """Returns the part of a parameter that this rank holds: under FSDP2, ZeRO-3, or all of it."""
+    if isinstance(parameter, DTensor):
+        return parameter.to_local()
+    return getattr(parameter, "ds_tensor", parameter)
 
-    LoRA starts as a no-op with a random half, which counts only once the other is not zero.
+
+def _weights_digest(model: Any, accelerator: Any) -> list[int]:
+    """Hashes a few numbers of each parameter, which tell one model's weights from another's.
+
+    There is a hash for each distinct shard. LoRA starts as a no-op with a random half, which counts
+    only once the other is not zero.
     """
-    named = dict(model.named_parameters())
+    named = {name: _shard(parameter).detach() for name, parameter in model.named_parameters()}
     is_adapted = any(p.any() for name, p in named.items() if "lora_B" in name)
-    return [
+    numbers = [
         (p.flatten()[:8].tolist(), p.sum(dtype=torch.float32).item())
         for name, p in named.items()
         if is_adapted or "lora_A" not in name
     ]
+    local = torch.tensor([int(_entropies.digest(numbers)[:15], 16)], device=accelerator.device)
+    return list(dict.fromkeys(accelerator.gather(local).tolist()))
 
 
 def _config_digest(model: Any) -> list[Any]:
@@ -118,15 +138,14 @@ class Retention:
         trainer = self._trainer
         reader = self._trainer._reader
         accelerator, args = trainer.accelerator, trainer.args
-        model = accelerator.unwrap_model(trainer.model)
+        model = trainer.model
         precision = accelerator.mixed_precision
-        if trainer.is_deepspeed_enabled:  # It moves the model only after the loader is built.
-            model.to(accelerator.device)
         template = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
         template |= {"tools": trainer.tools} if trainer.tools else {}
         prompts = [reader.prompt(prompt, template) for prompt in self._prompts]
         rows = [*map(reader.direct, prompts)]
-        of_model = _entropies.METHOD, _weights_digest(model), _config_digest(model), precision
+        weights = _weights_digest(model, accelerator)
+        of_model = _entropies.METHOD, weights, _config_digest(model), precision
         keys = {
             "prompts": self._key,
             "tokens": _entropies.digest(rows, reader.marker, sorted(reader.end_tokens)),
@@ -138,9 +157,7 @@ class Retention:
         # Ranks need not share a disk, and must all measure if one does.
         found = torch.tensor([entropies is not None], device=accelerator.device).long()
         if not accelerator.gather(found).all() or entropies is None:
-            # The model is not prepared yet, and under DeepSpeed accelerate's autocast does nothing.
-            dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-            with torch.autocast(accelerator.device.type, dtype, enabled=dtype is not None):
+            with trainer._model_ready():
                 entropies = lm.direct_entropies(
                     model,
                     trainer.processing_class,
@@ -153,18 +170,24 @@ class Retention:
         return entropies
 
     def sampler(self) -> Sampler[int]:
-        """Returns the sampler for TRL's loader.
-
-        The entropies are measured now if none are known.
-        """
-        if self.entropies is None:
-            self.entropies = self._measure()
+        """Returns the sampler for TRL's loader. Its first draw measures any missing entropies."""
         trainer = self._trainer
-        size = self._trainer.num_generations
-        batch = trainer.args.generation_batch_size // size
-        draws = self._make(self.entropies, len(self.entropies) // batch * batch, trainer.args.seed)
-        steps = trainer.num_iterations * trainer.args.steps_per_generation
-        return _RepeatedDraws(draws, lambda: int(trainer.state.epoch or 0), batch, size, steps)
+        batch = trainer.args.generation_batch_size // trainer.num_generations
+        count = len(self._prompts) // batch * batch
+
+        def make_draws() -> RetentionSampler:
+            if self.entropies is None:
+                self.entropies = self._measure()
+            return self._make(self.entropies, count, trainer.args.seed)
+
+        return _RepeatedDraws(
+            make_draws=make_draws,
+            epoch=lambda: int(trainer.state.epoch or 0),
+            count=count,
+            batch=batch,
+            size=trainer.num_generations,
+            steps=trainer.num_iterations * trainer.args.steps_per_generation,
+        )
 
     def save(self, checkpoint: Path) -> None:
         """Saves the entropies in the checkpoint, or beside it if checkpoints are uploaded whole."""

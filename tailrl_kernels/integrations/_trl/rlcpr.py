@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import Sampler
+from trl.models import unwrap_model_for_generation
 
 from ... import lm
 from ..._core import arguments as check
@@ -144,14 +146,16 @@ class RLCPRTrainer(TailRLTrainer):
     def _reader(self) -> ReplyReader:
         return self._reader_for(self._marker)
 
+    def _uses_zero_3(self) -> bool:
+        deepspeed = self.accelerator.state.deepspeed_plugin
+        return deepspeed is not None and deepspeed.zero_stage == 3
+
     def _check_set_up(self) -> None:
         """Refuses a model or a set-up in which the posteriors cannot be computed."""
-        deepspeed = self.accelerator.state.deepspeed_plugin
-        if self.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3):
+        if self._uses_zero_3() and not self.args.ds3_gather_for_generation:
             raise ValueError(
-                "RLCPRTrainer does not support FSDP or ZeRO-3, under which the model is not yet "
-                "in place when its entropies are measured. Give TailRLTrainer a reward function "
-                "that calls lm.answer_posteriors"
+                "under ZeRO-3, RLCPRTrainer gathers the model's weights to score references, which "
+                "ds3_gather_for_generation=False rules out. Turn that on, or use FSDP"
             )
         if self.args.remove_unused_columns:
             raise ValueError(f"remove_unused_columns would drop the column {self._answer_column!r}")
@@ -228,13 +232,29 @@ class RLCPRTrainer(TailRLTrainer):
         )
         return dataset if kept is None else dataset.select(kept), kept
 
+    @contextmanager
+    def _model_ready(self) -> Iterator[None]:
+        """Lets the policy run without gradients, in the run's precision. All ranks must enter."""
+        with ExitStack() as stack:
+            # ZeRO-3 would trace such passes as part of a step, and then fail in the backward pass.
+            if self._uses_zero_3() and self.model_wrapped is not self.model:
+                checkpointing = self.args.gradient_checkpointing_kwargs
+                gathered = unwrap_model_for_generation(
+                    self.model_wrapped,
+                    self.accelerator,
+                    gradient_checkpointing_kwargs=checkpointing,
+                )
+                stack.enter_context(gathered)
+            stack.enter_context(self.accelerator.autocast())
+            yield
+
     def _posteriors(self, columns: dict[str, Any]) -> list[float]:
         """Scores the reference after each of this rank's latest rollouts, with the policy."""
         args = self.args
-        policy = CausalModel(self.accelerator.unwrap_model(self.model))
         is_training = self.model.training
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
-        with self.accelerator.autocast(), policy.evaluating():
+        policy = CausalModel(self.model)  # Not unwrapped, since FSDP's wrapper gathers the weights.
+        with self._model_ready(), policy.evaluating():
             graded = self._graded = posteriors.grade(
                 self._reader,
                 partial(measure_with, policy, size),
