@@ -22,7 +22,14 @@ STYLES = [
     *((TAGS, f"<answer>{inside}</answer>") for inside in ("\n@\n", " $@$ ", r"\boxed{@}", '"@"')),
     (TAGS, "<answer>The answer is **@**.</answer>"),
     *((HASHES, line) for line in ("####@", "#### @.", "#### **@**", "####  @\r\n", "#### $@")),
-    *((LABEL, line) for line in ("**Answer: @**", "**Answer:** @", "**Answer:**\n@\n")),
+    *(
+        (LABEL, line)
+        for line in ("**Answer: @**", "**Answer:** @", "**Answer:** **@**", "**Answer:**\n@\n")
+    ),
+    *(
+        (LABEL, line)
+        for line in ("*Answer: @*", "__Final Answer: @__\n", "Answer: [@]", "Answer: '@'")
+    ),
     (lm.Marker("**", "**"), "**Answer: @**"),
     (lm.Marker("【", "】"), "【 @ 】"),
 ]
@@ -125,6 +132,8 @@ def test_each_item_is_scored_with_its_closing_and_the_text_between_is_not():
         ("1,080", "1080"),
         ("(2,3)", "(2, 3)"),
         ("Oxygen", "oxygen"),
+        ("1{,}080", "1080"),
+        ("\\left( \\dfrac{1}{2}, 3 \\right)", "(\\frac{1}{2},3)"),
         ("50", "50\\%"),
         ("\\$5", "$5"),
     ],
@@ -144,6 +153,8 @@ def test_another_spelling_of_the_reference_is_scored_too(answer, reference):
         ("\\{2\\}", "2"),
         ("(a)(b)", "a)(b"),
         ("A*", "A"),
+        ("f'", "f"),
+        ("7!", "7"),
         ("0.3...", "0.3"),
         ("5\\text{ million}", "5"),
         ("2134", "02134"),

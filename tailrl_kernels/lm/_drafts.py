@@ -97,14 +97,15 @@ def _replaced(reply: Reply, reference: str, marker: Marker, keeps_spelling: bool
         start = len(text) + marked.start - copied
         text += reply.text[copied : marked.inside.start] + style.before
         span = len(text), len(text) + len(written)
-        closing = marker.closing or ("\n" if reply.text.startswith("\n", marked.end) else "")
-        text += written + style.after + closing
-        copied = marked.inside.stop + len(closing)
+        has_line_break = not marker.closing and reply.text.startswith("\n", marked.end)
+        copied = marked.end + 1 if has_line_break else marked.end
+        text += written + style.after + reply.text[marked.inside.stop : copied]
         slots.append(Slot(start, span, len(text)))
+    is_closed = bool(marker.closing) or has_line_break
     following = _PUNCTUATION.match(reply.text, copied)
-    if closing and following:
+    if is_closed and following:
         text += following[0]
-    return Draft(text, slots[0].start, slots, ends_the_reply=not closing)
+    return Draft(text, slots[0].start, slots, ends_the_reply=not is_closed)
 
 
 def drafts(reply: Reply, reference: str, marker: Marker) -> list[Draft]:

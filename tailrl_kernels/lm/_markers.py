@@ -66,7 +66,7 @@ class Marked(NamedTuple):
 
     start: int  # Of the marker's opening.
     inside: slice  # What the marker holds: the answer, in the rollout's style.
-    end: int  # Of the marker's closing.
+    end: int  # Of the marker's closing, or of its line.
 
 
 def answer_length(text: str, marker: Marker) -> int | None:
@@ -82,6 +82,14 @@ def _is_an_answer(inside: str, marker: Marker) -> bool:
     answer = split_style(inside, reference="").answer
     starts_headings = not marker.closing and set(marker.opening.strip()) == {"#"}
     return not (_PLACEHOLDER.fullmatch(answer) or (starts_headings and _HEADING.fullmatch(answer)))
+
+
+def _emphasis_around(reply: str, start: int, end: int) -> str:
+    """Returns the Markdown emphasis that opens before a marker and ends its line: *Answer: B*."""
+    line = reply[start:end]
+    emphasis = line[len(line.rstrip("*_")) :]
+    before = reply[reply.rfind("\n", 0, start) + 1 : start]
+    return emphasis if emphasis and before.count(emphasis) % 2 == 1 else ""
 
 
 def marked_answers(reply: str, marker: Marker, part: Span | None = None) -> list[Marked]:
@@ -104,6 +112,7 @@ def marked_answers(reply: str, marker: Marker, part: Span | None = None) -> list
             rest += "\n"
         length = answer_length(rest, marker)
         if length is not None and _is_an_answer(rest[:length], marker):
-            end = inside + length
-            answers.append(Marked(start, slice(inside, end), end + len(marker.closing)))
+            end = inside + length + len(marker.closing)
+            closing = marker.closing or _emphasis_around(reply, start, end)
+            answers.append(Marked(start, slice(inside, end - len(closing)), end))
     return answers

@@ -1,6 +1,7 @@
 """Tells an answer from the style that it is written in, such as the ``\\text{ }`` around a B."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ._brackets import closing_position
@@ -14,12 +15,13 @@ _PAIRS = (
     *((f"\\{font}{{", "}") for font in _FONTS),
 )
 _BRACKETS = ("(", ")"), ("{", "}")  # Around one item. With a comma they make a tuple or a set.
-# These are style unless the reference has them too, as "x = 3" or "Inc." do.
+# All that follow are style unless the reference has them too, as "'a'", "x = 3" or "Inc." do.
+_QUOTES = *((mark, mark) for mark in ('"', "'", "__", "_")), ("“", "”"), ("\u2018", "\u2019")
+_LISTS = (("[", "]"),)  # Around one item.
 _PREFIXES = tuple(
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"\*\*",
-        r"[\"“]",
         r"((the|final|correct) )*answer( is\b:?|(\*\*)?:)",
         r"[a-z] ?=",
         r"\\?\$|[€£]",
@@ -30,7 +32,7 @@ _SUFFIXES = tuple(
     re.compile(rf"(?:{pattern})\Z")
     for pattern in (
         r"\*\*",
-        r"[\"”]",
+        r"(?<=^[A-Za-z])\)",
         r"(?<!\.)[.。]",
         r"\\?%",
         r"\^\\circ|\^\{\\circ\}|°",
@@ -42,6 +44,10 @@ _MOST_LAYERS = 12
 # A whole number with zeros in front, as AIME pads it, or with zeros or a full stop behind.
 _PADDED = re.compile(r"(?=\d{3}$)0+(\d+)|(-?\d+)\.0*")
 THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+")
+# LaTeX that changes only how an answer looks: the d of \dfrac, sizes, thin spaces and escapes.
+_TYPESETTING = re.compile(
+    r"(?<=\\)[dt](?=frac)|\\(left|right)\b|\\[,;!]|\\(?=[$%])|\{(?=,\})|(?<=\{,)\}"
+)
 _IDLE_SPACE = re.compile(r"(?<!\w) | (?!\w)")  # Not the one in "7 1/2".
 _BRACKET_OR_SEPARATOR = re.compile(r"([(\[{])|([)\]}])|[,;](?: and | or )?| and | or ")
 
@@ -54,20 +60,30 @@ class Styled(NamedTuple):
     after: str
 
 
-def _enclosing_layer(text: str) -> tuple[int, int]:
-    """Returns how many characters at a text's two ends are space, or a pair around all of it."""
-    if text != text.strip():
-        return len(text) - len(text.lstrip()), len(text) - len(text.rstrip())
-    for opening, closing in _PAIRS if "," in text else (*_PAIRS, *_BRACKETS):
+def _enclosing(text: str, pairs: Sequence[tuple[str, str]]) -> tuple[str, str] | None:
+    """Returns the first of the pairs that encloses all of a text, or None."""
+    for opening, closing in pairs:
         if text.startswith(opening) and text.endswith(closing):
             rest = text[len(opening) :]
             if closing_position(rest, closing) == len(rest) - len(closing):
-                return len(opening), len(closing)
-    return 0, 0
+                return opening, closing
+    return None
 
 
-def _affix(text: str, reference: str) -> tuple[int, int]:
-    """Returns how many characters at a text's two ends are an affix that the reference lacks."""
+def _outer_layer(text: str, reference: str | None) -> tuple[int, int]:
+    """Returns how many characters the outermost layer of style has at each end of a text."""
+    if text != text.strip():
+        return len(text) - len(text.lstrip()), len(text) - len(text.rstrip())
+    is_one_item = "," not in text
+    pairs = [*_PAIRS, *(_BRACKETS if is_one_item else ())]
+    if reference is not None:
+        optional = [*_QUOTES, *(_LISTS if is_one_item else ())]
+        pairs += optional if _enclosing(reference, optional) is None else ()
+    pair = _enclosing(text, pairs)
+    if pair is not None:
+        return len(pair[0]), len(pair[1])
+    if reference is None:
+        return 0, 0
     for suffix in _SUFFIXES:
         found = suffix.search(text)
         if found and not suffix.search(reference):
@@ -82,14 +98,12 @@ def _affix(text: str, reference: str) -> tuple[int, int]:
 def split_style(text: str, reference: str | None) -> Styled:
     """Takes the style off what a marker holds, layer by layer.
 
-    Prefixes and suffixes come off only if a reference is given, which must be `plain`.
+    Quotes, prefixes and suffixes come off only if a reference is given, which must be `plain`.
     """
     start = 0
     end = len(text)
     for _ in range(_MOST_LAYERS):
-        left, right = _enclosing_layer(text[start:end])
-        if left + right == 0 and reference is not None:
-            left, right = _affix(text[start:end], reference)
+        left, right = _outer_layer(text[start:end], reference)
         if not 0 < left + right < end - start:
             break
         start += left
@@ -110,13 +124,13 @@ def without_padding(text: str) -> str:
 
 def _comparable(text: str, other: str) -> str:
     """Returns an answer without the style that the other lacks, and in one spelling."""
-    text = " ".join(split_style(text, plain(other)).answer.split())
+    text = " ".join(_TYPESETTING.sub("", split_style(text, plain(other)).answer).split())
     text = text.replace(",", "") if THOUSANDS.fullmatch(text) else without_padding(text)
-    return _IDLE_SPACE.sub("", text).replace("\\$", "$").replace("\\%", "%").casefold()
+    return _IDLE_SPACE.sub("", text).casefold()
 
 
 def is_same(answer: str, reference: str) -> bool:
-    """Exact match, apart from style, case, spacing, padding zeros and thousands separators."""
+    """Exact match, apart from style, case, typesetting, padding zeros and thousands separators."""
     return _comparable(answer, reference) == _comparable(reference, answer)
 
 
