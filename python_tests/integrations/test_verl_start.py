@@ -14,16 +14,20 @@ import torch
 import transfer_queue as tq
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
+from tensordict import TensorDict
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.trainer.ppo.reward import get_custom_reward_fn
 from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.tensordict_utils import assign_non_tensor
 
 import tailrl_kernels as tk
+from _tailrl_verl_plugin import CLOSING_TOKENS
 from tailrl_kernels import lm
 from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations._verl import actor, rewards, sampler
 from tailrl_kernels.integrations._verl import trainer as hooks
+from tailrl_kernels.integrations._verl.engine import with_ends
 from tailrl_kernels.integrations._verl.settings import marker_of
 from tailrl_kernels.integrations.verl import compute_advantage
 from tailrl_kernels.lm._scored import Scored
@@ -196,6 +200,7 @@ def test_the_quickstarts_prompts_are_refused_with_a_setting_that_works(tmp_path,
     suggested = re.findall(r'"(\+algorithm.*?)"', str(refusal.value))
     markers = [marker_of(settings(tmp_path, f"+{x}").algorithm)[:2] for x in suggested]
     assert markers == [("#### ", ""), ("<answer>", "</answer>"), lm.Marker()[:2]]
+    started(tmp_path, *unset, "algorithm.rlcpr_marker={}")  # The default, by name.
     ask("Put it in \\boxed{}.")
     assert len(started(tmp_path, *unset).train_dataset) >= 13
 
@@ -253,6 +258,44 @@ def test_the_rows_that_the_actor_gets(tmp_path):
         assert own._measure(None, SimpleNamespace(keys="abcd", partition_id=""), texts) == texts
     lengths = [[len(row.ids) for row in call.args[2]] for call in sent.call_args_list]
     assert lengths == [[3, 3, 3, 3], [3, 3, 128, 128]]
+
+
+def test_the_actor_scores_each_row_with_its_own_ending(tmp_path):
+    """The sets of tokens overlap, and the engine's own function stands between."""
+    model, stored = tiny.model(), {}
+    texts = [
+        Scored((2, 3, 4, 5), reference=(2,), ending=(3,), last_tokens=(5, 6, 7)),
+        Scored((0, 1, 4, 8, 6), reference=(1, 3), ending=(4,), last_tokens=(6,)),
+        Scored((2, 3, 9), reference=(2,)),
+    ]
+
+    def put(fields, **_):
+        stored["rows"] = fields["input_ids"].unbind()
+        return SimpleNamespace(extra_info={})
+
+    def outputs(output, arguments):
+        labels = arguments["input_ids_rmpad_rolled"]
+        return {"log_probs": output.logits[0].log_softmax(-1)[range(len(labels)), labels]}
+
+    def compute_log_prob(batch):
+        logits = torch.cat([model(row[None]).logits for row in stored["rows"]], 1)
+        labels = {"input_ids_rmpad_rolled": torch.cat(stored["rows"]).roll(-1)}
+        given = TensorDict({}, 3)
+        assign_non_tensor(given, **batch.extra_info)
+        found = with_ends(outputs, SimpleNamespace(logits=logits), labels, given, CLOSING_TOKENS)
+        for name, values in found.items():
+            rows = values.detach().split([len(row) for row in stored["rows"]])
+            stored[name] = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+
+    queue = {"kv_batch_put": put, "kv_batch_get": lambda **_: stored, "kv_clear": mock.Mock()}
+    with mock.patch.multiple(tq, **queue):
+        worker = SimpleNamespace(compute_log_prob=compute_log_prob)
+        got = scorer(tmp_path)._through_actor(worker, "train", texts)
+    for text, found in zip(texts, got, strict=True):
+        chances = model(torch.tensor([text.ids])).logits[0].double().softmax(-1)
+        expected = [chances[i - 1, text.ids[i]] for i in text.positions]
+        expected[-1] = chances[-2, list(text.last_tokens or text.ids[-1:])].sum()
+        assert found == pytest.approx([x.log().item() for x in expected], abs=1e-5)
 
 
 @pytest.mark.parametrize(
