@@ -8,7 +8,7 @@ from ._drafts import Draft
 from ._markers import Span
 from ._thinking import TAGS
 from ._tokens import JOIN, ReplyReader, Rollout, Token, token_ids
-from ._vocabulary import tokens_starting_with
+from ._vocabulary import starting_with
 
 
 class Scored(NamedTuple):
@@ -54,7 +54,7 @@ def _with_ending(
     end = draft.slots[-1].end
     tokens = [token for token in tokens if token.start < end]
     rest = "\n" if draft.ends_the_reply else draft.text[tokens[-1].start : end]
-    alike = tokens_starting_with(reader.tokenizer, rest)
+    alike = starting_with(reader.vocabulary, rest)
     if rest == "\n" and not reader.marker.closing:
         alike |= reader.end_tokens
     if draft.ends_the_reply and alike:

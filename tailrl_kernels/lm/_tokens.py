@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from ._drafts import Reply
 from ._markers import Marker, Span
 from ._replies import answers_outside, spans_of_others
 from ._thinking import CLOSINGS, thinking
+from ._vocabulary import sorted_tokens
 
 Text = str | Sequence[int]
 JOIN = 8  # How many tokens before a join can affect how the text after it is split.
@@ -34,7 +36,8 @@ class Token(NamedTuple):
 def token_ids(name: str, given: Any) -> list[int]:
     """Checks token ids, and returns them as a list."""
     ids = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(ids, list | tuple) or not all(isinstance(i, Integral) for i in ids):
+    kinds = set(map(type, ids)) if isinstance(ids, list | tuple) else {type(ids)}
+    if isinstance(ids, Integral) or not all(issubclass(kind, Integral) for kind in kinds):
         raise TypeError(f"each of {name} must be text or token ids, got {given!r:.80}")
     if min(ids, default=0) < 0:
         raise ValueError(f"{name} has the token id {min(ids)}; pad with the tokenizer's pad token")
@@ -86,6 +89,11 @@ class ReplyReader:
         }
         self._endings = tuple(texts[i] for i in self.end_tokens)
 
+    @cached_property
+    def vocabulary(self) -> list[tuple[str, int]]:
+        """Each token's text and id, sorted. It is kept, since a tokenizer is slow to count them."""
+        return sorted_tokens(self.tokenizer)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the tokens' text, with its spaces as they are."""
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
@@ -115,18 +123,19 @@ class ReplyReader:
             encoded = self.tokenizer(
                 before + text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
-            tokens = [
-                Token(token, start - len(before), end - len(before))
-                for token, (start, end) in zip(
-                    encoded["input_ids"], encoded["offset_mapping"], strict=True
-                )
-                if end > len(before)
-            ]
-            if not tokens or tokens[0].start >= 0:  # Or else a token reaches across the join.
-                break
-        # Some tokenizers leave a token's leading space out of its offsets.
-        ends = [0, *(token.end for token in tokens)]
-        return [Token(t.id, min(t.start, end), t.end) for t, end in zip(tokens, ends, strict=False)]
+            offsets = encoded["offset_mapping"]
+            first = next(
+                (i for i, (_, end) in enumerate(offsets) if end > len(before)), len(offsets)
+            )
+            if first == len(offsets) or offsets[first][0] >= len(before):
+                break  # Or else a token reaches across the join.
+        tokens = []
+        covered = 0
+        for token, (start, end) in zip(encoded["input_ids"][first:], offsets[first:], strict=True):
+            # Some tokenizers leave a token's leading space out of its offsets.
+            tokens.append(Token(token, min(start - len(before), covered), end - len(before)))
+            covered = end - len(before)
+        return tokens
 
     def prompt(self, prompt: Any, template_options: Mapping[str, Any] | None) -> list[int]:
         """Returns the tokens of a prompt, which is text, a chat or token ids."""

@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 
 _TOKENS_AT_ONCE = 4096
 _LAST_CHARACTER = chr(0x10FFFF)
-_sorted_tokens: WeakKeyDictionary[Any, list[tuple[str, int]]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Any, list[tuple[str, int]]] = WeakKeyDictionary()
 
 
-def _in_order(tokenizer: Any) -> list[tuple[str, int]]:
+def sorted_tokens(tokenizer: Any) -> list[tuple[str, int]]:
     """Returns each token's text and id, sorted. It is made again only if tokens were added."""
     size = len(tokenizer)
-    if len(_sorted_tokens.get(tokenizer, ())) != size:
+    if len(_known.get(tokenizer, ())) != size:
         # After another token, since on its own a SentencePiece token would lose its space.
         anchor = tokenizer.encode("0", add_special_tokens=False)
         decode = tokenizer.backend_tokenizer.decode_batch
@@ -21,13 +21,12 @@ def _in_order(tokenizer: Any) -> list[tuple[str, int]]:
         for first in range(0, size, _TOKENS_AT_ONCE):
             pairs = [[*anchor, i] for i in range(first, min(first + _TOKENS_AT_ONCE, size))]
             texts += (text[skip:] for text in decode(pairs, False))
-        _sorted_tokens[tokenizer] = sorted(zip(texts, range(size), strict=True))
-    return _sorted_tokens[tokenizer]
+        _known[tokenizer] = sorted(zip(texts, range(size), strict=True))
+    return _known[tokenizer]
 
 
-def tokens_starting_with(tokenizer: Any, text: str) -> set[int]:
-    """Returns the tokens that start with a text: for a brace, `}`, `}.`, `}$` and so on."""
-    tokens = _in_order(tokenizer)
+def starting_with(tokens: list[tuple[str, int]], text: str) -> set[int]:
+    """Returns the `sorted_tokens` that start with a text: for a brace, `}`, `}.` and so on."""
     first = bisect_left(tokens, (text,))
     last = bisect_left(tokens, (text + _LAST_CHARACTER,))
     return {token for _, token in tokens[first:last]}
