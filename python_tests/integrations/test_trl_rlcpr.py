@@ -310,12 +310,12 @@ def test_the_format_reward_sees_the_prompt_and_who_wrote_what(tmp_path, kind):
     assert trainer._by_function[:, -2:].T.tolist() == [[0, 1, 1, 0]] * 2
 
 
-def test_entropies_are_measured_once_the_model_is_prepared_and_in_its_precision(tmp_path):
-    trainer, seen = trainer_for(tmp_path, {"bf16": True, "max_steps": 1}), []
+def test_entropies_are_measured_at_the_first_draw_and_in_the_runs_precision(tmp_path):
+    trainer, seen = trainer_for(tmp_path, {"bf16": True}), []
     trainer.model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits.dtype))
-    trainer.get_train_dataloader()
+    loader = trainer.get_train_dataloader()
     assert not seen
-    trainer.train()
+    next(iter(loader))
     assert set(seen) == {torch.bfloat16}
 
 
