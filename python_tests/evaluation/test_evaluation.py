@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from matplotlib.figure import Figure
+from scipy import stats
 
 from tailrl_kernels.evaluation import best_of_k_curve, compare_runs, from_counts, plot_curves
 
@@ -352,6 +353,13 @@ def test_the_interval_allows_for_problems_and_seeds(seeds, spread):
     curves = [best_of_k_curve(x[:seeds], [1, 4], seeds=True) for x in rewards]
     leads = [compare_runs(*x.chunk(2), [1, 4], seeds=True) for x in rewards]
     assert min(coverage(curves, truth).min(), coverage(leads, 0).min()) >= 0.92
+    # An interval that knew the spread of its estimate would be 2 * 1.96 of that wide.
+    quantile = stats.t.ppf(0.975, seeds - 1)
+    for results in (curves, leads):
+        _, means, lows, highs = (
+            torch.stack(x) for x in zip(*(r[:4] for r in results), strict=True)
+        )
+        assert ((highs - lows).mean(0) < 2 * 1.2 * quantile * means.std(0)).all()
     assert curves[0].mean[0] == pytest.approx(rewards[0, :seeds].double().mean())
 
 

@@ -9,7 +9,6 @@ taken after half a problem is added at each extreme. With many problems the two 
 import math
 import warnings
 from collections.abc import Sequence
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,12 +18,11 @@ from .._core.limits import LARGEST_FLOAT64
 from ._runs import Run
 
 
-def _student_quantile(confidence: float, degrees: int) -> float:
-    """Returns Student's two-sided quantile, by Wallace's approximation, which errs on the wide
-    side.
-    """
-    z = -NormalDist().inv_cdf((1 - confidence) / 2) * (8 * degrees + 3) / (8 * degrees + 1)
-    return math.sqrt(degrees * math.expm1(z * z / degrees))
+def student_quantile(confidence: float, degrees: Any) -> Any:
+    """Returns Student's two-sided quantile, for one number of degrees of freedom or an array."""
+    from scipy import special  # It is slow to import, and only intervals need it.
+
+    return -special.stdtrit(degrees, (1 - confidence) / 2)
 
 
 class Range(NamedTuple):
@@ -93,13 +91,6 @@ def _likely_extremes(scores: Tensor) -> tuple[Tensor, Tensor]:
     return lowest - (mean - lowest) / 2, highest + (highest - mean) / 2
 
 
-def standard_error(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each column's mean, and that mean less and plus one standard error."""
-    mean = scores.mean(0)
-    error = ((scores - mean).square().mean(0) / (len(scores) - 1)).sqrt()
-    return mean, mean - error, mean + error
-
-
 def rising(ks: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Tightens the intervals of a curve.
 
@@ -133,7 +124,7 @@ def over_problems(
     effective = count * (count + 1) * padded * (1 - padded) / squares
 
     # Wilson's interval for that many, as distances from the mean.
-    squared = _student_quantile(confidence, count - 1) ** 2
+    squared = float(student_quantile(confidence, count - 1)) ** 2
     pull = squared / effective
     share = shares.mean(0).clamp(0, 1)
     shift = pull * (0.5 - share) / (1 + pull)
@@ -149,26 +140,13 @@ def over_problems(
     return mean, (mean + span * low).clamp(min=lowest), (mean + span * high).clamp(max=highest)
 
 
-def with_seeds(
-    interval: tuple[Tensor, Tensor, Tensor],
-    sides: Sequence[Tensor],
-    confidence: float | None,
-    possible: Range,
+def at_least(
+    interval: tuple[Tensor, Tensor, Tensor], half_width: Tensor, possible: Range
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Adds each side's own interval over seeds in quadrature, which errs on the wide side.
-
-    A side is ``[seeds, problems, ks]``. Without a confidence, all are standard errors.
-    """
+    """Widens an interval to at least the mean ± `half_width`, within what is possible."""
     mean, low, high = interval
-    errors = [(x.mean(1).std(0) / math.sqrt(len(x)), len(x) - 1) for x in sides if len(x) > 1]
-    if not errors:
-        return interval
-    reaches = (e * (_student_quantile(confidence, n) if confidence else 1) for e, n in errors)
-    squares = sum(reach.square() for reach in reaches)
-    low, high = (
-        mean + sign * ((edge - mean).square() + squares).sqrt()
-        for sign, edge in ((-1, low), (1, high))
-    )
-    if possible.is_firm and confidence:
+    low = low.minimum(mean - half_width)
+    high = high.maximum(mean + half_width)
+    if possible.is_firm:
         return mean, low.clamp(min=possible.low), high.clamp(max=possible.high)
     return mean, low, high
