@@ -37,6 +37,20 @@ def test_pickles_open_and_samplers_resume_to_the_same_draws(release):
         assert "2 groups of 3 rollouts" in str(stored["preview"])
 
 
+@pytest.mark.filterwarnings("ignore:.*for want of a reward")
+def test_a_log_of_version_1():
+    """An evaluation, three steps, and then two more from the checkpoint of the second."""
+    lines = (STORED / "0.4.0/_tailrl_rewards.jsonl").read_text().split("\n")
+    for split, steps, numbers in (
+        ("train", [1, 2, 3, 4], [2, 3, 9, 10]),
+        ("eval", [0, 2, 4], [0, 4, 11]),
+    ):
+        log = evaluation.read_log(STORED / "0.4.0", split=split)
+        rows = [row for number in numbers for row in json.loads(lines[number])["rewards"]]
+        assert log.rewards.tolist() == [x for row in rows for x in row if x is not None]
+        assert log.steps.unique().tolist() == steps
+
+
 @pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
 def test_exported_programs_run(release):
     program = torch.export.load(STORED / release / "program.pt2").module()

@@ -21,8 +21,6 @@ eval_steps: 200
 eval_on_start: true
 num_generations_eval: 16
 per_device_eval_batch_size: 64
-log_completions: true  # This keeps the rewards for `python -m tailrl_kernels compare`.
-num_completions_to_print: 1
 save_steps: 200
 save_total_limit: 1
 report_to: none

@@ -3,6 +3,7 @@
 import sys
 import typing
 from decimal import Decimal
+from itertools import product
 from types import SimpleNamespace
 
 import cloudpickle
@@ -10,7 +11,7 @@ import pytest
 import torch
 import typing_extensions
 
-from tailrl_kernels.evaluation import read_log
+from tailrl_kernels.evaluation import evaluate_logs, read_log
 from tailrl_kernels.integrations.skyrl import register
 
 from .. import exact
@@ -26,7 +27,10 @@ with pytest.MonkeyPatch.context() as patch:
     from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry as Registry
     from skyrl.train.config import SkyRLTrainConfig
     from skyrl.train.trainer import RayPPOTrainer
-    from skyrl.train.utils.trainer_utils import dump_per_dataset_eval_results
+    from skyrl.train.utils.trainer_utils import (
+        calculate_per_dataset_metrics,
+        dump_per_dataset_eval_results,
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -190,3 +194,54 @@ def test_its_dumps_are_read(tmp_path):
     log = read_log(tmp_path, step="last")
     assert (log.rewards.tolist(), log.group_ids.tolist()) == ([1, 0.5, 0, 0.5], [0, 0, 1, 1])
     assert "SkyRL's evaluations, with 'score': 2 steps from 5 to 10" in str(read_log(tmp_path))
+
+
+def dump(folder, rows, samples):
+    """Writes rows of (uid, prompt, reward, is last turn) as SkyRL's step-wise evaluation does."""
+    folder.mkdir(parents=True)
+
+    def outputs(some):
+        columns = {"prompt_token_ids": [x[1] for x in some], "rewards": [[0, x[2]] for x in some]}
+        return columns | {"response_ids": ["reply"] * len(some)}
+
+    last = [row for row in rows if row[3]]
+    uids = [row[0] for row in last]
+    metrics = calculate_per_dataset_metrics(outputs(last), uids, ["a/b.c"] * len(last), samples)
+    same = [[value] * len(rows) for value in ("a/b.c", "env", {})]
+    dump_per_dataset_eval_results(
+        folder, SimpleNamespace(decode=str), outputs(rows), *same, metrics
+    )
+    return metrics["eval/a_b.c/avg_score"], metrics[f"eval/a_b.c/pass_at_{samples}"]
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_step_wise_dump_gives_skyrls_own_figures(tmp_path, opening):
+    rows = []
+    for problem, rollout in product(range(12), range(4)):
+        turns = 1 + (problem + rollout) % 3
+        for turn in range(turns):
+            chat = f"<user>Question {problem // 6}<bot>" + f"try {rollout}<user>no<bot>" * turn
+            is_last = turn == turns - 1
+            reward = float(problem % 4 == 0 and rollout == 1) if is_last else 0.125
+            rows.append((str(problem), chat + opening, reward, is_last))
+    expected = dump(tmp_path / "dumped_evals/global_step_3_evals", rows, samples=4)
+    assert evaluate_logs(tmp_path, ks=[1, 4]).result.mean.tolist() == [*expected] == [1 / 16, 1 / 4]
+
+
+def test_turns_that_cannot_be_joined_are_refused(tmp_path):
+    rows = [("0", "Question", 0.0, False), ("0", "A summary of the chat", 1.0, True)] * 2
+    dump(tmp_path / "eval_only", rows, samples=2)
+    with pytest.raises(
+        ValueError, match=r"4 rollouts with a mean of 0\.5, .* a mean of 1\. In a step"
+    ):
+        read_log(tmp_path)
+
+
+def test_an_evaluation_that_skyrl_did_not_finish(tmp_path):
+    for number in (1, 2):
+        rows = [(str(i), f"Question {i % 3}", float(i == 0), True) for i in range(6)]
+        dump(tmp_path / f"global_step_{number}_evals", rows, samples=1)
+    (tmp_path / "global_step_2_evals/aggregated_results.jsonl").unlink()
+    report = evaluate_logs(tmp_path)
+    assert "step 1, 3 groups of 2 rollouts" in report.read[0]
+    assert "'global_step_2_evals/a_b.c.jsonl': SkyRL did not finish" in report.read[0]

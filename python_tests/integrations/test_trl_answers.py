@@ -19,7 +19,7 @@ from ..lm import tiny
 from ..processes import python
 from .test_trl_rlcpr import SETTINGS, SUMS, trainer_for
 
-LOGGED = {"log_completions": True, "num_completions_to_print": 0, "max_steps": 1}
+ONE_STEP = {"max_steps": 1}
 
 
 def scripted(folder, replies, config=None, functions=None, **options):
@@ -84,7 +84,7 @@ def test_a_format_reward_of_the_users_replaces_ours(tmp_path, functions, config)
 
 def test_compare_puts_a_run_that_is_half_right_ahead_of_one_that_only_answers(tmp_path):
     for name, replies in {"half": ["a[@]", "b"], "wrong": ["a[99]", "b[99]"]}.items():
-        trainer = scripted(tmp_path / name, replies, LOGGED)
+        trainer = scripted(tmp_path / name, replies, ONE_STEP)
         trainer.train()
         metrics = trainer.evaluate()
         expected = [0.5, 0.5, 1] if name == "half" else [0, 0, 0]

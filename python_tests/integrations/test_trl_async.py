@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import queue
 import re
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +13,7 @@ from datasets import Dataset
 from trl import AsyncGRPOConfig
 from trl.trainer import async_grpo_trainer as theirs
 
+from tailrl_kernels.evaluation import read_log
 from tailrl_kernels.integrations.trl import AsyncTailRLTrainer
 
 from ..lm import tiny
@@ -76,6 +78,10 @@ def test_its_samples_carry_our_advantages(tmp_path, options, expected):
         for pushed in queues["metrics_queue"].queue
         if isinstance(pushed, dict)
     )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*for want of a reward")
+        logged = read_log(tmp_path, reward="reward").rewards.tolist()
+    assert logged == ([0, 1, 0, 3, 7] if "rewards" in options else [0, 1, 3, 7])
 
 
 def test_bad_settings_raise_before_the_loop_starts(tmp_path):

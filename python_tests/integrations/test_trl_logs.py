@@ -22,8 +22,10 @@ from tailrl_kernels.integrations.trl import RLCPRConfig, TailRLConfig, TailRLTra
 from ..lm import tiny
 from ..processes import on_ranks, python
 from .test_trl import WEIGHTS, Watched, scored_groups, totals
+from .test_trl_records import lines_of
 
 LOGGED = {"log_completions": True, "num_completions_to_print": 0}
+STREAMS = {"accelerator_config": {"dispatch_batches": False}}
 PLAIN = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True}
 PLAIN |= {"num_generations": 4, "max_completion_length": 6, "max_steps": 2, "logging_steps": 1}
 
@@ -45,7 +47,7 @@ def check_figures(logged, prefix, groups):
 
 def check_evaluation(folder):
     """Five prompts, in batches that they do not fill."""
-    trainer = Watched(folder, LOGGED | {"per_device_eval_batch_size": 8})
+    trainer = Watched(folder, {"per_device_eval_batch_size": 8})
     trainer.eval_dataset = trainer.eval_dataset.select(range(5))
     metrics = trainer.evaluate()
     groups = groups_of([([ids for batch, _ in trainer.batches for ids in batch][:20], None)])
@@ -54,6 +56,17 @@ def check_evaluation(folder):
         log = read_log(folder)
         assert log.rewards.tolist() == pytest.approx([x for group in groups for x in group])
         assert len(set(log.problem_ids)) == len(groups)
+        assert sorted(lines_of(folder)[-1]["rows"]) == [0, 1, 2, 3, 4]
+
+    # A stream has no length and no numbers. Groups of 4 span the ranks' batches of 6.
+    trainer = Watched(
+        folder, {"per_device_eval_batch_size": 12 // trainer.args.world_size, **STREAMS}
+    )
+    trainer.evaluate(trainer.eval_dataset.select(range(5)).to_iterable_dataset())
+    if trainer.accelerator.is_main_process:
+        by_rows, streamed = lines_of(folder)[-2:]
+        assert streamed["rows"] == [None] * 5
+        assert sorted(streamed["contents"]) == sorted(by_rows["contents"])
 
 
 def test_evaluation_is_exact(tmp_path):
@@ -71,7 +84,6 @@ def test_the_figures_are_of_the_total_before_the_penalty(tmp_path):
     trainer.train()
     for logged, batch in zip(trainer.state.log_history, trainer.batches, strict=False):
         check_figures(logged, "", groups_of([batch]))
-    assert not (tmp_path / FILE).exists()
 
 
 def length(completion_ids, **_):
@@ -94,7 +106,7 @@ def test_a_native_baseline_trains_as_grpo_does(tmp_path):
 
 
 def test_the_log_is_complete_private_and_survives_a_resume(tmp_path):
-    config = LOGGED | {
+    config = {
         "logging_steps": 3,
         "max_steps": 4,
         "save_strategy": "steps",
@@ -103,7 +115,7 @@ def test_the_log_is_complete_private_and_survives_a_resume(tmp_path):
     first = Watched(tmp_path / "a", config)
     first.train()
     with (tmp_path / "a" / FILE).open("a") as file:
-        file.write('{"version": 1, "spl')
+        file.write('{"version": 2, "spl')
     assert read_log(tmp_path / "a").steps.unique().tolist() == [1, 2, 3, 4]
     for folder in ("b", "a"):
         second = Watched(tmp_path / folder, config | {"max_steps": 3})
@@ -113,9 +125,10 @@ def test_the_log_is_complete_private_and_survives_a_resume(tmp_path):
         assert log.group_ids.bincount().tolist() == [*map(len, groups)]
     Watched(tmp_path / "b", config | {"max_steps": 1}).train()
     assert read_log(tmp_path / "b").steps.unique().tolist() == [1]
-    record = json.loads((tmp_path / "b" / FILE).read_text().splitlines()[-1])
-    assert list(record) == ["version", "split", "step", "prompts", "rewards"]
+    record = [line for line in lines_of(tmp_path / "b") if "split" in line][-1]
+    assert list(record) == ["version", "split", "step", "rows", "prompts", "rewards", "functions"]
     assert all(len(name) == 15 and int(name, 16) for name in record["prompts"])
+    assert [path.name for path in (tmp_path / "b").rglob("*.parquet")] == []
     assert fnmatch.fnmatch(FILE, "_*")
 
 
@@ -146,14 +159,15 @@ def test_trls_own_log(tmp_path):
     assert log.rewards.tolist() == pytest.approx([x for group in groups for x in group])
     assert log.group_ids.bincount().tolist() == [*map(len, groups)]
     with pytest.raises(ValueError, match="'advantage' is not a reward function"):
-        read_log(tmp_path, reward="advantage")
+        read_log(tmp_path / "completions", reward="advantage")
 
 
 def test_a_verifiers_nones_are_failures_in_trls_own_log(tmp_path):
     columns = {"step": [1] * 8, "prompt": [*"aaaabbbb"], "completion": [*"12345678"]}
     columns |= {"correct": [1.0, *[None] * 7], "style": [0.5] * 8}
     Dataset.from_dict(columns).to_parquet(tmp_path / "completions_00001.parquet")
-    assert read_log(tmp_path, reward="correct").rewards.tolist() == [1, 0, 0, 0]
+    with pytest.warns(UserWarning, match="4 of 8 rollouts, and 1 of 2 problems"):
+        assert read_log(tmp_path, reward="correct").rewards.tolist() == [1, 0, 0, 0]
 
 
 def test_a_configs_fields_and_the_keywords(tmp_path):

@@ -76,7 +76,7 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     with mock.patch.object(monitor, "add_training_batch", wraps=monitor.add_training_batch) as seen:
         trainer.train()
     assert len(seen.call_args_list) == 5
-    found = torch.cat([call.args[1].posteriors.flatten() for call in seen.call_args_list]).tolist()
+    found = torch.cat([call.args[0].posteriors.flatten() for call in seen.call_args_list]).tolist()
     wanted = [want for batch in expected for want in batch]
     assert any(wanted[-24:])
     assert [got for got, want in zip(found, wanted, strict=True) if want] == pytest.approx(

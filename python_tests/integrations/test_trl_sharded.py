@@ -14,11 +14,12 @@ import torch
 from accelerate import DistributedType, PartialState
 
 from tailrl_kernels import lm
-from tailrl_kernels.integrations._trl.retention import _shard
+from tailrl_kernels.integrations._trl.weights import shard
 from tailrl_kernels.integrations.trl import RLCPRTrainer
 
 from ..lm import tiny
 from ..processes import on_ranks
+from .test_trl_records import lines_of
 from .test_trl_rlcpr import SUMS, trainer_for
 
 # Long enough for a group to share them.
@@ -41,15 +42,14 @@ def run(folder, config):
         return {"prompt_ids": ids, "completion_ids": [*map(tiny.ids, replies)], "logprobs": None}
 
     config = {"max_steps": 4, "optim": "sgd", "max_grad_norm": 0.0, "learning_rate": 0.5, **config}
-    config |= {"log_completions": True, "num_completions_to_print": 0}
     trainer = trainer_for(folder, config, train_dataset=PROMPTS, rollout_func=roll_out)
     monitor = trainer._monitor
     with mock.patch.object(monitor, "add_training_batch", wraps=monitor.add_training_batch) as seen:
         trainer.train()
-    batches = [call.args[1] for call in seen.call_args_list]
+    batches = [call.args[0] for call in seen.call_args_list]
     return trainer, {
         "entropies": trainer._retention.entropies,
-        "draws": torch.tensor([batch.problems for batch in batches]),
+        "draws": torch.tensor([[x.row for x in batch.problems] for batch in batches]),
         "rewards": torch.stack([batch.rewards for batch in batches]),
     }
 
@@ -96,11 +96,18 @@ def check_sharded(folder, kind):
     trainer, found = run(folder / "sharded", config)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     held, whole = (
-        sum(_shard(weights).numel() for weights in model.parameters())
+        sum(shard(weights).numel() for weights in model.parameters())
         for model in (trainer.model, tiny.model())
     )
     assert held < 0.9 * whole
     assert trainer.evaluate(PROMPTS)["eval_rlcpr/answered_share"] == 0.5
+
+    # The log knows the model at the start as one process does, and the evaluation is of the last.
+    if state.is_main_process:
+        alone, lines = (lines_of(folder / name) for name in ("alone", "sharded"))
+        assert lines[0] == alone[0]
+        assert lines[0]["fingerprint"] != lines[-2]["fingerprint"]
+        assert lines[-2]["fingerprint"] == lines[-1]["model"]["fingerprint"]
 
     # Another run finds the entropies of the same shards. DeepSpeed allows one run in a process.
     if kind != "zero3":

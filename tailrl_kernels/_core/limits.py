@@ -10,6 +10,7 @@ LONGEST_LIST = 2**20  # Of k, or of thresholds.
 MOST_BINS = 2**14  # Thresholds of tail_likelihood.
 LONGEST_OBJECTIVE = 2**16  # Characters of its text.
 MOST_COUNTED_SAMPLES = 2**28  # That from_counts spells out.
+LONGEST_ROW = 2**25  # Bytes, in a table that is read.
 SMALL_BATCH = 8192  # Up to so many rollouts and groups, a flat batch is one launch on a GPU.
 
 _AS_STORED = torch.tensor(LARGEST_FLOAT32, dtype=torch.float32, device="cpu").item()

@@ -17,6 +17,7 @@ from .._core.limits import MOST_COUNTED_SAMPLES
 from . import _inputs, _signal
 from ._curves import Comparison, Curve, best_of_k_curve, compare_runs, plot_curves
 from ._logs import Log, read_log
+from ._report import Report, evaluate_logs
 from ._runs import Run
 from ._signal import Preview
 
@@ -25,14 +26,16 @@ __all__ = [
     "Curve",
     "Log",
     "Preview",
+    "Report",
     "best_of_k_curve",
     "compare_runs",
+    "evaluate_logs",
     "from_counts",
     "plot_curves",
     "preview",
     "read_log",
 ]
-for _kind in (Comparison, Curve, Log, Preview):  # Pickles then name this module.
+for _kind in (Comparison, Curve, Log, Preview, Report):  # Pickles then name this module.
     _kind.__module__ = __name__
 
 

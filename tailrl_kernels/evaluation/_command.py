@@ -7,23 +7,15 @@ import math
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
-from . import (
-    Comparison,
-    Curve,
-    Log,
-    _reach,
-    best_of_k_curve,
-    compare_runs,
-    plot_curves,
-    preview,
-    read_log,
-)
-from ._logs import read_steps
+from . import _logs, preview
+from ._curves import plot_curves
 from ._plots import pyplot
+from ._report import described, evaluate_logs
+from ._tables import printable
 
 _HELP = {
     "preview": "what another estimator would change",
@@ -40,6 +32,14 @@ def _weight(text: str) -> tuple[str, float]:
     return name, float(value)
 
 
+def _condition(text: str) -> tuple[str, str]:
+    """Parses COLUMN=VALUE."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected COLUMN=VALUE, got {text!r}")
+    return name, value
+
+
 def _level(text: str) -> float:
     """Parses a finite number."""
     if not math.isfinite(float(text)):
@@ -47,9 +47,16 @@ def _level(text: str) -> float:
     return float(text)
 
 
+class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are safe to print. A shell may have put files' names into them."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
     """Builds the parser of all three commands."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         "python -m tailrl_kernels", description="Without a command, checks the installation."
     )
     commands = parser.add_subparsers(dest="command", required=True)
@@ -93,41 +100,23 @@ def _parser() -> argparse.ArgumentParser:
         add(
             "--reward",
             metavar="COLUMN",
-            help="a table's column, or RLCPR's rewards or exact_matches",
+            help="a column, a reward function, or RLCPR's rewards or exact_matches",
         )
         add("--group", nargs="+", metavar="COLUMN", help="the columns that tell its problems apart")
-        add("--weights", nargs="+", type=_weight, metavar="NAME=W", help="for TRL's own log")
+        add(
+            "--weights", nargs="+", type=_weight, metavar="NAME=W", help="of TRL's reward functions"
+        )
+        add(
+            "--where",
+            nargs="+",
+            action="extend",
+            type=_condition,
+            metavar="COLUMN=VALUE",
+            help="select a table's rows, or an attempt, dataset or checkpoint in our log",
+        )
         add("--plot", metavar="FILE", help="draw the figure")
         add("--json", action="store_true", help="print the result's fields")
     return parser
-
-
-def _at(ks: Tensor) -> str:
-    """Returns "at k = ..." for a verdict."""
-    return f"at k = {', '.join(map(str, ks.tolist()))}"
-
-
-def _verdict_on_curve(curve: Curve) -> str:
-    """Returns a sentence on the curve's first and last point."""
-    first, last = (
-        f"{curve.mean[i]:.3g} ({curve.low[i]:.3g} to {curve.high[i]:.3g}) {_at(curve.k[i, None])}"
-        for i in (curve.k.argmin(), curve.k.argmax())
-    )
-    return f"Best-of-k is {first}." if first == last else f"Best-of-k is {first}, and {last}."
-
-
-def _verdict_on_comparison(result: Comparison, first: str, other: str) -> str:
-    """Returns sentences on the k at which the first run is ahead, behind, or not told apart."""
-    ahead = result.low > 0
-    behind = result.high < 0
-    parts = {
-        f"{first} is ahead of {other}": ahead,
-        f"{first} is behind {other}": behind,
-        "These problems do not tell the two apart": ~(ahead | behind),
-    }
-    return " ".join(
-        f"{text} {_at(result.k[holds])}." for text, holds in parts.items() if holds.any()
-    )
 
 
 def _plain(value: Any) -> Any:
@@ -145,103 +134,74 @@ def _figure() -> Any:
     return pyplot("--plot").Figure(figsize=(9, 4), layout="constrained")
 
 
-def _sides(options: argparse.Namespace) -> list[list[str]]:
-    """Returns the paths of each side's seeds. Only `compare` has two sides."""
+def _sides(options: argparse.Namespace) -> tuple[list[str], list[str] | None]:
+    """Returns the paths of each side's seeds. Only `compare` has a second side."""
     if options.command != "compare":
-        return [options.runs]
-    if options.against is None and len(options.runs) != 2:
+        return options.runs, None
+    if options.against:
+        return options.runs, options.against
+    if len(options.runs) != 2:
         raise ValueError("compare takes two runs, or RUN... --against OTHER... for several seeds")
-    return [options.runs, options.against] if options.against else [[x] for x in options.runs]
+    return options.runs[:1], options.runs[1:]
 
 
-def _measure(
-    options: argparse.Namespace, names: list[str], logs: list[list[Log]], figure: Any
-) -> tuple[Any, str]:
-    """Runs the command, draws any figure, and returns the result with any verdict."""
-    if options.command == "preview":
-        log = logs[0][0]
-        report = preview(log.rewards, options.estimators, group_ids=log.group_ids)
-        if figure is not None:
-            report.plot(figure)
-        return report, ""
-    bounds = options.bounds and (
-        "observed" if options.bounds == ["observed"] else [*map(float, options.bounds)]
-    )
-    shared: dict[str, Any] = {"ks": options.k, "bounds": bounds, "seeds": True}
-    rewards = [[log.rewards for log in side] for side in logs]
-    ids = [[log.problem_ids for log in side] for side in logs]
-    result: Any
-    if options.command == "curve":
-        result = best_of_k_curve(rewards[0], group_ids=ids[0], **shared)
-        verdict = _verdict_on_curve(result)
-    else:
-        result = compare_runs(
-            rewards[0], rewards[1], group_ids=ids[0], other_group_ids=ids[1], **shared
-        )
-        verdict = _verdict_on_comparison(result, *names)
+def _reading_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Returns the arguments of `read_log`, but for the step."""
+    where: dict[str, list[str]] = {}
+    for name, value in options.where or ():
+        where.setdefault(name, []).append(value)
+    return {
+        "reward": options.reward,
+        "group": options.group,
+        "weights": dict(options.weights or ()),
+        "where": where,
+        "split": options.split,
+        "progress": sys.stderr.isatty(),
+    }
+
+
+def _preview(options: argparse.Namespace, figure: Any) -> tuple[str, dict[str, Any]]:
+    """Runs `preview`, draws any figure, and returns the result as text and as fields."""
+    path = Path(options.runs[0])
+    reading = _logs.read(path, _logs.request_of(step=options.step, **_reading_options(options)))
+    log = reading.log()
+    result = preview(log.rewards, options.estimators, group_ids=log.group_ids)
     if figure is not None:
-        shared["ks"] = result.k
-        curves = (
-            best_of_k_curve(x, group_ids=problems, **shared)
-            for x, problems in zip(rewards, ids, strict=True)
-        )
-        plot_curves(dict(zip(names, curves, strict=True)), figure.subplots())
-    scope = (
-        "problems and seeds"
-        if min(map(len, logs)) > 1
-        else "problems; one seed cannot show how runs vary"
+        result.plot(figure)
+    read = described(path, reading)
+    return f"{read}\n\n{result}", dataclasses.asdict(result) | {"read": [read]}
+
+
+def _evaluate(options: argparse.Namespace, figure: Any) -> tuple[str, dict[str, Any]]:
+    """Runs `curve` or `compare`, draws any figure, and returns the result as text and as fields."""
+    bounds = options.bounds
+    if bounds:
+        bounds = "observed" if bounds == ["observed"] else [*map(float, bounds)]
+    report = evaluate_logs(
+        *_sides(options),
+        ks=options.k,
+        bounds=bounds,
+        reach=options.reach,
+        step=options.step,
+        **_reading_options(options),
     )
-    return result, f"{verdict} The intervals are 95%, over {scope}."
-
-
-def _steps_to_reach(
-    levels: list[float], paths: list[str], logs: list[Log], named: dict[str, Any]
-) -> _reach.Steps:
-    """Returns the step at which each run reaches each level.
-
-    Its earlier steps are read for that.
-    """
-    named = named | {"step": None, "prefers_training": False}
-    seeds = [
-        _reach.scores_by_step(path, read_steps(Path(path), **named), int(log.steps[0]))
-        for path, log in zip(paths, logs, strict=True)
-    ]
-    return _reach.first_steps(seeds, levels)
+    if figure is not None:
+        plot_curves(report.curves, figure.subplots())
+    fields = report.result._asdict() | {"read": report.read, "verdict": report.verdict}
+    if report.reach:
+        fields |= {"reach": report.reach, "steps": report.steps}
+    if report.other_steps:
+        fields["other_steps"] = report.other_steps
+    return str(report), fields
 
 
 def _run(options: argparse.Namespace) -> None:
-    """Reads the logs, measures them, and prints the result."""
-    sides = _sides(options)
+    """Runs the command, and prints its result."""
     figure = _figure() if options.plot else None
-    step = "last" if options.step is None and options.command != "preview" else options.step
-    named = {name: getattr(options, name) for name in ("reward", "group", "split")}
-    named |= {
-        "step": step,
-        "weights": options.weights and dict(options.weights),
-        "progress": sys.stderr.isatty(),
-    }
-    logs = [[read_log(path, **named) for path in side] for side in sides]
-    read = [
-        f"{path} has {log}."
-        for pair in zip(sides, logs, strict=True)
-        for path, log in zip(*pair, strict=True)
-    ]
-    names = [f"{first} and {len(rest)} more" if rest else first for first, *rest in sides]
-    result, verdict = _measure(options, names, logs, figure)
-    texts = [str(result), verdict] if verdict else [str(result)]
-    more: dict[str, Any] = {"read": read}
-    levels = getattr(options, "reach", None)
-    if levels:
-        steps = [_steps_to_reach(levels, *side, named) for side in zip(sides, logs, strict=True)]
-        texts.append(_reach.table(levels, names, steps))
-        more |= {"reach": levels, **dict(zip(("steps", "other_steps"), steps, strict=False))}
+    text, fields = (_preview if options.command == "preview" else _evaluate)(options, figure)
     if figure is not None:
         figure.savefig(options.plot)
-    if options.json:
-        fields = dataclasses.asdict(result) if options.command == "preview" else result._asdict()
-        print(json.dumps(_plain(fields) | more))
-    else:
-        print("\n".join(read), *texts, sep="\n\n")
+    print(json.dumps(_plain(fields)) if options.json else text)
 
 
 def main(arguments: list[str]) -> int:
@@ -249,7 +209,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
-            f"warning: {message}", file=sys.stderr
+            f"warning: {printable(str(message))}", file=sys.stderr
         )
         try:
             _run(options)
@@ -258,6 +218,12 @@ def main(arguments: list[str]) -> int:
                 "bounds=(lowest, highest), or bounds='observed'",
                 "--bounds LOW HIGH, or --bounds observed",
             )
-            print(f"error: {text}", file=sys.stderr)
+            print(f"error: {printable(text)}", file=sys.stderr)
             return 2
+        except MemoryError:
+            print("error: out of memory. --step reads one step alone", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
     return 0

@@ -96,7 +96,7 @@ def _labels(name: str, given: Any) -> Tensor | list[Any]:
     labels = list(given) if is_list else np.array(given, dtype=object).tolist()
     if not isinstance(labels, list):
         raise ValueError(f"{name} must have one id for each sample, got {given!r:.80}")
-    if not any(isinstance(label, list | tuple | np.ndarray | Mapping) for label in labels):
+    if not any(issubclass(x, list | tuple | np.ndarray | Mapping) for x in {*map(type, labels)}):
         return labels
     labels = [*map(_with_messages_as_text, labels)]
     if all(isinstance(label, str) for label in labels):

@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from ._logs import Log
+from ._logs.reading import Log
 from ._tables import aligned
 
 Steps = list[list[int | None]]  # By level and seed.
 
 
-def scores_by_step(name: str, log: Log, last: int) -> dict[int, float]:
-    """Returns Best-of-1 at each step up to `last`, in order."""
+def scores_by_step(name: str, log: Log) -> dict[int, float]:
+    """Returns Best-of-1 at each step, in order."""
     rewards: dict[int, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     columns = log.steps.tolist(), log.problem_ids, log.rewards.tolist()
     for step, problem, reward in zip(*columns, strict=True):
-        if step <= last:
-            rewards[step][problem].append(reward)
+        rewards[step][problem].append(reward)
+    last = max(rewards)
     if len(rewards) < 2:
         raise ValueError(f"--reach needs evaluations at several steps, but {name} has one")
     for step, by_problem in rewards.items():

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
+def printable(text: str) -> str:
+    """Returns text on one line, in which what a terminal would obey is spelt out."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Returns a table's lines, with the first column to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,8 +1,6 @@
 """Keeps a dataset's entropies in a file, since they take a pass of the model over it."""
 
-import hashlib
 import io
-import json
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -19,15 +17,6 @@ FILE = "rlcpr_entropies.pt"
 _VERSION = 1
 METHOD = 3  # Raise it when `direct_entropies` changes its results, so that they are measured again.
 _SAMPLER_OPTIONS = ("quantiles", "filter_rates")
-
-
-def digest(*parts: Any) -> str:
-    """Returns a hash of JSON-like values.
-
-    Anything else, such as an image, counts by its type alone.
-    """
-    text = json.dumps(parts, sort_keys=True, default=lambda value: type(value).__name__)
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class DamagedError(ValueError):

@@ -16,6 +16,7 @@ from ..._pipeline.estimator import Estimator
 from ..._pipeline.metrics import best_of_k_metrics
 from ..._pipeline.pipeline import Pipeline
 from ..._pipeline.settings import Names, options_of, refuse_unknown_keywords
+from ..._reward_log import Problem, RewardLog, prompt_hash
 from .._versions import unsupported
 from .card import name_the_method
 
@@ -38,17 +39,30 @@ class _RolloutLoop(AsyncRolloutLoop):
         self._pipeline = Pipeline(_NAMES, replace(chosen, batch_scale=False))
         self._squares: deque[float] = deque(maxlen=_RECENT_GROUPS)
         self._scored: tuple[Any, Any] = None, None
+        self._log = RewardLog(self.config.output_dir)
+        self._has_logged = False
 
     async def _calculate_rewards(self, group: Any) -> np.ndarray:
         by_function = await super()._calculate_rewards(group)
         self._scored = group, by_function  # `compute_advantages` is given only their sum.
         return by_function
 
+    def _add_to_log(self, group: Any, batch: Batch, names: list[str]) -> None:
+        """Logs a group. The loop knows no step, so the policy's version stands for it."""
+        version = self.model_version
+        if not self._has_logged:
+            self._log.start(max(version - 1, 0))
+            self._has_logged = True
+        problem = Problem(group.row_index, prompt_hash(group.prompts[0]))
+        self._log.add("train", version, batch._replace(problems=[problem]), names)
+
     def compute_advantages(self, group: Any) -> np.ndarray:
         """Returns one group's advantages. This is TRL's hook."""
-        by_function = self._scored[1] if self._scored[0] is group else group.rewards[None]
+        is_scored_here = self._scored[0] is group
+        by_function = self._scored[1] if is_scored_here else group.rewards[None]
         scores = torch.tensor(by_function.T[None], dtype=torch.float64)
         batch = Batch.of_functions(scores, scores.new_ones(len(by_function)))
+        self._add_to_log(group, batch, self.reward_func_names if is_scored_here else ["reward"])
         advantages, metrics = self._pipeline.advantages(batch)
         self._push_metrics(best_of_k_metrics(batch))
         if self._batch_scale and advantages.any():  # TRL drops the other groups.
@@ -79,6 +93,7 @@ class AsyncTailRLTrainer(AsyncGRPOTrainer):
             (AsyncRolloutLoop, "compute_advantages"),
             (AsyncRolloutLoop, "_calculate_rewards"),
             (AsyncRolloutLoop, "_push_metrics"),
+            (AsyncRolloutLoop, "model_version"),
         ):
             if not hasattr(owner, name):
                 raise unsupported("trl", f"{owner.__name__} has no {name}")

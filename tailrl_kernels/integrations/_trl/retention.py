@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.utils.data import Sampler
 
 from ... import lm
 from ..._core import arguments as check
+from ..._core.digests import digest
 from ..._sampler import RetentionSampler
 from .. import _entropies
+from .weights import shard
 
 _NO_EFFECT = ("_name_or_path", "base_model_name_or_path", "use_cache")  # On entropies.
 # Entropies derive from the training data. The trainer uploads no name that starts with "_".
@@ -55,27 +56,20 @@ class _RepeatedDraws(Sampler[int]):
             yield from batch.repeat_interleave(self.size).repeat(self.steps).tolist()
 
 
-def _shard(parameter: Any) -> Tensor:
-    """Returns the part of a parameter that this rank holds: under FSDP2, ZeRO-3, or all of it."""
-    if isinstance(parameter, DTensor):
-        return parameter.to_local()
-    return getattr(parameter, "ds_tensor", parameter)
-
-
 def _weights_digest(model: Any, accelerator: Any) -> list[int]:
     """Hashes a few numbers of each parameter, which tell one model's weights from another's.
 
     There is a hash for each distinct shard. LoRA starts as a no-op with a random half, which counts
     only once the other is not zero.
     """
-    named = {name: _shard(parameter).detach() for name, parameter in model.named_parameters()}
+    named = {name: shard(parameter).detach() for name, parameter in model.named_parameters()}
     is_adapted = any(p.any() for name, p in named.items() if "lora_B" in name)
     numbers = [
         (p.flatten()[:8].tolist(), p.sum(dtype=torch.float32).item())
         for name, p in named.items()
         if is_adapted or "lora_A" not in name
     ]
-    local = torch.tensor([int(_entropies.digest(numbers)[:15], 16)], device=accelerator.device)
+    local = torch.tensor([int(digest(numbers)[:15], 16)], device=accelerator.device)
     return list(dict.fromkeys(accelerator.gather(local).tolist()))
 
 
@@ -115,7 +109,7 @@ class Retention:
                 "retention needs a train_dataset with a length; or pass retention=False"
             )
         self._prompts = [row["prompt"] for row in dataset]
-        key = _entropies.digest(self._prompts)
+        key = digest(self._prompts)
         is_first = not self._key
         if is_first and self._is_given:
             given = check.values("entropies", self.entropies, dims=1)
@@ -148,8 +142,8 @@ class Retention:
         of_model = _entropies.METHOD, weights, _config_digest(model), precision
         keys = {
             "prompts": self._key,
-            "tokens": _entropies.digest(rows, reader.marker, sorted(reader.end_tokens)),
-            "model": _entropies.digest(*of_model),
+            "tokens": digest(rows, reader.marker, sorted(reader.end_tokens)),
+            "model": digest(*of_model),
         }
 
         # Look for entropies that were stored under the same keys.

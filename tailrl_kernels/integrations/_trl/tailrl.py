@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import trl
 from torch import Tensor
+from torch.utils.data import IterableDataset
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from ..._core.notices import warn_once
 from ..._pipeline.batch import Batch
 from ..._pipeline.estimator import Estimator
 from ..._pipeline.length_penalty import LengthPenalty
@@ -23,22 +23,27 @@ from ...lm._markers import Marker
 from ...lm._replies import Replies
 from ...lm._tokens import ReplyReader, Rollout
 from .. import _stored
-from .._entropies import digest
 from .._versions import unsupported
 from .card import name_the_method
 from .config import TailRLConfig, reads_its_config
 from .lora import load_default_adapter
 from .monitor import Monitor
+from .problems import ROW, NumberedRows
 
 # GRPOTrainer has no hook for advantages, so some of its private methods are wrapped.
 _WRAPPED = {
     "_generate": ["self", "prompts"],
     "_calculate_rewards": ["self", "inputs", "prompts", "completions", "completion_ids_list"],
     "_generate_and_score_completions": ["self", "inputs"],
+    "_get_dataloader": [
+        *("self", "dataset", "description", "batch_size", "sampler_fn", "is_training"),
+        "dataloader_key",
+    ],
     "_get_output_dir": ["self", "trial"],
     "_get_train_sampler": ["self", "dataset"],
     "_load_from_checkpoint": ["self", "resume_from_checkpoint", "model"],
     "_save_checkpoint": ["self", "model", "trial"],
+    "_set_signature_columns_if_needed": ["self"],
 }
 _SETTINGS = ("multi_objective_aggregation", "num_generations_eval")
 _LOSS_TERMS = ("beta", "entropy_coef", "use_adaptive_entropy")
@@ -149,7 +154,6 @@ class TailRLTrainer(trl.GRPOTrainer):
         self._generated: _Generated | None = None
         self._readers: dict[Marker, ReplyReader] = {}
         self._by_function: Tensor | None = None
-        self._checked_modes: set[str] = set()
         name_the_method(self, self._pipeline)
         super().__init__(*arguments, **keywords)
 
@@ -158,7 +162,7 @@ class TailRLTrainer(trl.GRPOTrainer):
             plain = Estimator.of("reinforce", estimator_options)
             self._pipeline = replace(self._pipeline, estimator=plain)
         self._pipeline = _following(self.args, self._pipeline)
-        self._monitor = Monitor(self.args, self.accelerator.is_main_process)
+        self._monitor = Monitor(self)
         self._check_settings()
 
     def _check_settings(self) -> None:
@@ -200,17 +204,40 @@ class TailRLTrainer(trl.GRPOTrainer):
         if folder:
             self._resume_from(Path(folder), _stored.Record(Path(folder)))
         self._monitor.start_training(Path(folder) if folder else None)
-        self._checked_modes.clear()
-        return super().train(resume_from_checkpoint, *arguments, **keywords)
+        output = super().train(resume_from_checkpoint, *arguments, **keywords)
+        if not self.args.load_best_model_at_end:  # With it, the weights are of an earlier step.
+            self._monitor.mark_weights()
+        return output
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
         """Evaluates as GRPOTrainer does, and adds Best-of-k over the whole set."""
         self._monitor.start_evaluation()
         output = super().evaluation_loop(dataloader, *arguments, **keywords)
         split = keywords.get("metric_key_prefix", "eval")
-        step = self.state.global_step
-        output.metrics.update(self._monitor.end_evaluation(split, step, dataloader.dataset))
+        output.metrics.update(self._monitor.end_evaluation(split, dataloader.dataset))
         return output
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
+        """Returns the trainer's loader, whose rows also hold their numbers, for the log."""
+        rows = dataset if isinstance(dataset, IterableDataset) else NumberedRows(dataset)
+        make_sampler = sampler_fn and (lambda _: sampler_fn(dataset))
+        return super()._get_dataloader(
+            rows, description, batch_size, make_sampler, *arguments, **keywords
+        )
+
+    def _set_signature_columns_if_needed(self) -> None:
+        """Lists the columns that ``remove_unused_columns`` keeps, with the rows' numbers."""
+        super()._set_signature_columns_if_needed()
+        if ROW not in self._signature_columns:
+            self._signature_columns.append(ROW)
 
     def _settings(self) -> dict[str, Any]:
         """Returns the settings that a checkpoint records."""
@@ -239,11 +266,10 @@ class TailRLTrainer(trl.GRPOTrainer):
         _stored.save(checkpoint, self._settings())
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        self._monitor.mark_weights(name)
         if self.args.should_save:  # First, since the rest may upload the folder.
-            folder = Path(
-                self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
-            )
-            self._save_into(folder)
+            self._save_into(Path(self._get_output_dir(trial), name))
         super()._save_checkpoint(model, trial)
 
     def _generate(self, prompts: Any) -> Any:
@@ -285,7 +311,8 @@ class TailRLTrainer(trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         """Runs TRL's step, and then replaces its advantages."""
         self._generated = self._by_function = None
-        problems = self._problems(inputs)  # First, since TRL may edit the prompts.
+        # First, since TRL may edit the prompts, and must not see the rows' numbers.
+        problems = self._monitor.problems_of(inputs, self._group_size())
         output = super()._generate_and_score_completions(inputs)
         generated, by_function = self._generated, self._by_function
         has_advantages = "advantages" in output and "advantages" in self._logs
@@ -304,7 +331,7 @@ class TailRLTrainer(trl.GRPOTrainer):
 
         # Measure them.
         if self.model.training:
-            self._log_later(self._monitor.add_training_batch(self.state.global_step + 1, batch))
+            self._log_later(self._monitor.add_training_batch(batch))
         else:
             self._monitor.add_evaluation_batch(batch)
         if self._pipeline.estimator is None:
@@ -334,24 +361,6 @@ class TailRLTrainer(trl.GRPOTrainer):
         """Joins the ranks' lists, which have an integer for each rollout."""
         local = torch.from_numpy(np.array(numbers, dtype=np.int64))
         return self.accelerator.gather(local.to(self.accelerator.device)).cpu()
-
-    def _problems(self, inputs: Any) -> list[int] | None:
-        """Returns a hash of each group's prompt, and warns if a group has several prompts.
-
-        Hashing takes longer than all the rest of a step. So unless the log needs the hashes, only
-        the first batch of training and of evaluation is checked, and the others get None.
-        """
-        if self._mode() in self._checked_modes and not self.args.log_completions:
-            return None
-        self._checked_modes.add(self._mode())
-        hashes = [int(digest(row.get("prompt"))[:15], 16) for row in inputs]
-        by_group = self._from_all_ranks(hashes).view(-1, self._group_size())
-        if (by_group != by_group[:, :1]).any():
-            warn_once(
-                "a group mixes different prompts, so its advantages compare unrelated rollouts: "
-                "the sampler must repeat each prompt num_generations times in a row"
-            )
-        return by_group[:, 0].tolist()
 
     def _batch(self, by_function: Tensor, lengths: Tensor | None) -> Batch:
         """Groups TRL's ``[rollouts, functions]`` rewards."""

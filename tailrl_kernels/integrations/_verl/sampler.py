@@ -15,6 +15,7 @@ from verl.utils.fs import copy_to_local
 from verl.utils.model import get_hf_auto_model_class
 
 from ... import lm
+from ..._core.digests import digest
 from ..._sampler import RetentionSampler
 from ...lm._tokens import ReplyReader
 from .. import _entropies
@@ -89,7 +90,7 @@ class Entropies:
         template = setting(config.data, "apply_chat_template_kwargs")
         prompts = [reader.prompt(chat, template) for chat in chats]
         # The tokens may change with the day, where a template prints it. The rows do not.
-        self._keys = {"rows": _entropies.digest(chats), "prompts": _entropies.digest(prompts)}
+        self._keys = {"rows": digest(chats), "prompts": digest(prompts)}
         values = None if resumed is None else self._of_checkpoint(resumed, len(prompts))
         self._values = (
             self._of_model(config, model_config, reader, prompts) if values is None else values
@@ -130,9 +131,9 @@ class Entropies:
         revision = getattr(model_config.hf_config, "_commit_hash", None)
         files = _files(model_config.local_path), _files(adapter)
         keys = self._keys | {
-            "model": _entropies.digest(model.path, reader.marker),
-            "settings": _entropies.digest(adapter, overrides, model_config.hf_config_path),
-            "weights": _entropies.digest(_entropies.METHOD, revision, *files),
+            "model": digest(model.path, reader.marker),
+            "settings": digest(adapter, overrides, model_config.hf_config_path),
+            "weights": digest(_entropies.METHOD, revision, *files),
         }
         entropies = _entropies.cached(folder, **keys)
         if entropies is None:

@@ -1,82 +1,19 @@
-"""Tables and the commands. python_tests/integrations reads what the real trainers write."""
+"""The commands, and their Python entry point."""
 
 import json
-import tracemalloc
+import pickle
+import signal
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
 
-from tailrl_kernels.evaluation import _files, read_log
+from tailrl_kernels.evaluation import evaluate_logs
 from tailrl_kernels.evaluation._command import main
 
 from ..processes import python
-
-TABLE = pd.DataFrame(
-    {"task_id": [7, 7, 8, 8, 9, 9], "text": 'a,"b"\n]', "passed": [1, 0, 0, 0, 1, 1]}
-)
-COLUMNS = {"reward": "passed", "group": "task_id"}
-FLAGS = ["--reward", "passed", "--group", "task_id"]
-SAVERS = {
-    "plain.csv": lambda path: TABLE.to_csv(path),
-    "excel.csv": lambda path: TABLE.astype({"passed": bool}).to_csv(
-        path, sep=";", encoding="utf-8-sig", lineterminator="\r\n"
-    ),
-    "titled.csv": lambda path: path.write_text(f"Results\n\n{TABLE.to_csv()}\n,,,\n"),
-    "upper.csv": lambda path: TABLE.rename(columns=str.upper).to_csv(path),
-    "tabs.tsv": lambda path: TABLE.to_csv(path, sep="\t"),
-    "array.json": lambda path: TABLE.to_json(path, orient="records", indent=1),
-    "lines.json": lambda path: TABLE.to_json(path, orient="records", lines=True),
-    "lines.jsonl": lambda path: TABLE.astype({"passed": bool}).to_json(
-        path, orient="records", lines=True
-    ),
-    "table.parquet": lambda path: TABLE.astype({"task_id": float}).to_parquet(path),
-}
-
-
-@pytest.mark.parametrize("name", SAVERS)
-def test_a_table_as_people_save_it(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_files, "_BLOCK", 16)
-    SAVERS[name](tmp_path / name)
-    log = read_log(tmp_path / name, progress=True, **COLUMNS)
-    assert (log.rewards.tolist(), log.problem_ids) == (TABLE.passed.tolist(), list("778899"))
-    assert str(log) == "a table, with 'passed' by 'task_id': step 0, 3 groups of 2 rollouts"
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.csv", "task_id,passed\n1,1\n1,\n", "line 3 has '' as its 'passed'"),
-        ("a.csv", "task_id;passed\n1;0,5\n", "line 2 has '0,5' as its 'passed'"),
-        ("a.csv", "task_id,passed\n1,0,5\n", "line 2 has 3 cells"),
-        ("a.csv", "task_id,passed\n,1\n", "line 2 has no value for 'task_id'"),
-        ("a.csv", "task_id,passed,passed\n1,1,0\n", "two columns named 'passed'"),
-        ("a.csv", "task,passed\n1,1\n", "the first line is 'task,passed'"),
-        ("a.csv", "task_id,passed\n", "no rewards"),
-        ("a.json", '[{"task_id": 1, "passed": 1},', "entry 2 is not JSON, or is cut short"),
-        ("a.jsonl", '{"task_id": 1, "passed": 1}\n{"task', "line 2 is not JSON"),
-        ("a.jsonl", '{"task_id": 1, "ok": 1}', r"line 1 has no 'passed', only \['task_id', 'ok'\]"),
-        ("a.csv", "task_id,passed\n1,1\nTotal,1\n", "line 3 starts with 'total'"),
-        ("a.xlsx", "", "must end with one of"),
-    ],
-)
-def test_a_table_that_is_not_clear(tmp_path, name, text, message):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(ValueError, match=f"in .*{name}: .*{message}"):
-        read_log(tmp_path / name, **COLUMNS)
-
-
-@pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl"])
-def test_no_text_is_kept(tmp_path, name):
-    table = pd.DataFrame({"task_id": [f"{i // 4:x<100000}" for i in range(400)], "passed": 1})
-    path = tmp_path / name
-    table.to_csv(path) if name == "a.csv" else table.to_json(
-        path, orient="records", lines=name == "a.jsonl"
-    )
-    tracemalloc.start()
-    log, peak = read_log(path, **COLUMNS), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert log.group_ids.bincount().tolist() == [4] * 100
-    assert peak < path.stat().st_size / 4
+from .test_tables import COLUMNS, FLAGS, TABLE
 
 
 def saved(folder, name, hits):
@@ -148,3 +85,72 @@ def test_from_the_shell(tmp_path):
     refused = python("-m", "tailrl_kernels", "curve", path, check=False)
     assert refused.returncode == 2
     assert "--reward COLUMN --group COLUMN" in refused.stderr
+
+
+def test_the_entry_point_is_what_the_command_prints(tmp_path, capsys):
+    good, poor = saved(tmp_path, "a.csv", 3), saved(tmp_path, "b.csv", 1)
+    report = evaluate_logs(good, [poor], reach=[0.5], **COLUMNS)
+    assert report.result.difference.tolist() == pytest.approx([0.5, 0.5, 0])
+    assert (report.steps, report.other_steps, list(report.curves)) == (
+        [[5]],
+        [[None]],
+        [good, poor],
+    )
+    assert main(["compare", good, poor, "--reach", "0.5", *FLAGS]) == 0
+    assert capsys.readouterr().out == f"{pickle.loads(pickle.dumps(report))}\n"
+    assert len(evaluate_logs(good, good, **COLUMNS).curves) == 2
+
+
+def test_names_never_reach_the_terminal_as_escapes(tmp_path, capsys):
+    name = "\x1b]0;title\x07\x9b2J\n"
+    (folder := tmp_path / name).mkdir()
+    TABLE.rename(columns={"passed": name}).to_parquet(folder / f"{name}.parquet")
+    TABLE.rename(columns={"text": name}).drop(columns="passed").to_csv(folder / f"{name}.csv")
+    (folder / f"{name}.txt").touch()
+    flags = ["--reward", name, "--group", "task_id"]
+    assert main(["compare", str(folder), str(folder), *flags]) == 0
+    assert main(["preview", str(folder), *flags]) == 0
+    assert main(["curve", str(folder), "--reward", "other", "--group", name]) == 2
+    assert main(["curve", str(folder / "missing")]) == 2
+    with pytest.raises(SystemExit):
+        main(["preview", str(folder), str(folder)])
+    shown = "".join(capsys.readouterr())
+    assert shown.count("title") > 10
+    assert shown.replace("\n", "").isprintable()
+    assert "2J\n" not in shown
+
+
+@pytest.mark.heavy
+def test_ctrl_c_during_a_query_gives_one_line(tmp_path):
+    code = """if True:
+        import sys
+        from tailrl_kernels.evaluation._command import main
+        from tailrl_kernels.evaluation._logs import samples
+
+        def endless(connection):
+            print("reading", flush=True)
+            while True:
+                connection.execute("select sum(hash(range)) from range(500000000)").fetchall()
+
+        samples.groups = endless
+        sys.exit(main(sys.argv[1:]))
+    """
+    command = [sys.executable, "-c", code, "curve", saved(tmp_path, "a.csv", 2), *FLAGS]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell may ignore it.
+    ) as process:
+        try:
+            assert process.stdout.readline() == "reading\n"
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.5)
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == (
+                "interrupted\n",
+                130,
+            )
+        finally:
+            process.kill()
