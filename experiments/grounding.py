@@ -53,14 +53,6 @@ def run(trial: Trial) -> Scores:
     return {"Pass@1": first, f"Pass@{SAMPLES}": last}
 
 
-def _plain(result: evaluation.Curve | evaluation.Comparison) -> dict[str, list[float | None]]:
-    """JSON has no infinity, so a score that is never matched takes null samples."""
-    return {
-        field: [None if x == torch.inf else x for x in column.tolist()]
-        for field, column in result._asdict().items()
-    }
-
-
 def study(lab: Lab) -> dict[str, Any]:
     rows = lab.compare(run, [Entrant(None, method) for method in METHODS], RATES, "Pass@1")
     start = Setting(WARM_START.method, 0)
@@ -68,9 +60,9 @@ def study(lab: Lab) -> dict[str, Any]:
     hits = {row["method"]: [scores["hits"] for scores in row["runs"]] for row in rows}
     for row in rows:
         own = hits[row["method"]]
-        row["runs"] = [_plain(evaluation.best_of_k_curve(seed)) for seed in own]
+        row["runs"] = [report.plain(evaluation.best_of_k_curve(seed)) for seed in own]
         pairs = zip(own, hits[RIVAL], strict=True)
-        row["against"] = [_plain(evaluation.compare_runs(*pair)) for pair in pairs]
+        row["against"] = [report.plain(evaluation.compare_runs(*pair)) for pair in pairs]
     return {"rows": rows}
 
 

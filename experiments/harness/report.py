@@ -12,6 +12,14 @@ COLOURS |= {"RLOO + entropy": "C8", "TailRL + entropy": "C9", "best_of": "C3"}
 Row = dict[str, Any]
 
 
+def plain(result: Any) -> dict[str, list[float | None]]:
+    """Returns a curve or a comparison as JSON's values, which have null in place of infinity."""
+    return {
+        field: [None if x == np.inf else x for x in column.tolist()]
+        for field, column in result._asdict().items()
+    }
+
+
 def by_seed(row: Row, score: str) -> np.ndarray:
     return np.array([run[score] for run in row["runs"]], dtype=float)
 

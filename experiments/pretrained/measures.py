@@ -1,16 +1,13 @@
-"""Writes the test samples as tables, and has `python -m tailrl_kernels` judge them."""
+"""Writes the test samples as tables, and judges them as `curve` and `compare` do."""
 
-import contextlib
-import io
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from tailrl_kernels.evaluation._command import main
+from tailrl_kernels.evaluation import evaluate_logs
 
 from ..harness.lab import Lab
-from ..harness.report import Row, select
+from ..harness.report import Row, plain, select
 from .protocol import LEVELS
 
 UNTRAINED = "untrained"
@@ -26,15 +23,15 @@ def _save(path: Path, evaluations: list[dict[str, Any]]) -> str:
     return str(path)
 
 
-def _command(words: list[str]) -> dict[str, Any]:
-    flags = ["--reward", "right", "--group", "problem", "--bounds", "0", "1", "--json"]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        if main([*words, *flags]):
-            raise RuntimeError(f"python -m tailrl_kernels {words[0]} failed")
-    return {key: value for key, value in json.loads(output.getvalue()).items() if key != "read"}
+def _judge(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns a curve or a comparison as JSON's values, with the steps to reach any levels."""
+    report = evaluate_logs(**arguments, reward="right", group="problem", bounds=(0, 1))
+    reached = {"reach": report.reach, "steps": report.steps} if report.reach else {}
+    return plain(report.result) | reached
 
 
-def _commands(folder: Path, task: str, rows: list[Row]) -> dict[tuple[str, str], list[str]]:
+def _questions(folder: Path, task: str, rows: list[Row]) -> dict[tuple[str, str], dict[str, Any]]:
+    """Saves a task's runs, and returns the arguments of `evaluate_logs` for each result."""
     files = {
         row["method"]: [
             _save(folder / f"{task} {row['method']} {seed}.csv", run["evaluations"])
@@ -42,13 +39,15 @@ def _commands(folder: Path, task: str, rows: list[Row]) -> dict[tuple[str, str],
         ]
         for row in rows
     }
-    reach = ["--reach", *map(str, LEVELS[task])]
-    commands = {("curves", method): ["curve", *own, *reach] for method, own in files.items()}
+    questions: dict[tuple[str, str], dict[str, Any]] = {
+        ("curves", method): {"runs": seeds, "reach": LEVELS[task]}
+        for method, seeds in files.items()
+    }
     start = _save(folder / f"{task}.csv", rows[0]["runs"][0]["evaluations"][:1])
-    commands["curves", UNTRAINED] = ["curve", start]
+    questions["curves", UNTRAINED] = {"runs": start}
     ours = files.pop("TailRL")
-    return commands | {
-        ("leads", other): ["compare", *ours, "--against", *own] for other, own in files.items()
+    return questions | {
+        ("leads", other): {"runs": ours, "against": seeds} for other, seeds in files.items()
     }
 
 
@@ -56,13 +55,13 @@ def measure(lab: Lab, rows: list[Row]) -> dict[str, Any]:
     """Beside the rows, by task and method: its Pass@k curve, and TailRL's lead over it."""
     with tempfile.TemporaryDirectory() as folder:
         jobs = {
-            (kind, task, method): [words]
+            (kind, task, method): [arguments]
             for task in LEVELS
-            for (kind, method), words in _commands(
+            for (kind, method), arguments in _questions(
                 Path(folder), task, select(rows, condition=task)
             ).items()
         }
-        answers = lab.map("Comparing", _command, jobs)
+        answers = lab.map("Comparing", _judge, jobs)
     results: dict[str, Any] = {"curves": {}, "leads": {}, "rows": rows}
     for (kind, task, method), (answer,) in answers.items():
         results[kind].setdefault(task, {})[method] = answer
