@@ -134,6 +134,7 @@ bench: .venv/installed $(OLD_TRITON)
 	$(BIN)/python -m bench.ranks
 	$(BIN)/python -m bench.lm
 	$(BIN)/python -m bench.preview
+	$(BIN)/python -m bench.logs
 	$(BIN)/python -m bench.adapters
 	$(ON_TRITON) -m bench.traffic --save
 	PYTHONPATH=$(OLD_TRITON) $(ON_TRITON) -m bench.traffic --save

@@ -1,8 +1,8 @@
 """What an adapter adds to a step of training, on 512 groups of 8 rollouts and one thread.
 
 The trainers' own work is left out, so the time is all that the adapter adds: grouping, the
-advantages, Best-of-k and the other metrics. Replies have one token where a trainer wants advantages
-for each token, since `broadcast_to_tokens` has a benchmark of its own.
+advantages, Best-of-k, the other metrics and TRL's log of rewards. Replies have one token where a
+trainer wants advantages for each token, since `broadcast_to_tokens` has a benchmark of its own.
 """
 
 import statistics
