@@ -181,6 +181,14 @@ def test_names_are_no_part_of_a_query(tmp_path, suffix):
     assert log.rewards.tolist() == [1, 0, 1, 1]
 
 
+def test_where_compares_values_as_ids(tmp_path):
+    table = TABLE.assign(model=["v1", "v1.0"] * 3, heat=[1.0, 1.0, 0.5, 0.5, 1.0, 1.0], step=-1)
+    path = save(table, tmp_path / "a.csv")
+    for heat in (1, 1.0, "1.0"):
+        log = read_log(path, where={"model": "v1.0", "heat": heat}, **COLUMNS)
+        assert log.rewards.tolist() == [0, 1]
+
+
 def test_the_database_downloads_nothing():
     with database.connect() as connection:
         query = "select value from duckdb_settings() where name like 'auto%known_extensions'"

@@ -18,7 +18,7 @@ _READERS = {"trl": trl.read, "verl": verl.read, "skyrl": skyrl.read}
 def _texts(values: Any) -> list[str]:
     """Returns one value, or several, as a table's cells spell them."""
     values = values if isinstance(values, list | tuple) else [values]
-    return [str(x).lower() if isinstance(x, bool) else str(x).removesuffix(".0") for x in values]
+    return [str(x).lower() if isinstance(x, bool) else str(x) for x in values]
 
 
 def request_of(

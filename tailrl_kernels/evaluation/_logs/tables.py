@@ -16,7 +16,7 @@ _ONE_FOR_EACH_PROBLEM = {
     "doc_hash": "so they are different problems. Use --group doc_hash",
 }
 _STEP = "as_number(step, '.,')"
-_IS_BAD_STEP = f"not coalesce({_STEP} % 1 = 0 and {_STEP} between 0 and 2**53, false)"
+_IS_BAD_STEP = f"not coalesce({_STEP} % 1 = 0 and abs({_STEP}) < 2**53, false)"
 # A cell's rewards as a list. An empty one keeps its row, as a problem without a reward.
 _CELLS = """case when starts_with(reward, '[') and reward != '[]'
     then coalesce(try_cast(reward as text[]), [reward]) else [reward] end"""
@@ -46,7 +46,7 @@ class _File:
         self._columns = {"reward": request.reward, "step": "step", **self._ids, **self._tested}
         self._columns |= {name: name for name in _ONE_FOR_EACH_PROBLEM}
         self._values = {alias: list(request.where[name]) for alias, name in self._tested.items()}
-        tests = [f"list_contains(${alias}, as_id({alias}))" for alias in self._tested]
+        tests = [f"list_contains([as_id(x) for x in ${y}], as_id({y}))" for y in self._tested]
         self._is_selected = " and ".join(tests) or "true"
         self._step = _STEP if self.table.has("step") else "0"
         self.steps = self._read_steps()

@@ -39,8 +39,8 @@ def fingerprint(model: Any, accelerator: Any) -> str:
             continue
         of_kind = sums[int(isinstance(parameter, DTensor))]
         for chunk in weights.flatten().split(_CHUNK):
-            bits = chunk.to(torch.bfloat16).view(torch.int16).int()
-            of_kind += torch.stack([bits.sum(), (bits * bits).sum()]).to(sums.device)
+            bits = chunk.to(sums.device, torch.bfloat16).view(torch.int16).int()
+            of_kind += torch.stack([bits.sum(), (bits * bits).sum()])
 
     # Ranks that hold the same weights count once.
     by_rank = accelerator.gather(sums[None]).tolist()
