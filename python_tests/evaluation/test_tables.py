@@ -1,5 +1,6 @@
 """Tables as people and their tools save them."""
 
+import gzip
 import json
 import random
 import tracemalloc
@@ -73,9 +74,10 @@ def test_a_table_as_people_save_it(tmp_path, name):
             [1, 0, 1, 0, 1],
         ),
         ("task_id,passed\n" + "a,1\n" * 30_000 + '"a",0\n', ["a"] * 30_001, [1] * 30_000 + [0]),
+        ("task_id,passed\n[nan],1\n{1},0\n", ["[nan]", "{1}"], [1, 0]),
         ("task_id,passed\na,1\n|b|c|d|,0\n", ["a", "|b|c|d|"], [1, 0]),
     ],
-    ids=["decimal commas", "sum", "ids stay text", "a late quote", "bars"],
+    ids=["decimal commas", "sum", "ids stay text", "a late quote", "brackets", "bars"],
 )
 def test_cells_mean_what_they_say(tmp_path, text, problems, rewards):
     (tmp_path / "a.csv").write_text(text)
@@ -118,6 +120,7 @@ UNCLEAR = [
     ("a.json", TABLE.assign(step=1).to_json(), r"to_json\(orient='records'\)"),
     ("a.json", json.dumps(TABLE.to_dict("list")), "a list for an id"),
     ("a.parquet", TABLE.to_parquet()[:-9], "cut short"),
+    ("a.jsonl.gz", gzip.compress(ROW.encode() * 99)[:-15], "cut short"),
     ("a.xlsx", "", "must end with one of"),
 ]
 
@@ -179,6 +182,15 @@ def test_names_are_no_part_of_a_query(tmp_path, suffix):
     path = save(table, tmp_path / f"it's [a].{suffix}")
     log = read_log(path, reward=reward, group=group, where={group: [7, 9, "' or true --"]})
     assert log.rewards.tolist() == [1, 0, 1, 1]
+
+
+def test_a_chat_is_one_id_however_it_is_stored(tmp_path):
+    chats = [[{"role": "user", "content": f"é {x}"}] for x in TABLE.task_id]
+    chats[1] = [{"content": "é 7", "role": "user"}]
+    chats[2] = chats[3] = [{"role": "user", "content": "é 8", "name": "a"}]
+    paths = (save(TABLE.assign(task_id=chats), tmp_path / f"a.{x}") for x in ("jsonl", "parquet"))
+    one, other = (read_log(path, **COLUMNS) for path in paths)
+    assert (one.problem_ids, one.group_ids.tolist()) == (other.problem_ids, [0, 0, 1, 1, 2, 2])
 
 
 def test_where_compares_values_as_ids(tmp_path):

@@ -5,10 +5,12 @@ id, whatever its file's format. Names of files and columns are only ever paramet
 """
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ _FORMATS = {
     ".ndjson": "json",
     ".parquet": "parquet",
 }
-_COMPRESSED = (".gz", ".zst")
 _MOST_THREADS = 4  # Each holds a buffer for the longest row.
 _SAMPLED_ROWS = 2048  # Of a JSON file, to learn its keys.
 
@@ -43,7 +44,8 @@ _JSON_ROWS = f"""read_json_objects($path, maximum_object_size = {LONGEST_ROW},
 _PARQUET_ROWS = "read_parquet($path, hive_partitioning = false)"
 
 # as_number is NULL for what is no finite number, and for 1,000 or 1.000 where the mark may separate
-# thousands. as_id drops the ".0" that pandas gives whole numbers, and shortened hashes long text.
+# thousands. as_id drops the ".0" that pandas gives whole numbers, and the differences in how a chat
+# is stored. shortened hashes long text.
 _MACROS = r"""
 create macro as_number(cell, thousands) as case
     when regexp_full_match(cell, '\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*')
@@ -55,6 +57,7 @@ create macro as_number(cell, thousands) as case
 end;
 create macro as_id(cell) as case
     when ends_with(cell, '.0') then regexp_replace(trim(cell), '^(-?\d+)\.0$', '\1')
+    when starts_with(cell, '[') or starts_with(cell, '{') then in_one_spelling(trim(cell))
     else trim(cell)
 end;
 create macro shortened(id, keeps_text) as case
@@ -76,6 +79,7 @@ _CAUSES = {
     r"Malformed JSON .*in (line|record)\S* (\d+): (.*?)\.": (
         "its JSON is damaged or cut short before {0} {1}: {2}"
     ),
+    r"end of GZIP": "it is cut short",
     r"No magic bytes|too small to be a Parquet": "it is cut short, or is not Parquet",
 }
 
@@ -89,13 +93,25 @@ class NoColumnError(ValueError):
 
 
 def unpacked(path: Path) -> Path:
-    """Returns a path without the suffix of its compression."""
-    return path.with_suffix("") if path.suffix in _COMPRESSED else path
+    """Returns a path without gzip's suffix."""
+    return path.with_suffix("") if path.suffix == ".gz" else path
 
 
 def format_of(path: Path) -> str | None:
     """Returns "csv", "json" or "parquet" by a file's name, or None if it is none of them."""
     return _FORMATS.get(unpacked(path).suffix.lower())
+
+
+@lru_cache(maxsize=64)  # A problem's samples tend to follow each other.
+def _in_one_spelling(text: str) -> str:
+    """Returns JSON with its keys sorted, and without the nulls that Parquet adds to objects."""
+    try:
+        value = json.loads(
+            text, object_hook=lambda fields: {key: x for key, x in fields.items() if x is not None}
+        )
+    except ValueError:  # It is text that starts with a bracket.
+        return text
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 @contextmanager
@@ -113,6 +129,7 @@ def connect() -> Iterator[Any]:
         "threads": min(os.cpu_count() or 1, _MOST_THREADS),
     }
     with duckdb.connect(config=settings) as connection:
+        connection.create_function("in_one_spelling", _in_one_spelling, ["VARCHAR"], "VARCHAR")
         connection.execute(f"set enable_progress_bar = false; {_MACROS}")
         try:
             yield connection

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .database import NoColumnError, UnreadableError
 from .reading import Groups, Reading, Request, listed
 
-_COMPRESSED = r"(?:\.gz|\.zst)?"
+_COMPRESSED = r"(?:\.gz)?"
 # Each pattern's groups are the log's folder and the step. SkyRL's comes before verl's, since a
 # source may be named by a number.
 _PATTERNS = {
