@@ -34,6 +34,13 @@ def test_images_that_share_a_question_are_problems_of_their_own(tmp_path):
     assert "count as problems of their own" in report.read[0]
 
 
+def test_seeds_do_not_make_such_images_seem_alike(tmp_path):
+    seeds = [verl(tmp_path / name, [("Which?", x) for x in IMAGES * 10]) for name in "abc"]
+    one, three = (evaluate_logs(runs).result for runs in (seeds[0], seeds))
+    assert (three.high - three.low >= one.high - one.low - 1e-9).all()
+    assert three.mean.tolist() == pytest.approx(one.mean.tolist())
+
+
 def test_a_set_that_is_stored_several_times_over(tmp_path):
     rows = [(f"Question {i}", [x]) for i, rewards in enumerate(IMAGES) for x in rewards]
     report = evaluate_logs(verl(tmp_path / "copies", rows))

@@ -6,7 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from . import _logs
+from ._logs.problems import prompt_of
 from ._logs.reading import Reading, Request
 
 _CONTEXT = 30  # Characters that are shown on each side of a difference.
@@ -80,3 +83,38 @@ def common_problems(runs: Sequence[LoggedRun]) -> set[str]:
                     f"{_how_they_differ(run, other)}"
                 )
     return common
+
+
+def _by_prompt(reading: Reading) -> dict[str, list[str]]:
+    """Returns the problems of each prompt, from the lowest mean reward to the highest."""
+    groups = reading.groups
+    sums = np.bincount(groups.numbers, np.nan_to_num(groups.rewards), len(groups.problems))
+    means = dict(zip(groups.problems, sums / groups.counts().clip(min=1), strict=True))
+    problems: dict[str, list[str]] = {}
+    for problem in sorted(means, key=means.__getitem__):
+        problems.setdefault(prompt_of(problem), []).append(problem)
+    return problems
+
+
+def match_seeds(seeds: Sequence[LoggedRun]) -> None:
+    """Matches problems that share a prompt by their scores, if no log tells which is which.
+
+    Averaged over seeds, problems that were matched by chance would seem more alike than they are,
+    and the interval would be too narrow. Matched by rank, it errs on the wide side.
+    """
+    first, *others = (run.reading for run in seeds)
+    if not others or first.has_ids:
+        return
+    known = _by_prompt(first)
+    for other in others:
+        if first.dataset is not None and other.dataset == first.dataset:
+            continue
+        names = {
+            problem: match
+            for prompt, problems in _by_prompt(other).items()
+            if len(problems) == len(known.get(prompt, ()))
+            for problem, match in zip(problems, known[prompt], strict=True)
+        }
+        other.groups = other.groups._replace(
+            problems=[names.get(x, x) for x in other.groups.problems]
+        )

@@ -17,7 +17,7 @@ from . import _logs, _reach
 from ._curves import Comparison, Curve, best_of_k_curve, compare_runs
 from ._logs.files import name_within
 from ._logs.reading import Reading, Request, listed
-from ._pairing import LoggedRun, common_problems
+from ._pairing import LoggedRun, common_problems, match_seeds
 from ._tables import printable
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -211,6 +211,8 @@ def evaluate_logs(
 
     # Read the logs, and pair their problems.
     sides = _read(paths, request)
+    for side in sides:
+        match_seeds(side)
     every = [run for side in sides for run in side]
     try:
         used = _paired(every)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -23,6 +24,11 @@ def shortened(text: str) -> str:
     if len(text) <= 48:
         return text
     return f"{text[:20]}... {hashlib.sha256(text.encode()).hexdigest()[:24]}"
+
+
+def prompt_of(problem: str) -> str:
+    """Returns a problem's name without the number that `identified` may have given it."""
+    return re.sub(r" #\d+$", "", problem)
 
 
 def identified(

@@ -154,6 +154,7 @@ class Reading:
         files: The files that they are from.
         notes: Sentences on what was not read, and on how problems were told apart.
         is_partial: Whether the log keeps only some of an evaluation's problems.
+        has_ids: Whether the user has named what tells the problems apart.
         has_text: Whether the log has the prompts, and not just their hashes.
         dataset: A hash of all that the problems' rows hold, if the log has one.
     """
@@ -163,6 +164,7 @@ class Reading:
     files: list[Path]
     notes: list[str]
     is_partial: bool = False
+    has_ids: bool = False
     has_text: bool = True
     dataset: str | None = None
 

@@ -195,4 +195,4 @@ def read(path: Path, request: Request) -> Reading:
         if file.table.skipped_lines
     ]
     source = f"a table, with {request.reward!r} by {', '.join(map(repr, request.group))}"
-    return Reading(source, groups, [file.path for file in files], notes)
+    return Reading(source, groups, [file.path for file in files], notes, has_ids=True)
