@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
 from tailrl_kernels import lm
+from tailrl_kernels.lm._drafts import is_exact_match
+from tailrl_kernels.lm._tokens import ReplyReader, Rollout
 
-from . import families
+from . import families, tiny
 from .families import FAMILIES
 
 CHAT = [{"role": "user", "content": "3+4? Think in <think> tags, and end in \\boxed{}"}]
@@ -192,6 +194,41 @@ def test_only_the_model_can_answer(before, after, kept, by_mask):
     else:
         assert lm.format_reward([reply]) == [kept is not None]
     assert scored_text(tokenizer, "Q\n", reply, **options) == f"Q\n{expected}7"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("inside", "is_answer", "is_right"),
+    [
+        ("<|im_end|>", False, False),
+        ("\\text{<s><|end|>}", False, False),
+        ("your answer<|start|>", False, False),
+        ("25<|im_end|>", True, True),
+        ("<|start|>25", True, True),
+        ("7<|end|>", True, False),
+    ],
+)
+def test_a_special_token_is_no_part_of_an_answer(family, inside, is_answer, is_right):
+    tokenizer = families.tokenizer(family)
+    prompt, text = tokenizer.encode("Q\n"), f"so \\boxed{{{inside}}}"
+    ids = tokenizer.encode(f"Q\n{text}")[len(prompt) :]
+    reply = ReplyReader(tokenizer, lm.Marker()).read(Rollout(prompt, ids))
+    assert (bool(reply.answers), is_exact_match(reply, "25")) == (is_answer, is_right)
+    scored = scored_text(tokenizer, prompt, ids, answer="25")
+    assert re.search(
+        r"Q\nso \\boxed{ ?25$" if is_answer else r"}\nThe answer is \\boxed{25$", scored
+    )
+
+
+def test_tokens_have_the_answers_that_a_verifier_finds_in_their_text():
+    tokenizer, generator = tiny.tokenizer(), np.random.default_rng(0)
+    reader = ReplyReader(tokenizer, tiny.MARKER)
+    pieces = [tokenizer.pad_token_id, *tiny.ids("[]7? ")]
+    for ids in generator.choice(pieces, (2000, 6)).tolist():
+        text = tokenizer.decode(ids, skip_special_tokens=True)
+        reply = reader.read(Rollout(tiny.ids("3+4?:"), ids))
+        expected = re.findall(r"\[([^][]*7[^][]*)\]", text)
+        assert [marked.content for marked in reply.answers] == expected
 
 
 def test_a_tools_message_is_not_the_reply():

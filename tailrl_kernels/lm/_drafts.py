@@ -57,7 +57,7 @@ def _final_answers(reply: Reply, reference: str) -> list[tuple[Marked, str]]:
     spans = items(reference)
     count = 0
     for marked in reversed(reply.answers):
-        if count == len(spans) or len(items(plain(reply.text[marked.inside]))) > 1:
+        if count == len(spans) or len(items(plain(marked.content))) > 1:
             break
         count += 1
     if count < 2:
@@ -70,7 +70,7 @@ def _final_answers(reply: Reply, reference: str) -> list[tuple[Marked, str]]:
 def is_exact_match(reply: Reply, reference: str) -> bool:
     """Whether the reply's final answer equals the reference, apart from its style."""
     pairs = _final_answers(reply, reference)
-    return bool(pairs) and all(is_same(reply.text[marked.inside], part) for marked, part in pairs)
+    return bool(pairs) and all(is_same(marked.content, part) for marked, part in pairs)
 
 
 def _appended(reply: Reply, reference: str, marker: Marker) -> Draft:
@@ -91,9 +91,8 @@ def _replaced(reply: Reply, reference: str, marker: Marker, keeps_spelling: bool
     copied = 0  # How much of the reply the text stands for.
     slots = []
     for marked, part in _final_answers(reply, reference):
-        inside = reply.text[marked.inside]
-        style = split_style(inside, part)
-        written = style.answer if keeps_spelling and is_same(inside, part) else part
+        style = split_style(marked.content, part)
+        written = style.answer if keeps_spelling and is_same(marked.content, part) else part
         start = len(text) + marked.start - copied
         text += reply.text[copied : marked.inside.start] + style.before
         span = len(text), len(text) + len(written)

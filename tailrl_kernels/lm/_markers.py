@@ -1,7 +1,7 @@
 """How an answer is marked in a reply, and where."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -67,6 +67,7 @@ class Marked(NamedTuple):
     start: int  # Of the marker's opening.
     inside: slice  # What the marker holds: the answer, in the rollout's style.
     end: int  # Of the marker's closing, or of its line.
+    content: str  # The text of `inside` without special tokens, which a verifier never sees.
 
 
 def answer_length(text: str, marker: Marker) -> int | None:
@@ -92,10 +93,19 @@ def _emphasis_around(reply: str, start: int, end: int) -> str:
     return emphasis if emphasis and before.count(emphasis) % 2 == 1 else ""
 
 
-def marked_answers(reply: str, marker: Marker, part: Span | None = None) -> list[Marked]:
+def _without(tokens: Sequence[str], text: str) -> str:
+    """Returns the text with each of the tokens taken out."""
+    for token in tokens:
+        text = text.replace(token, "")
+    return text
+
+
+def marked_answers(
+    reply: str, marker: Marker, part: Span | None = None, special_tokens: Sequence[str] = ()
+) -> list[Marked]:
     """Returns the answers in a reply or a part of it, in order. The last is the final answer.
 
-    The text after a marker is not read, as a verifier would not read it.
+    As for a verifier, neither the text after a marker nor special tokens within it are read.
     """
     first, last = part or (0, len(reply))
     opening = marker.opening.rstrip()
@@ -111,8 +121,9 @@ def marked_answers(reply: str, marker: Marker, part: Span | None = None) -> list
         if next_start == last and not marker.closing:
             rest += "\n"
         length = answer_length(rest, marker)
-        if length is not None and _is_an_answer(rest[:length], marker):
+        if length is not None and _is_an_answer(_without(special_tokens, rest[:length]), marker):
             end = inside + length + len(marker.closing)
             closing = marker.closing or _emphasis_around(reply, start, end)
-            answers.append(Marked(start, slice(inside, end - len(closing)), end))
+            held = slice(inside, end - len(closing))
+            answers.append(Marked(start, held, end, _without(special_tokens, reply[held])))
     return answers

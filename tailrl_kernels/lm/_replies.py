@@ -27,13 +27,16 @@ def spans_of_others(reply: str) -> list[Span]:
     return [found.span() for found in _NOT_THE_MODELS.finditer(reply)]
 
 
-def answers_outside(reply: str, marker: Marker, excluded: Sequence[Span]) -> list[Marked]:
+def answers_outside(
+    reply: str, marker: Marker, excluded: Sequence[Span], special_tokens: Sequence[str] = ()
+) -> list[Marked]:
     """Returns the answers that lie outside the excluded spans, which may overlap."""
     answers = []
     position = 0
     for start, end in (*sorted(excluded), (len(reply), len(reply))):
         if position < start:
-            answers += marked_answers(reply, marker, (position, min(start, len(reply))))
+            part = position, min(start, len(reply))
+            answers += marked_answers(reply, marker, part, special_tokens)
         position = max(position, end)
     return answers
 

@@ -78,15 +78,18 @@ class ReplyReader:
         self.marker = marker
         self._templater = tokenizer if getattr(tokenizer, "chat_template", None) else self.tokenizer
         stops = getattr(generation_config, "eos_token_id", None)
-        ends = {*(stops if isinstance(stops, list | tuple) else [stops])}
-        ends |= {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        ends = (ends | {*self.tokenizer.all_special_ids}) - {None}
-        unknown = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
-        texts = {i: self.decode([i]).strip() for i in ends - unknown}
+        special = {i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        special |= {*self.tokenizer.all_special_ids}
+        ends = {*special, *(stops if isinstance(stops, list | tuple) else [stops])} - {None}
+        texts = {i: self.decode([i]).strip() for i in ends}
         kept = (*CLOSINGS, marker.opening.strip(), marker.closing.strip())
-        self.end_tokens = {
+        dropped = {
             i for i, text in texts.items() if text and not any(k.endswith(text) for k in kept)
         }
+        # The longest come first, since one token's text may hold another's.
+        self._special_tokens = sorted((texts[i] for i in dropped & special), key=len, reverse=True)
+        unknown = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}
+        self.end_tokens = dropped - unknown
         self._endings = tuple(texts[i] for i in self.end_tokens)
 
     @cached_property
@@ -177,7 +180,7 @@ class ReplyReader:
         if not self.marker.closing and self._endings:  # A line also ends with the model's turn.
             turns = re.finditer("|".join(map(re.escape, self._endings)), text)
             others += (found.span() for found in turns)
-        answers = answers_outside(text, self.marker, [(0, end), *others])
+        answers = answers_outside(text, self.marker, [(0, end), *others], self._special_tokens)
         lead_in = self.marker.lead_in if text[end:] else self.marker.lead_in.lstrip()
         if not bridge and text.endswith("</think>"):
             bridge = "\n\n"
