@@ -1,5 +1,7 @@
 """A rollout engine of transformers' `generate`, which gets the actor's weights as vLLM would."""
 
+from collections import Counter
+
 import ray
 import torch
 from transformers import AutoModelForCausalLM
@@ -11,7 +13,7 @@ from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 class Server:
     def __init__(self, path, limit):
         self.model, self.limit, self.step = AutoModelForCausalLM.from_pretrained(path), limit, 0
-        torch.manual_seed(0)
+        self.requests = Counter()
 
     def load(self, weights, step):
         self.model.load_state_dict(weights)
@@ -21,6 +23,10 @@ class Server:
         return self.model.state_dict()
 
     def generate(self, prompt_ids, sampling_params, **_):
+        # Requests arrive in any order, so each has a seed of its own.
+        request = (self.step or 0, *prompt_ids)
+        self.requests[request] += 1
+        torch.manual_seed(hash((*request, self.requests[request])))
         prompt = torch.tensor([prompt_ids])
         output = self.model.generate(
             prompt,
