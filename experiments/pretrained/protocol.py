@@ -23,7 +23,7 @@ import tailrl_kernels as tk
 
 from ..harness.lab import Entrant, Lab, Scores, Trial, row, searched
 from ..harness.training import Setting
-from ..tasks.addition import LONGEST_REPLY, TASKS, Problem, Task, splits
+from ..tasks.addition import LONGEST_REPLY, NO_PARTIAL_CREDIT, TASKS, Problem, Task, splits
 from ..tasks.language_model import Policy, Tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +56,9 @@ LONGER, LONGER_FACTOR = "rarely right, longer", 3
 LONGER_METHODS = "TailRL", "GRPO", "RLOO + entropy"
 LONGER_MULTIPLES = 0.5, 1, 2
 LEVELS[LONGER] = LEVELS["rarely right"]
+# Added after the other results, to tell the effect of a rare answer from that of partial credit.
+CONTROL_METHODS = "TailRL", "GRPO"
+LEVELS[NO_PARTIAL_CREDIT] = LEVELS["rarely right"]
 
 _EVALUATION_BATCH = 32
 
@@ -177,7 +180,11 @@ def run(trial: Trial) -> Scores:
 
 
 def tune_and_test(lab: Lab) -> list[dict[str, Any]]:
-    entrants = [Entrant(task, method, bonuses=BONUSES) for task in TASKS for method in ESTIMATORS]
+    entrants = [
+        Entrant(task, method, bonuses=BONUSES)
+        for task in TASKS
+        for method in (CONTROL_METHODS if task == NO_PARTIAL_CREDIT else ESTIMATORS)
+    ]
     rows = lab.compare(run, entrants, RATES, "Pass@1")
     settings = {
         Entrant(LONGER, x["method"]): [

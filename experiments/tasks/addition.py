@@ -40,6 +40,9 @@ TASKS = {
     "rarely right": Task("12+6=18\n37+8=37+8\n54+5=54+5\n", "{}+{}=", "", 0.3),
     "often right": Task("12 + 6 = 18\n37 + 8 = 45\n54 + 5 = 59\n", "{} + {} =", " ", 0.0),
 }
+# A control: the same prompts, so the sum is as rare, but a copy earns nothing.
+NO_PARTIAL_CREDIT = "rarely right, 0/1"
+TASKS[NO_PARTIAL_CREDIT] = TASKS["rarely right"]._replace(consolation=0.0)
 
 
 @cache
