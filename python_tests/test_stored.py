@@ -33,8 +33,11 @@ def test_pickles_open_and_samplers_resume_to_the_same_draws(release):
         torch.testing.assert_close(stored["curve"][:2], evaluation.best_of_k_curve(X > 0.4)[:2])
     if release == "0.3.0":
         assert repr(stored["objective"]) == "best_of(1) + 0.5 * best_of(2)"
-        torch.testing.assert_close(stored["preview"].figures, evaluation.preview(X).figures)
-        assert "2 groups of 3 rollouts" in str(stored["preview"])
+        figures = evaluation.preview(X).figures
+        for measured in figures.values():
+            del measured["moved_from_grpo"]  # That release did not measure it.
+        torch.testing.assert_close(stored["preview"].figures, figures)
+        assert "2 logged groups, of 3 rollouts" in str(stored["preview"])
 
 
 @pytest.mark.filterwarnings("ignore:.*for want of a reward")

@@ -17,9 +17,9 @@ from .._core.limits import MOST_COUNTED_SAMPLES
 from . import _inputs, _signal
 from ._curves import Comparison, Curve, best_of_k_curve, compare_runs, plot_curves
 from ._logs import Log, read_log
+from ._preview import Preview
 from ._report import Report, evaluate_logs
 from ._runs import Run
-from ._signal import Preview
 
 __all__ = [
     "Comparison",
@@ -98,9 +98,10 @@ def preview(
     mask: Any = None,
     max_group_size: int | None = None,
 ) -> Preview:
-    """How each estimator would share out the learning signal on rewards that a run has logged.
+    """Judges from a model's sampled rewards whether TailRL is worth a run, and at what group size.
 
-    It cannot tell whether a model would train better: the policy, and so its rewards, would differ.
+    It also shows how each estimator would share out the learning signal. The verdict is a rule of
+    thumb about where the updates would go, and cannot tell how much a run would gain.
 
     Args:
         rewards: ``[groups, N]``, or any other form that :func:`best_of_k_curve` takes. A group is
@@ -110,7 +111,7 @@ def preview(
         offsets, group_ids, mask, max_group_size: {shared}
 
     Returns:
-        A :class:`Preview`. Print it for the table, or call its `plot`.
+        A :class:`Preview`. Print it for the verdict and the tables, or call its `plot`.
 
     Example:
         >>> report = preview([[0, 0, 0, 1], [0, 1, 1, 1]], ["tailrl"])

@@ -169,7 +169,7 @@ def _preview(options: argparse.Namespace, figure: Any) -> tuple[str, dict[str, A
     if figure is not None:
         result.plot(figure)
     read = described(path, reading)
-    return f"{read}\n\n{result}", dataclasses.asdict(result) | {"read": [read]}
+    return f"{result}\n\n{read}", dataclasses.asdict(result) | {"read": [read]}
 
 
 def _evaluate(options: argparse.Namespace, figure: Any) -> tuple[str, dict[str, Any]]:

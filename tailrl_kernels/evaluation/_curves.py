@@ -276,8 +276,7 @@ def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
         k, mean, low, high = (column[curve.k.argsort()].numpy() for column in curve)
         lines += axes.plot(k, mean, marker=".", label=name)
         axes.fill_between(k, low, high, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    _plots.doubling_axis(axes)
     axes.set(xlabel="k", ylabel="Best-of-k")
     _plots.legend(axes, lines, curves)
     return axes

@@ -14,6 +14,12 @@ def pyplot(caller: str) -> Any:
     return pyplot
 
 
+def doubling_axis(axes: Any) -> None:
+    """Makes the horizontal axis logarithmic, with whole numbers at the powers of two."""
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+
+
 def legend(axes: Any, handles: Any, names: Any) -> None:
     """Draws a legend whose names stay text.
 

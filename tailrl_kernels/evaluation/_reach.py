@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from ._logs.reading import Log
-from ._tables import aligned
+from . import _tables
 
 Steps = list[list[int | None]]  # By level and seed.
 
@@ -48,4 +48,4 @@ def table(levels: Sequence[float], names: Sequence[str], sides: Sequence[Steps])
         for level, *row in zip(levels, *sides, strict=True)
     ]
     title = "The first evaluated step at which each seed reaches a score:"
-    return "\n".join([title, *aligned([["Best-of-1", *names], *cells])])
+    return "\n".join([title, _tables.table([["Best-of-1", *names], *cells])])

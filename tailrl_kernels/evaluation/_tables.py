@@ -1,8 +1,12 @@
 """Results as text."""
 
+import math
+import textwrap
 from collections.abc import Sequence
 
 from torch import Tensor
+
+_WIDTH = 100
 
 
 def printable(text: str) -> str:
@@ -10,12 +14,31 @@ def printable(text: str) -> str:
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Returns a table's lines, with the first column to the left and the others to the right."""
+def wrapped(text: str) -> str:
+    """Returns a paragraph in lines that fit a terminal."""
+    return textwrap.fill(text, _WIDTH, break_on_hyphens=False, break_long_words=False)
+
+
+def notes(*texts: str) -> str:
+    """Returns a list with a dash before each text."""
+    return "\n".join(
+        textwrap.fill(printable(text), _WIDTH, initial_indent="- ", subsequent_indent="  ")
+        for text in texts
+    )
+
+
+def cell(value: float, form: str = ".0%") -> str:
+    """Returns a number as text, or a dash if it is undefined."""
+    return "-" if math.isnan(value) else format(value, form).rstrip(".")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Returns a table with its first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    ]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
 
 
 def by_k(columns: dict[str, Tensor]) -> str:
@@ -25,4 +48,4 @@ def by_k(columns: dict[str, Tensor]) -> str:
         return f"{value:.0f}" if name == "k" or name.endswith("samples") else f"{value:#.4g}"
 
     cells = ([cell(name, x) for x in column.tolist()] for name, column in columns.items())
-    return "\n".join(aligned([list(columns), *zip(*cells, strict=True)]))
+    return table([list(columns), *zip(*cells, strict=True)])
