@@ -124,7 +124,7 @@ wheel: .venv/installed
 	rm -rf build/torch
 
 rehearse: .venv/installed
-	$(BIN)/python -m experiments pretrained maze grounding localization rlcpr --quick
+	$(BIN)/python -m experiments pretrained maze grounding localization rlcpr preview --quick
 	PATH=$(BIN):$$PATH $(BIN)/python -m tools.gpu_rehearsal ptxsim
 
 bench: .venv/installed $(OLD_TRITON)

@@ -27,14 +27,33 @@ def _hits(policy: grounding.Policy, screens: grounding.Screens) -> Tensor:
     return grounding.verify(screens, weights.multinomial(SAMPLES, replacement=True))[1]
 
 
-def run(trial: Trial) -> Scores:
-    torch.manual_seed(trial.seed)
-    splits, policy = grounding.splits(trial.quick), grounding.Policy()
+def _warm_start(train: grounding.Screens, quick: bool) -> grounding.Policy:
+    """Returns a new policy that has imitated clicks on the icons' centres for a while."""
+    policy = grounding.Policy()
 
     def imitation() -> Tensor:
-        screens = splits["train"].sample(PROMPTS)
+        screens = train.sample(PROMPTS)
         centres = screens.targets[:, :1] * grounding.SIDE + screens.targets[:, 1:]
         return policy(screens).gather(1, centres).mean()
+
+    ascend(policy, imitation, 3e-2, 1 if quick else 30)
+    return policy
+
+
+def first_rewards(_: None, prompts: int, seed: int, quick: bool) -> Tensor:
+    """Returns ``[prompts, ROLLOUTS]`` rewards of the policy that a seed's runs start from."""
+    torch.manual_seed(seed)
+    train = grounding.splits(quick)["train"]
+    policy = _warm_start(train, quick)
+    screens = train.sample(prompts)
+    clicks = policy(screens).detach().exp().multinomial(ROLLOUTS, replacement=True)
+    return grounding.verify(screens, clicks)[0]
+
+
+def run(trial: Trial) -> Scores:
+    torch.manual_seed(trial.seed)
+    splits = grounding.splits(trial.quick)
+    policy = _warm_start(splits["train"], trial.quick)
 
     def reward() -> Tensor:
         screens = splits["train"].sample(PROMPTS)
@@ -43,7 +62,6 @@ def run(trial: Trial) -> Scores:
         rewards, _ = grounding.verify(screens, clicks)
         return trial.setting.surrogate(rewards, log_probs.gather(1, clicks))
 
-    ascend(policy, imitation, 3e-2, 1 if trial.quick else 30)
     if trial.setting.method != WARM_START.method:
         ascend(policy, reward, trial.setting.rate, trial.steps)
     hits = _hits(policy, splits[trial.split])

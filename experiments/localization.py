@@ -33,6 +33,15 @@ ENTRANTS = [
 _splits = cache(task.make_splits)
 
 
+def first_rewards(rollouts: int, prompts: int, seed: int, quick: bool) -> Tensor:
+    """Returns ``[prompts, rollouts]`` rewards of the policy that a seed's runs start from."""
+    torch.manual_seed(seed)
+    train = _splits()[0]
+    policy = task.Policy()
+    scenes = train.sample(prompts)
+    return scenes.rewards(task.draw_boxes(policy(scenes.images), rollouts))
+
+
 def run(trial: Trial) -> Scores:
     torch.manual_seed(trial.seed)
     train, validation, test = _splits()

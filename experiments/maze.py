@@ -36,15 +36,32 @@ def _success(policy: maze.Policy, mazes: maze.Mazes, samples: int) -> float:
     return 100 * torch.stack(shares).mean().item()
 
 
-def run(trial: Trial) -> Scores:
-    torch.manual_seed(trial.seed)
-    splits, start = maze.splits(trial.quick), STARTS[trial.condition]
-    train, held_out = splits["train"], splits[trial.split]
+def _starting_policy(train: maze.Mazes, start: Start, quick: bool) -> maze.Policy:
+    """Returns a new policy that has imitated shortest paths for a while."""
     policy = maze.Policy(train, start.feels_walls)
 
     def imitation() -> Tensor:
         mazes = train.sample(32)
         return policy.log_probs(mazes, maze.shortest_paths(mazes)).mean()
+
+    ascend(policy, imitation, 3e-3, 1 if quick else start.supervised_steps)
+    return policy
+
+
+def first_rewards(start: str, prompts: int, seed: int, quick: bool) -> Tensor:
+    """Returns ``[prompts, ROLLOUTS]`` rewards of the policy that a seed's runs start from."""
+    torch.manual_seed(seed)
+    train = maze.splits(quick)["train"]
+    policy = _starting_policy(train, STARTS[start], quick)
+    mazes = train.sample(prompts)
+    return maze.verify(mazes, policy.walk(mazes, ROLLOUTS))[0]
+
+
+def run(trial: Trial) -> Scores:
+    torch.manual_seed(trial.seed)
+    splits = maze.splits(trial.quick)
+    train, held_out = splits["train"], splits[trial.split]
+    policy = _starting_policy(train, STARTS[trial.condition], trial.quick)
 
     def reward() -> Tensor:
         mazes = train.sample(PROMPTS)
@@ -52,7 +69,6 @@ def run(trial: Trial) -> Scores:
         rewards, _ = maze.verify(mazes, walks)
         return trial.setting.surrogate(rewards, policy.log_probs(mazes, walks))
 
-    ascend(policy, imitation, 3e-3, 1 if trial.quick else start.supervised_steps)
     # The start's rare successes need many samples to be counted.
     curve = {0: _success(policy, held_out, 1024)} if trial.split == "test" else {}
     checkpoints = trial.checkpoints(10)

@@ -15,7 +15,7 @@ from .journal import read_json, read_trials, write_json
 from .lab import Lab, open_lab, trials_of
 
 # Each is a module with STEPS, study(lab), draw(results) and tables(results).
-EXPERIMENTS = ("pretrained", "maze", "grounding", "localization", "rlcpr")
+EXPERIMENTS = ("pretrained", "maze", "grounding", "localization", "rlcpr", "preview")
 _EXTENSIBLE = ("pretrained", "maze", "localization")
 RESULTS = Path(__file__).parent.parent / "results"
 _QUICK_STEPS = 2

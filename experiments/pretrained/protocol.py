@@ -101,6 +101,31 @@ def loss(
     return -(advantages * log_probs).sum() / sum(len(x) for own in replies for x in own)
 
 
+def _rollouts(
+    policy: Policy, task: Task, problems: list[Problem], generator: torch.Generator
+) -> tuple[list[Tokens], list[list[Tokens]], Tensor]:
+    """Samples a group for each problem. Returns the prompts, the replies and their rewards."""
+    prompts = [policy.encode(task.prompt(problem)) for problem in problems]
+    drawn = policy.sample(prompts, ROLLOUTS, LONGEST_REPLY, generator)
+    replies = [list(group.elements()) for group in drawn]
+    rewards = [
+        [task.reward(problem, policy.decode(reply)) for reply in group]
+        for problem, group in zip(problems, replies, strict=True)
+    ]
+    return prompts, replies, torch.tensor(rewards)
+
+
+def first_rewards(task: str, prompts: int, seed: int, quick: bool) -> Tensor:
+    """Returns ``[prompts, ROLLOUTS]`` rewards of the untrained model."""
+    policy = _policy(quick)
+    policy.reset()
+    generator = torch.Generator().manual_seed(seed)
+    problems = splits()["train"]
+    order = torch.randperm(len(problems), generator=generator)[:prompts]
+    batches = ([problems[i] for i in indices] for indices in order.split(_EVALUATION_BATCH))
+    return torch.cat([_rollouts(policy, TASKS[task], batch, generator)[2] for batch in batches])
+
+
 def train(
     policy: Policy, task: Task, setting: Setting, steps: int, generator: torch.Generator
 ) -> Iterator[Tensor]:
@@ -111,15 +136,7 @@ def train(
     order = torch.utils.data.RandomSampler(problems, False, steps * PROMPTS, generator)
     for indices in torch.tensor(list(order)).split(PROMPTS):
         batch = [problems[i] for i in indices]
-        prompts = [policy.encode(task.prompt(problem)) for problem in batch]
-        drawn = policy.sample(prompts, ROLLOUTS, LONGEST_REPLY, generator)
-        replies = [list(own.elements()) for own in drawn]
-        rewards = torch.tensor(
-            [
-                [task.reward(problem, policy.decode(reply)) for reply in own]
-                for problem, own in zip(batch, replies, strict=True)
-            ]
-        )
+        prompts, replies, rewards = _rollouts(policy, task, batch, generator)
         optimizer.zero_grad()
         loss(policy, setting, prompts, replies, rewards).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
