@@ -32,9 +32,10 @@ def _judge(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def _questions(folder: Path, task: str, rows: list[Row]) -> dict[tuple[str, str], dict[str, Any]]:
     """Saves a task's runs, and returns the arguments of `evaluate_logs` for each result."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
     files = {
         row["method"]: [
-            _save(folder / f"{task} {row['method']} {seed}.csv", run["evaluations"])
+            _save(folder / f"{row['method']} {seed}.csv", run["evaluations"])
             for seed, run in enumerate(row["runs"])
         ]
         for row in rows
@@ -43,7 +44,7 @@ def _questions(folder: Path, task: str, rows: list[Row]) -> dict[tuple[str, str]
         ("curves", method): {"runs": seeds, "reach": LEVELS[task]}
         for method, seeds in files.items()
     }
-    start = _save(folder / f"{task}.csv", rows[0]["runs"][0]["evaluations"][:1])
+    start = _save(folder / f"{UNTRAINED}.csv", rows[0]["runs"][0]["evaluations"][:1])
     questions["curves", UNTRAINED] = {"runs": start}
     ours = files.pop("TailRL")
     return questions | {

@@ -6,10 +6,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..harness import report
+from ..tasks.addition import NO_PARTIAL_CREDIT
 from .measures import UNTRAINED
 from .protocol import KS, LEVELS, LONGER
 
-_TASKS = sorted(LEVELS, key=LEVELS.__getitem__)  # The longer runs stand beside their task.
+_TASKS = ("rarely right", NO_PARTIAL_CREDIT, LONGER, "often right")
 
 
 def _percent(result: dict[str, Any], middle: str, form: str) -> list[str]:
@@ -27,7 +28,7 @@ def _table(results: dict[str, Any], task: str) -> str:
     curves, levels = results["curves"][task], LEVELS[task]
     blank = [""] * len(levels)
     untrained = [UNTRAINED, *_percent(curves[UNTRAINED], "mean", ".1f"), *blank]
-    lines = [] if task == LONGER else [untrained]
+    lines = [] if task in (LONGER, NO_PARTIAL_CREDIT) else [untrained]
     for row in report.select(results["rows"], condition=task):
         curve = curves[row["method"]]
         label = f"{report.name(row)}, rate {row['rate']:g}"
@@ -43,7 +44,7 @@ def tables(results: dict[str, Any]) -> list[str]:
 
 
 def draw(results: dict[str, Any]) -> Figure:
-    figure, panels = report.panels(2, len(_TASKS), 3.3, 2.7, sharey="row")
+    figure, panels = report.panels(2, len(_TASKS), 2.9, 2.7, sharey="row")
     for course, final, task in zip(*panels, _TASKS, strict=True):
         for row in report.select(results["rows"], condition=task):
             runs = [run["evaluations"] for run in row["runs"]]

@@ -18,7 +18,7 @@ from experiments.tasks import grounding, localization, maze
 from ..batches import assert_close
 from ..processes import ROOT
 
-NEED_MODELS = "pretrained", "rlcpr"  # Their tests are among the integrations.
+NEED_MODELS = "pretrained", "preview", "rlcpr"  # Their tests are among the integrations.
 
 
 def assert_disjoint(splits):

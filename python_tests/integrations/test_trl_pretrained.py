@@ -9,18 +9,19 @@ import pytest
 import torch
 from datasets import Dataset
 
+from experiments import preview
 from experiments.harness import command, report
 from experiments.harness.lab import Entrant
 from experiments.harness.training import Setting
 from experiments.pretrained import protocol
 from experiments.tasks import language_model
-from experiments.tasks.addition import LONGEST_REPLY, TASKS, splits
+from experiments.tasks.addition import LONGEST_REPLY, NO_PARTIAL_CREDIT, TASKS, splits
 from experiments.tasks.language_model import Policy
 from tailrl_kernels.integrations.trl import TailRLConfig, TailRLTrainer
 
 from ..experiments.test_experiments import assert_disjoint, check_page
 
-RARE, OFTEN = TASKS.values()
+RARE, OFTEN = TASKS["rarely right"], TASKS["often right"]
 
 
 def tiny_policy():
@@ -50,6 +51,12 @@ def test_the_verifier(reply, reward):
     assert RARE.reward((64, 9), reply) == reward
     assert OFTEN.prompt((64, 9)).endswith("\n64 + 9 =")
     assert OFTEN.reward((64, 9), f" {reply}") == (reward == 1)
+
+
+def test_the_control_differs_only_in_the_partial_credit():
+    control = TASKS[NO_PARTIAL_CREDIT]
+    assert control.prompt((64, 9)) == RARE.prompt((64, 9))
+    assert [control.reward((64, 9), reply) for reply in ("73\n", "64+9\n")] == [1, 0]
 
 
 def test_no_problem_is_in_two_splits_or_among_the_examples():
@@ -167,8 +174,25 @@ def test_the_gradient_is_the_trainers(method, estimator, quick, tmp_path):
     assert (found - want).norm() < (1e-5 if quick else 1e-3) * want.norm()  # 30 layers of float32.
 
 
-def test_the_page_has_the_tables_of_the_saved_data():
-    check_page("pretrained")
+@pytest.mark.parametrize("name", ["pretrained", "preview"])
+def test_the_page_has_the_tables_of_the_saved_data(name):
+    check_page(name)
+
+
+@pytest.mark.parametrize(
+    ("finding", "in_mean", "at_large_k", "verdict"),
+    [
+        ("mediocre answer", 20, None, "right"),
+        ("mediocre answer", 2, 20, "**wrong**"),
+        ("rare gains", 0, 7, "right"),
+        ("rare gains", 20, 20, "**wrong**"),
+        ("little change", 1, 1, "right"),
+        ("little change", 1, 7, "**wrong**"),
+        ("little change", 1, None, "not measured"),
+    ],
+)
+def test_a_preview_is_judged_by_what_training_showed(finding, in_mean, at_large_k, verdict):
+    assert preview.judge(finding, in_mean, at_large_k) == verdict
 
 
 def pass_at(k, evaluation):
