@@ -40,6 +40,13 @@ def test_pickles_open_and_samplers_resume_to_the_same_draws(release):
         assert "2 logged groups, of 3 rollouts" in str(stored["preview"])
 
 
+def test_a_comparison_without_each_runs_score():
+    stored = pickle.loads((STORED / "0.4.0/comparison.pickle").read_bytes())
+    today = evaluation.compare_runs([[1, 1], [1, 0], [0, 0]], [[1, 0], [0, 0], [0, 0]])
+    torch.testing.assert_close(stored[:8], today[:8])
+    assert str(stored).splitlines()[1].split()[:2] == ["1", "+0.333"]
+
+
 @pytest.mark.filterwarnings("ignore:.*for want of a reward")
 def test_a_log_of_version_1():
     """An evaluation, three steps, and then two more from the checkpoint of the second."""

@@ -95,8 +95,19 @@ class RewardLog:
         """Records the model's fingerprint at a checkpoint, or at the end of training."""
         self._append({"reached": step, "fingerprint": fingerprint, "checkpoint": checkpoint})
 
-    def add(self, split: str, step: int, batch: Batch, names: Sequence[str], **more: Any) -> None:
-        """Appends a batch whose groups have one size. `names` are those of its reward functions."""
+    def add(
+        self,
+        split: str,
+        step: int,
+        batch: Batch,
+        names: Sequence[str],
+        bounds: Mapping[str, Sequence[float]] | None = None,
+        **more: Any,
+    ) -> None:
+        """Appends a batch whose groups have one size.
+
+        `names` are those of its reward functions, and `bounds` has the range of any of them.
+        """
         assert batch.functions is not None
         problems: Any = batch.problems
         groups = len(problems)
@@ -111,6 +122,9 @@ class RewardLog:
             {"name": name, "weight": weight, "scores": _by_group(column, groups)}
             for name, weight, column in zip(names, weights.tolist(), scores.unbind(-1), strict=True)
         ]
+        for function in record["functions"]:
+            if bounds and function["name"] in bounds:
+                function["bounds"] = bounds[function["name"]]
         if batch.exact_matches is not None:
             record["exact_matches"] = _by_group(batch.exact_matches.int(), groups)
         self._append(record)

@@ -277,8 +277,9 @@ def test_columns_and_tables_are_paired_by_index():
 def test_results_print_as_tables():
     rewards = [[1, 0], [0, 0]]
     lines = [line.split()[:2] for line in str(best_of_k_curve(rewards)).splitlines()]
-    assert lines == [["k", "mean"], ["1", "0.2500"], ["2", "0.5000"]]
-    assert str(compare_runs(rewards, rewards)).splitlines()[2].split()[:2] == ["2", "0.000"]
+    assert lines == [["k", "Best-of-k"], ["1", "0.250"], ["2", "0.500"]]
+    row = str(compare_runs(rewards, rewards)).splitlines()[2]
+    assert row.split()[:4] == ["2", "0.500", "0.500", "+0.000"]
 
 
 def coverage(bands, truth):

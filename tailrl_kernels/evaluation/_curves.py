@@ -36,7 +36,7 @@ class Curve(NamedTuple):
     high: Tensor
 
     def __repr__(self) -> str:
-        return _tables.by_k(self._asdict())
+        return _tables.of_curve(self)
 
 
 class Comparison(NamedTuple):
@@ -53,6 +53,8 @@ class Comparison(NamedTuple):
             it has are too few.
         other_samples: ``[K]``, the fewest with which the other run does about as well as at k.
         saving: ``[K]``, ``other_samples / samples``.
+        mean: ``[K]``, the first run's Best-of-k.
+        other_mean: ``[K]``, the other's.
     """
 
     k: Tensor
@@ -63,9 +65,12 @@ class Comparison(NamedTuple):
     samples: Tensor
     other_samples: Tensor
     saving: Tensor
+    # A stored comparison may lack these.
+    mean: Tensor = None  # type: ignore[assignment]
+    other_mean: Tensor = None  # type: ignore[assignment]
 
     def __repr__(self) -> str:
-        return _tables.by_k(self._asdict())
+        return _tables.of_comparison(self)
 
 
 def _ks(given: Any, fewest: int) -> list[int]:
@@ -252,7 +257,16 @@ def compare_runs(
     other_samples = rival.samples_to_reach(curve.mean - slack)
     level = rival.means(other_samples.long())
     samples = run.samples_to_reach(level)
-    return Comparison(curve.k, *difference, level, samples, other_samples, other_samples / samples)
+    return Comparison(
+        curve.k,
+        *difference,
+        level=level,
+        samples=samples,
+        other_samples=other_samples,
+        saving=other_samples / samples,
+        mean=ours.mean(0).mean(0),
+        other_mean=curve.mean,
+    )
 
 
 def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
@@ -280,3 +294,14 @@ def plot_curves(curves: Mapping[str, Curve], axes: Any = None) -> Any:
     axes.set(xlabel="k", ylabel="Best-of-k")
     _plots.legend(axes, lines, curves)
     return axes
+
+
+def plot_difference(result: Comparison, axes: Any) -> None:
+    """Draws the paired difference of two runs with its intervals, around a line at 0."""
+    order = result.k.argsort()
+    k, difference, low, high = (column[order].numpy() for column in result[:4])
+    axes.axhline(0, color="grey", linewidth=1)
+    axes.plot(k, difference, marker=".", color="black")
+    axes.fill_between(k, low, high, color="black", alpha=0.12, linewidth=0)
+    _plots.doubling_axis(axes)
+    axes.set(xlabel="k", ylabel="difference in Best-of-k")

@@ -65,8 +65,8 @@ def _distances(groups: SortedGroups, sizes: list[int]) -> list[float]:
     dealt = SortedGroups(np.tile(groups.rewards, copies), np.tile(groups.sizes, copies))
     totals = dealt.sizes.repeat(dealt.sizes)
     places = dealt.places()
-    keys = np.arange(len(dealt.sizes)).repeat(dealt.sizes)
-    keys = keys + np.random.default_rng(0).random(len(keys)) / 2
+    numbers = np.arange(len(dealt.sizes)).repeat(dealt.sizes)
+    keys = numbers + np.random.default_rng(0).random(len(numbers)) / 2
     shuffled = dealt.rewards[keys.argsort()]
 
     estimators = [Estimator.of(name, None) for name in ("grpo", "tailrl")]

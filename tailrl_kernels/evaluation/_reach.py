@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from ._logs.reading import Log
 from . import _tables
+from ._logs.reading import Log
 
 Steps = list[list[int | None]]  # By level and seed.
 

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .._core import arguments as check
 from .._core.limits import LARGEST_FLOAT64
-from . import _logs, _reach
+from . import _logs, _reach, _tables
 from ._curves import Comparison, Curve, best_of_k_curve, compare_runs
 from ._logs.files import name_within
 from ._logs.reading import Reading, Request, listed
@@ -21,6 +22,7 @@ from ._pairing import LoggedRun, common_problems, match_seeds
 from ._tables import printable
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_LONGEST_HEADING = 30
 
 
 class Report(NamedTuple):
@@ -45,8 +47,19 @@ class Report(NamedTuple):
     steps: _reach.Steps
     other_steps: _reach.Steps
 
+    def _table(self) -> str:
+        """Returns the result's table. The runs' names head their columns, if they are short."""
+        if isinstance(self.result, Curve):
+            return _tables.of_curve(self.result, "95% interval")
+        names = list(self.curves)
+        title = "Best-of-k, the expected best reward of k samples:"
+        if max(map(len, names)) > _LONGEST_HEADING:
+            title = f"Best-of-k of {names[0]} (the first run), and of {names[1]} (the other):"
+            names = ["first run", "other run"]
+        return f"{title}\n\n{_tables.of_comparison(self.result, names, '95% interval')}"
+
     def __repr__(self) -> str:
-        parts = ["\n".join(self.read), str(self.result), self.verdict]
+        parts = ["\n".join(self.read), self._table(), _tables.wrapped(self.verdict)]
         if self.reach:
             sides = [self.steps, self.other_steps][: len(self.curves)]
             parts.append(_reach.table(self.reach, list(self.curves), sides))
@@ -98,25 +111,41 @@ def _paths(name: str, given: Paths) -> list[Path]:
     return paths
 
 
-def _names(sides: list[list[Path]]) -> list[str]:
-    """Returns a name for each side. They differ, also where a run is compared with itself."""
-    names = [f"{first} and {len(rest)} more" if rest else str(first) for first, *rest in sides]
-    if len(set(names)) < len(names):
-        names[1] += " (the other)"
-    return [*map(printable, names)]
+def _names(sides: list[list[LoggedRun]]) -> list[str]:
+    """Returns a name for each side. Two sides of one run are named by what tells them apart."""
+    firsts = [side[0] for side in sides]
+    by_path = [f"{x.path} and {len(rest)} more" if rest else str(x.path) for x, *rest in sides]
+    by_step = [f"step {run.reading.groups.steps.max()}" for run in firsts]
+    by_selection = [
+        " ".join(f"{key}={x}" for key, values in run.request.where.items() for x in values) or name
+        for run, name in zip(firsts, by_path, strict=True)
+    ]
+    for names in (by_path, by_step, by_selection):
+        if len(set(names)) == len(names):
+            return [*map(printable, names)]
+    return [printable(by_path[0]), printable(f"{by_path[1]} (the other)")]
 
 
-def _read(sides: list[list[Path]], request: Request) -> list[list[LoggedRun]]:
+def _read(sides: list[list[Path]], requests: list[Request]) -> list[list[LoggedRun]]:
     """Reads every run. If one has our trainers' log, the options for that go to it alone."""
-    for_others = request
-    if any(_logs.is_ours(path, request) for side in sides for path in side):
-        for_others = replace(request, split=None, where={})
+    has_ours = any(_logs.is_ours(path, requests[0]) for side in sides for path in side)
 
-    def read(path: Path) -> LoggedRun:
-        asked = request if _logs.is_ours(path, request) else for_others
-        return LoggedRun(path, asked, _logs.read(path, asked))
+    def read(path: Path, request: Request) -> LoggedRun:
+        if has_ours and not _logs.is_ours(path, request):
+            request = replace(request, split=None, where={})
+        return LoggedRun(path, request, _logs.read(path, request))
 
-    return [[*map(read, side)] for side in sides]
+    return [[read(path, x) for path in side] for side, x in zip(sides, requests, strict=False)]
+
+
+def _logged_bounds(runs: list[LoggedRun]) -> tuple[float, float] | None:
+    """Returns the range of all runs' rewards, if each log knows its own. Notes what is assumed."""
+    known = [run.reading.bounds for run in runs if run.reading.bounds is not None]
+    if len(known) < len(runs):
+        return None
+    for run, bounds in zip(runs, known, strict=True):
+        run.reading.notes.append(bounds.checked_note())
+    return min(x.low for x in known), max(x.high for x in known)
 
 
 def _paired(runs: list[LoggedRun]) -> set[str]:
@@ -176,6 +205,8 @@ def evaluate_logs(
     bounds: tuple[float, float] | str | None = None,
     reach: Sequence[float] | None = None,
     step: int | None = None,
+    against_step: int | None = None,
+    against_where: Mapping[str, Any] | None = None,
     reward: str | None = None,
     group: str | Sequence[str] | None = None,
     weights: Mapping[str, float] | None = None,
@@ -188,15 +219,18 @@ def evaluate_logs(
     Args:
         runs: A run's folder or table, as for :func:`read_log`, or a list with one for each seed.
         against: The other side, likewise.
-        ks, bounds: As for :func:`best_of_k_curve`.
+        ks, bounds: As for :func:`best_of_k_curve`. Our TRL trainers' log may know the bounds.
         reach: Levels of Best-of-1. For each, find the first step at which each seed is there.
         step: The step that is measured. By default, each run's last.
+        against_step, against_where: `step` and `where` for the other side, if they differ. With
+            either, `against` defaults to `runs`, so that a run is compared with itself.
         reward, group, weights, where, split, progress: As for :func:`read_log`.
 
     Returns:
         A :class:`Report`.
     """
-    request = _logs.request_of(
+    request_of = partial(
+        _logs.request_of,
         reward=reward,
         group=group,
         weights=weights,
@@ -205,12 +239,17 @@ def evaluate_logs(
         split=split,
         progress=progress,
     )
+    changes: dict[str, Any] = {"step": against_step, "where": against_where}
+    for_other_side = {name: value for name, value in changes.items() if value is not None}
+    requests = [request_of(), request_of(**for_other_side)]
+    if against is None and for_other_side:
+        against = runs
     levels = [check.number("reach", x, -LARGEST_FLOAT64, LARGEST_FLOAT64) for x in reach or ()]
     paths = [_paths("runs", runs)] + ([] if against is None else [_paths("against", against)])
-    names = _names(paths)
 
     # Read the logs, and pair their problems.
-    sides = _read(paths, request)
+    sides = _read(paths, requests)
+    names = _names(sides)
     for side in sides:
         match_seeds(side)
     every = [run for side in sides for run in side]
@@ -222,6 +261,7 @@ def evaluate_logs(
     samples = [_samples(side, used) for side in sides]
 
     # Measure them.
+    bounds = _logged_bounds(every) if bounds is None else bounds
     result: Curve | Comparison
     rewards, ids = samples[0]
     if against is None:

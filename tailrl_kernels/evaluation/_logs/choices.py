@@ -87,8 +87,11 @@ def _choose_evaluations(
     labels = {"dataset": lambda record: record.dataset, "checkpoint": _model_label}
     for key, label in labels.items():
         if key in request.where:
-            of_run = [x for x in of_run if label(x) in request.where[key]]
-            of_others = [x for x in of_others if label(x) in request.where[key]]
+            wanted = set(request.where[key])
+            if key == "checkpoint":  # A model may be asked for by the name that it was loaded by.
+                wanted |= {label(x) for x in every if x.model in wanted}
+            of_run = [x for x in of_run if label(x) in wanted]
+            of_others = [x for x in of_others if label(x) in wanted]
             if not of_run and not of_others:
                 raise ValueError(
                     f"there is no such {key}, only {listed(_options(key, label, every), 8)}"

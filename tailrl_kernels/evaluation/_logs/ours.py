@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._reward_log import FILE
-from . import choices, functions, problems, records
+from . import bounds, choices, functions, problems, records
 from .reading import Groups, Reading, Request, listed
 
 _COLUMNS = ("rewards", "exact_matches")
@@ -62,6 +62,27 @@ def _groups(
     return column, problems.identified(Groups.joined(parts), notes, order, contents)
 
 
+def _bounds(lines: Iterable[dict[str, Any]], column: str, request: Request) -> bounds.Bounds | None:
+    """Returns the range of the column that is read from one step's lines, if they tell it."""
+    if column == "exact matches":
+        return None
+    terms: dict[tuple[Any, ...], list[np.ndarray]] = {}
+    for line in lines:
+        logged = line.get("functions", [])
+        weights = [function["weight"] for function in logged]
+        if column != "rewards":
+            weights = functions.chosen_weights([function["name"] for function in logged], request)
+        for i, (function, weight) in enumerate(zip(logged, weights, strict=True)):
+            key = i, function["name"], weight, tuple(function.get("bounds", ())) or None
+            terms.setdefault(key, []).append(np.array(function["scores"], dtype=float).ravel())
+    return bounds.of_sum(
+        [
+            bounds.Term(name, weight, declared, np.concatenate(scores))
+            for (_, name, weight, declared), scores in terms.items()
+        ]
+    )
+
+
 def read(path: Path, request: Request) -> Reading:
     """Reads one split of the log. For an evaluation, that is one dataset and one model a step."""
     every, damaged = records.scan(path)
@@ -86,6 +107,7 @@ def read(path: Path, request: Request) -> Reading:
             f"Not read, as they have no record of {column}: {len(found) - len(parts)} steps."
         )
     latest = chosen[-1]
+    of_last_step = records.load(path, [x for x in chosen if x.step == latest.step])
     model = f" of {latest.model!r}" if latest.model and request.wants_one_step else ""
     return Reading(
         f"the trainer's log of {column}{model}, split {latest.split!r}",
@@ -94,4 +116,5 @@ def read(path: Path, request: Request) -> Reading:
         notes=list(dict.fromkeys(notes)),
         has_text=False,
         dataset=latest.dataset if latest.kind == "evaluation" and latest.version > 1 else None,
+        bounds=_bounds(of_last_step, column, request) if request.wants_one_step else None,
     )

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .bounds import Bounds
+
 Item = TypeVar("Item")
 _LISTED = 3
 
@@ -157,6 +159,7 @@ class Reading:
         has_ids: Whether the user has named what tells the problems apart.
         has_text: Whether the log has the prompts, and not just their hashes.
         dataset: A hash of all that the problems' rows hold, if the log has one.
+        bounds: What the rewards can be, if the log tells more of that than they do.
     """
 
     source: str
@@ -167,6 +170,7 @@ class Reading:
     has_ids: bool = False
     has_text: bool = True
     dataset: str | None = None
+    bounds: Bounds | None = None
 
     def summary(self) -> str:
         """Describes the rollouts that have a reward."""
