@@ -118,7 +118,7 @@ wheel: .venv/installed
 	for torch in 'torch==2.11.*' torch; do \
 		$(BIN)/uv venv -q --clear --python $(BIN)/python build/torch && \
 		$(BIN)/uv pip install -q --no-cache --python build/torch "$$torch" wheelhouse/*.whl pytest hypothesis && \
-		(cd build/torch && bin/python -m tailrl_kernels && bin/python - < $(CURDIR)/tools/check_openmp.py) && \
+		(cd build/torch && bin/tailrl-kernels && bin/python - < $(CURDIR)/tools/check_openmp.py) && \
 		build/torch/bin/python -m pytest -q -m torch_range python_tests/dispatch || exit 1; \
 	done
 	rm -rf build/torch

@@ -1,7 +1,9 @@
-"""`python -m tailrl_kernels`: checks the installation against the reference, or runs a command."""
+"""`tailrl-kernels`: runs a command, or checks the installation against the reference."""
 
+import argparse
 import platform
 import sys
+from typing import NoReturn
 
 import torch
 
@@ -10,7 +12,21 @@ import tailrl_kernels
 from . import _backends, _selfcheck
 from ._backends.cpu import extension
 from .evaluation import _command
+from .evaluation._tables import printable
 from .integrations import _versions
+
+# TRL's parser reads these commands' arguments, and importing it takes seconds.
+_WITH_TRL = {
+    "evaluate": "sample a model's rewards with TRL, without training",
+    "train": "train with TRL, from a YAML file",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are safe to print. A shell may have put files' names into them."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _check(device: torch.device) -> bool:
@@ -33,7 +49,7 @@ def _check(device: torch.device) -> bool:
     return passed
 
 
-def _main() -> int:
+def _check_installation() -> int:
     """Describes the installation, checks it on every device, and returns the exit status."""
     print(
         f"tailrl_kernels {tailrl_kernels.__version__}, Python {platform.python_version()}, "
@@ -60,5 +76,32 @@ def _main() -> int:
     return 0 if passed else 1
 
 
+def _parser() -> argparse.ArgumentParser:
+    """Builds the parser of all commands."""
+    parser = _Parser("tailrl-kernels", description="Without a command, checks the installation.")
+    version = f"tailrl-kernels {tailrl_kernels.__version__}"
+    parser.add_argument("--version", action="version", version=version)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, text in _WITH_TRL.items():
+        commands.add_parser(name, help=text)
+    _command.add_commands(commands)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Runs the command line, and returns the exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if not arguments:
+        return _check_installation()
+    if arguments[0] not in _WITH_TRL:
+        return _command.run(_parser().parse_args(arguments))
+    if not _versions.installed("trl"):
+        _parser().error(f"{arguments[0]} needs TRL: pip install 'tailrl-kernels[trl]'")
+    from .integrations._trl import launcher
+
+    launcher.main(arguments[1:], command=arguments[0])
+    return 0
+
+
 if __name__ == "__main__":
-    sys.exit(_command.main(sys.argv[1:]) if sys.argv[1:] else _main())
+    sys.exit(main())

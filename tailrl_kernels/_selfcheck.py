@@ -1,6 +1,6 @@
 """Calls that are made up from the ops' own signatures, and held against the reference.
 
-So a new op or option is checked without being listed. `python -m tailrl_kernels` runs a few such
+So a new op or option is checked without being listed. `tailrl-kernels` runs a few such
 cases on each device, and the tests run many on the compiled GPU code.
 """
 

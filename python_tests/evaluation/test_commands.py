@@ -5,12 +5,14 @@ import pickle
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
+import tailrl_kernels
+from tailrl_kernels.__main__ import main
 from tailrl_kernels.evaluation import evaluate_logs
-from tailrl_kernels.evaluation._command import main
 
 from ..processes import python
 from .test_tables import COLUMNS, FLAGS, TABLE
@@ -41,16 +43,24 @@ def test_the_commands(tmp_path, capsys):
     shown = run("compare", good, poor, "--plot", str(tmp_path / "curves.png"))
     assert (
         f"{good} is ahead of {poor} at k = 1, 2. These problems do not tell the two apart at k = 4."
-        in shown
+        in " ".join(shown.split())
     )
-    assert "one seed cannot show" in shown
+    assert "one seed cannot show" in " ".join(shown.split())
     shown = run("compare", poor, poor, "--against", good, twin, "--k", "1")
-    assert "is behind" in shown
-    assert "over problems and seeds" in shown
+    assert "is behind" in " ".join(shown.split())
+    assert "over problems and seeds" in " ".join(shown.split())
     assert len([*tmp_path.glob("*.png")]) == 2
     assert "error: in" in (shown := run("curve", good, "--step", "3", code=2))
     assert "there is no step 3, only [0, 5]" in shown
     assert "--against" in run("compare", good, twin, poor, code=2)
+
+
+@pytest.mark.heavy
+def test_the_script_and_the_module_tell_the_version():
+    script = Path(sys.executable).with_name("tailrl-kernels")
+    shown = subprocess.run([script, "--version"], capture_output=True, text=True, check=True).stdout
+    assert shown == python("-m", "tailrl_kernels", "--version").stdout
+    assert shown == f"tailrl-kernels {tailrl_kernels.__version__}\n"
 
 
 def test_the_steps_to_reach_a_score(tmp_path, capsys):
@@ -124,7 +134,7 @@ def test_names_never_reach_the_terminal_as_escapes(tmp_path, capsys):
 def test_ctrl_c_during_a_query_gives_one_line(tmp_path):
     code = """if True:
         import sys
-        from tailrl_kernels.evaluation._command import main
+        from tailrl_kernels.__main__ import main
         from tailrl_kernels.evaluation._logs import samples
 
         def endless(connection):

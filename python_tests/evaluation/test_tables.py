@@ -9,9 +9,9 @@ from math import comb
 import pandas as pd
 import pytest
 
+from tailrl_kernels.__main__ import main
 from tailrl_kernels._core.limits import LONGEST_ROW
 from tailrl_kernels.evaluation import evaluate_logs, read_log
-from tailrl_kernels.evaluation._command import main
 from tailrl_kernels.evaluation._logs import database
 
 TABLE = pd.DataFrame(

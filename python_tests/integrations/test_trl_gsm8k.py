@@ -7,7 +7,7 @@ from datasets import Dataset, load_dataset
 
 from examples import gsm8k
 from examples.gsm8k.__main__ import main as prepare
-from tailrl_kernels.evaluation._command import main as command
+from tailrl_kernels.__main__ import main as command
 from tailrl_kernels.integrations._trl.launcher import main as launch
 
 from ..lm import tiny

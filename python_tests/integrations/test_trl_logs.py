@@ -1,7 +1,6 @@
-"""Best-of-k in TRL's metrics, the logs on disk, and the launcher."""
+"""Best-of-k in TRL's metrics, the logs on disk, and the configs."""
 
 import fnmatch
-import json
 import pickle
 import sys
 from itertools import combinations
@@ -11,16 +10,14 @@ import peft
 import pytest
 import torch
 import trl
-import yaml
 from datasets import Dataset
 
 from tailrl_kernels._reward_log import FILE
 from tailrl_kernels.evaluation import read_log
-from tailrl_kernels.integrations._trl.launcher import main as launch
 from tailrl_kernels.integrations.trl import RLCPRConfig, TailRLConfig, TailRLTrainer
 
 from ..lm import tiny
-from ..processes import on_ranks, python
+from ..processes import on_ranks
 from .test_trl import WEIGHTS, Watched, scored_groups, totals
 from .test_trl_records import lines_of
 
@@ -198,39 +195,6 @@ def test_trls_own_trainer_refuses_our_configs(tmp_path, kind, fields):
             small(trainer, kind(str(tmp_path), **fields, **PLAIN))
     native = TailRLConfig(str(tmp_path), estimator="native", **PLAIN)
     assert small(trl.GRPOTrainer, native).args is native
-
-
-def write_config(folder, **settings):
-    tiny.model().save_pretrained(folder / "model")
-    tiny.tokenizer().save_pretrained(folder / "model")
-    rows = [{"prompt": f"{i}+1?", "answer": str(i + 1)} for i in range(8)]
-    Dataset.from_list(rows).to_parquet(folder / "data/train.parquet")
-    paths = {"model_name_or_path": "model", "dataset_name": "data", "output_dir": "out"}
-    settings = PLAIN | {key: str(folder / name) for key, name in paths.items()} | settings
-    (folder / "config.yaml").write_text(yaml.safe_dump(settings | {"save_steps": 2}))
-    return ["--config", str(folder / "config.yaml")]
-
-
-def recorded(folder):
-    return json.loads((folder / "out/checkpoint-2/tailrl_kernels.json").read_text())
-
-
-def test_the_launcher(tmp_path):
-    marker = {"opening": "[", "closing": "]", "lead_in": "="}
-    flags = write_config(tmp_path, trainer="rlcpr", marker=marker, retention=False, score="mean")
-    launch([*flags, "--score", "joint"])
-    assert [recorded(tmp_path)[key] for key in ("score", "retention")] == ["'joint'", "False"]
-    assert trl.GRPOTrainer is TailRLTrainer.__base__
-    with pytest.raises(ValueError, match=r"Unknown arguments.*estimater"):
-        launch(write_config(tmp_path, estimater="pkpo"))
-
-
-@pytest.mark.extended
-def test_the_launcher_under_accelerate(tmp_path):
-    flags = write_config(tmp_path, estimator="best_of(2)", reward_funcs=[f"{__name__}.length"])
-    launcher = ["accelerate.commands.launch", "--cpu", "--num_processes=1"]
-    python("-m", *launcher, "-m", "tailrl_kernels.integrations.trl", *flags)
-    assert recorded(tmp_path)["estimator"] == "best_of(2)"
 
 
 if __name__ == "__main__":

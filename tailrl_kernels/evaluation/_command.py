@@ -1,4 +1,4 @@
-"""`python -m tailrl_kernels preview | curve | compare`: from a run's logs to a verdict."""
+"""The commands `preview`, `curve` and `compare`: from a run's logs to a verdict."""
 
 import argparse
 import dataclasses
@@ -7,20 +7,20 @@ import math
 import sys
 import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
 from . import _logs, preview
-from ._curves import plot_curves
+from ._curves import Comparison, plot_curves, plot_difference
 from ._plots import pyplot
-from ._report import described, evaluate_logs
+from ._report import Report, described, evaluate_logs
 from ._tables import printable
 
 _HELP = {
-    "preview": "what another estimator would change",
+    "preview": "whether TailRL is worth a run, and with what group size",
     "curve": "Best-of-k with its interval",
-    "compare": "two runs on the same problems",
+    "compare": "two runs on the same problems, or two steps of one",
 }
 
 
@@ -47,19 +47,8 @@ def _level(text: str) -> float:
     return float(text)
 
 
-class _Parser(argparse.ArgumentParser):
-    """A parser whose errors are safe to print. A shell may have put files' names into them."""
-
-    def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
-
-
-def _parser() -> argparse.ArgumentParser:
-    """Builds the parser of all three commands."""
-    parser = _Parser(
-        "python -m tailrl_kernels", description="Without a command, checks the installation."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
+def add_commands(commands: Any) -> None:
+    """Adds the three commands to argparse's subparsers."""
     for name, text in _HELP.items():
         add = commands.add_parser(name, help=text, description=text).add_argument
         if name == "preview":
@@ -95,6 +84,20 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="OTHER",
                 help="the other side's seeds; default: the second RUN",
             )
+            add(
+                "--against-step",
+                type=int,
+                metavar="STEP",
+                help="the other side's step; with one RUN, compares two of its steps",
+            )
+            add(
+                "--against-where",
+                nargs="+",
+                action="extend",
+                type=_condition,
+                metavar="COLUMN=VALUE",
+                help="the other side's --where; with one RUN, compares two of its parts",
+            )
         add("--step", type=int, help=f"default: {'all' if name == 'preview' else 'the last'}")
         add("--split", help="train, or the name of an evaluation, in our TRL trainers' log")
         add(
@@ -116,7 +119,6 @@ def _parser() -> argparse.ArgumentParser:
         )
         add("--plot", metavar="FILE", help="draw the figure")
         add("--json", action="store_true", help="print the result's fields")
-    return parser
 
 
 def _plain(value: Any) -> Any:
@@ -129,9 +131,21 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _figure() -> Any:
+def _figure(command: str) -> Any:
     """Returns an empty figure for --plot."""
-    return pyplot("--plot").Figure(figsize=(9, 4), layout="constrained")
+    width = {"preview": 12, "curve": 6, "compare": 10}[command]
+    return pyplot("--plot").Figure(figsize=(width, 4), layout="constrained")
+
+
+def _draw(report: Report, figure: Any) -> None:
+    """Draws the curves, and beside two of them their paired difference."""
+    is_comparison = isinstance(report.result, Comparison)
+    panels = figure.subplots(1, 2 if is_comparison else 1, squeeze=False)[0]
+    plot_curves(report.curves, panels[0]).set_title("Shaded: 95% interval at each k", fontsize=10)
+    if isinstance(report.result, Comparison):
+        plot_difference(report.result, panels[1])
+        title = "{} minus {}\nShaded: 95% interval for all k at once".format(*report.curves)
+        panels[1].set_title(title, fontsize=10, parse_math=False, wrap=False)
 
 
 def _sides(options: argparse.Namespace) -> tuple[list[str], list[str] | None]:
@@ -140,21 +154,31 @@ def _sides(options: argparse.Namespace) -> tuple[list[str], list[str] | None]:
         return options.runs, None
     if options.against:
         return options.runs, options.against
-    if len(options.runs) != 2:
-        raise ValueError("compare takes two runs, or RUN... --against OTHER... for several seeds")
-    return options.runs[:1], options.runs[1:]
+    if len(options.runs) == 2:
+        return options.runs[:1], options.runs[1:]
+    if len(options.runs) > 2 or (options.against_step is None and not options.against_where):
+        raise ValueError(
+            "compare takes two runs, or RUN... --against OTHER... for several seeds, or "
+            "RUN --against-step STEP for two steps of one run"
+        )
+    return options.runs, options.runs
+
+
+def _by_column(conditions: list[tuple[str, str]] | None) -> dict[str, list[str]] | None:
+    """Returns the values that each column may have, or None if there are no conditions."""
+    where: dict[str, list[str]] = {}
+    for name, value in conditions or ():
+        where.setdefault(name, []).append(value)
+    return where or None
 
 
 def _reading_options(options: argparse.Namespace) -> dict[str, Any]:
     """Returns the arguments of `read_log`, but for the step."""
-    where: dict[str, list[str]] = {}
-    for name, value in options.where or ():
-        where.setdefault(name, []).append(value)
     return {
         "reward": options.reward,
         "group": options.group,
         "weights": dict(options.weights or ()),
-        "where": where,
+        "where": _by_column(options.where),
         "split": options.split,
         "progress": sys.stderr.isatty(),
     }
@@ -183,10 +207,12 @@ def _evaluate(options: argparse.Namespace, figure: Any) -> tuple[str, dict[str, 
         bounds=bounds,
         reach=options.reach,
         step=options.step,
+        against_step=getattr(options, "against_step", None),
+        against_where=_by_column(getattr(options, "against_where", None)),
         **_reading_options(options),
     )
     if figure is not None:
-        plot_curves(report.curves, figure.subplots())
+        _draw(report, figure)
     fields = report.result._asdict() | {"read": report.read, "verdict": report.verdict}
     if report.reach:
         fields |= {"reach": report.reach, "steps": report.steps}
@@ -195,24 +221,23 @@ def _evaluate(options: argparse.Namespace, figure: Any) -> tuple[str, dict[str, 
     return str(report), fields
 
 
-def _run(options: argparse.Namespace) -> None:
+def _print_result(options: argparse.Namespace) -> None:
     """Runs the command, and prints its result."""
-    figure = _figure() if options.plot else None
+    figure = _figure(options.command) if options.plot else None
     text, fields = (_preview if options.command == "preview" else _evaluate)(options, figure)
     if figure is not None:
         figure.savefig(options.plot)
     print(json.dumps(_plain(fields)) if options.json else text)
 
 
-def main(arguments: list[str]) -> int:
+def run(options: argparse.Namespace) -> int:
     """Runs a command, and returns its exit status. Errors and warnings get one line each."""
-    options = _parser().parse_args(arguments)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
             f"warning: {printable(str(message))}", file=sys.stderr
         )
         try:
-            _run(options)
+            _print_result(options)
         except (ValueError, TypeError, OSError, ImportError) as error:
             text = str(error).replace(
                 "bounds=(lowest, highest), or bounds='observed'",

@@ -16,7 +16,7 @@ if not hasattr(trl, "GRPOTrainer"):
     raise unsupported("trl", "it has no GRPOTrainer")
 
 _Mapping = dict | str | None  # The form that TrlParser takes a mapping in.
-_MAPPINGS = "estimator_options", "rlcpr", "marker", "retention"
+_MAPPINGS = "estimator_options", "rlcpr", "reward_bounds", "marker", "retention"
 
 
 def _field(text: str, **more: Any) -> Any:
@@ -43,9 +43,14 @@ class TailRLConfig(trl.GRPOConfig):
     estimator_options: _Mapping = _field("The estimator's options.")
     rlcpr: _Mapping = _switch("RLCPR's length penalty")
     rlcpr_posterior: str | None = _field("The reward function that gives RLCPR's posteriors.")
+    reward_bounds: _Mapping = _field("Reward functions' lowest and highest scores, by name.")
 
     def __post_init__(self) -> None:
-        for name in _names(type(self)):
+        # transformers parses this as a path, though `train` also takes True for the last one.
+        resume: Any = self.resume_from_checkpoint  # type: ignore[has-type]
+        if isinstance(resume, str):
+            self.resume_from_checkpoint = {"true": True, "false": None}.get(resume.lower(), resume)
+        for name in added_fields(type(self)):
             text = getattr(self, name)
             if name in _MAPPINGS and isinstance(text, str):
                 try:
@@ -73,7 +78,7 @@ class RLCPRConfig(TailRLConfig):
 TailRLConfig.__module__ = RLCPRConfig.__module__ = "tailrl_kernels.integrations.trl"
 
 
-def _names(kind: type) -> list[str]:
+def added_fields(kind: type) -> list[str]:
     """Returns the names of the fields that this library adds to a class of config."""
     ours = (base for base in (TailRLConfig, RLCPRConfig) if issubclass(kind, base))
     return [name for base in ours for name in inspect.get_annotations(base)]
@@ -92,7 +97,7 @@ def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
         config = _config_among(arguments, keywords)
         if not vars(self).get("_has_read_its_config"):
             self._has_read_its_config = True
-            for name in _names(type(config)):
+            for name in added_fields(type(config)):
                 value = getattr(config, name)
                 if value is None:
                     continue
@@ -112,7 +117,7 @@ def _refusing_our_configs(init: Callable[..., None]) -> Callable[..., None]:
     def checked(self: Any, *arguments: Any, **keywords: Any) -> None:
         config = _config_among(arguments, keywords)
         if isinstance(config, TailRLConfig) and not vars(self).get("_has_read_its_config"):
-            given = {name: getattr(config, name) for name in _names(type(config))}
+            given = {name: getattr(config, name) for name in added_fields(type(config))}
             if {k: v for k, v in given.items() if v not in (None, False)} != {
                 "estimator": "native"
             }:

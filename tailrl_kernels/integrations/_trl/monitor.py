@@ -26,10 +26,14 @@ class Monitor:
     All ranks must call each method, and the first writes the log.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, bounds: dict[str, list[float]]) -> None:
         self._trainer = trainer
+        self._bounds = bounds
         self._evaluated: list[Batch] = []
         self._checked_modes: set[bool] = set()
+        self._model_name: str | None = None
+        self._samples: int | None = None
+        self.last_evaluation: Batch | None = None
 
     def _log(self) -> RewardLog | None:
         """Returns the log, if this rank writes it."""
@@ -75,8 +79,13 @@ class Monitor:
         log = self._log()
         if log is not None:
             step = self._trainer.state.global_step + 1
-            log.add("train", step, batch, self._trainer.reward_func_names)
+            log.add("train", step, batch, self._trainer.reward_func_names, self._bounds)
         return best_of_k_metrics(batch, weigh_by_size=True) | answer_metrics(batch)
+
+    def describe_evaluations(self, model_name: str, samples: int) -> None:
+        """Sets the model's name in the log, and how many adjacent rollouts answer one problem."""
+        self._model_name = model_name
+        self._samples = samples
 
     def start_evaluation(self) -> None:
         """Forgets the batches of the last evaluation."""
@@ -91,28 +100,33 @@ class Monitor:
         if not self._evaluated:
             return {}
         trainer = self._trainer
-        whole = _joined(self._evaluated, self._count_groups(dataset))
+        group_size = self._evaluated[0].rewards.numel() // self._evaluated[0].grouping.count
+        parts = (self._samples or group_size) // group_size
+        whole = _joined(self._evaluated, self._count_problems(dataset, parts), parts)
+        self.last_evaluation = whole
         model = self._describe_model()
         log = self._log()
         if log is not None:
             name = "eval_train" if split == "train" else split  # That one is for training batches.
-            log.add(name, trainer.state.global_step, whole, trainer.reward_func_names, model=model)
+            step = trainer.state.global_step
+            log.add(name, step, whole, trainer.reward_func_names, self._bounds, model=model)
         metrics = best_of_k_metrics(whole, f"{split}_tailrl/", weigh_by_size=True)
         return metrics | answer_metrics(whole, f"{split}_rlcpr/")
 
-    def _count_groups(self, dataset: Any) -> int:
-        """Counts the evaluation's groups, without the first prompts that fill up its last batch.
+    def _count_problems(self, dataset: Any, parts: int) -> int:
+        """Counts the evaluation's problems, without the first ones that fill up its last batch.
 
         Only several ranks need those. A stream has no length, so there they are known as repeats.
+        Each problem is `parts` adjacent groups.
         """
         if has_length(dataset):
             return len(dataset)
         seen = [problem for batch in self._evaluated for problem in batch.problems or ()]
         if self._trainer.accelerator.num_processes > 1:
             for count in range(max(1, len(seen) - self._evaluated[-1].grouping.count), len(seen)):
-                if seen[count:] == seen[: len(seen) - count]:
-                    return count
-        return len(seen)
+                if count % parts == 0 and seen[count:] == seen[: len(seen) - count]:
+                    return count // parts
+        return len(seen) // parts
 
     def _describe_model(self) -> dict[str, Any]:
         """Returns what is known of the model that is evaluated, for the log."""
@@ -122,7 +136,7 @@ class Monitor:
             return described
 
         # This trainer has not trained it, so it is still what was loaded.
-        name = str(getattr(trainer.model, "name_or_path", ""))
+        name = self._model_name or str(getattr(trainer.model, "name_or_path", ""))
         folder = Path(name)
         if name and (folder / TRAINER_STATE_NAME).is_file():
             described["step"] = _step_of(folder)
@@ -131,17 +145,18 @@ class Monitor:
         return described | {"name": name}
 
 
-def _joined(batches: list[Batch], groups: int) -> Batch:
-    """Returns the first `groups` groups of the batches as one batch."""
+def _joined(batches: list[Batch], count: int, parts: int) -> Batch:
+    """Returns the first `count` problems as one batch. Each is `parts` groups, which become one."""
     scores = []
     for batch in batches:
         assert batch.functions is not None
         by_function, weights = batch.functions
         scores.append(by_function.view(batch.grouping.count, -1, len(weights)))
     seen = [problem for batch in batches for problem in batch.problems or ()]
-    whole = Batch.of_functions(torch.cat(scores)[:groups], weights)
+    by_problem = torch.cat(scores)[: count * parts].unflatten(0, (-1, parts)).flatten(1, 2)
+    whole = Batch.of_functions(by_problem, weights)
     for name in ("answered", "exact_matches"):
         if getattr(batches[0], name) is not None:
             flags = torch.cat([getattr(batch, name).flatten() for batch in batches])
             whole = whole.with_columns(**{name: flags[: whole.rewards.numel()]})
-    return whole._replace(problems=seen[:groups])
+    return whole._replace(problems=seen[: count * parts : parts])

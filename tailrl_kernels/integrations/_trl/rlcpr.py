@@ -172,13 +172,15 @@ class RLCPRTrainer(TailRLTrainer):
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Trains as TailRLTrainer does. A new run's prompts must ask for the default marker."""
-        if "marker" not in self._named and not resume_from_checkpoint:
-            rows = self.train_dataset
-            rows = rows if hasattr(rows, "__len__") else islice(rows, _ROWS_OF_A_STREAM)
-            check_prompts_ask_for_a_box(
-                (row.get("prompt") for row in rows), "train_dataset", _MARKER_ARGUMENT
-            )
+        if not resume_from_checkpoint:
+            self._check_prompts(self.train_dataset, "train_dataset")
         return super().train(resume_from_checkpoint, *arguments, **keywords)
+
+    def _check_prompts(self, rows: Any, name: str) -> None:
+        """Refuses a dataset whose prompts do not ask for the default marker, if that is in use."""
+        if "marker" not in self._named:
+            rows = rows if hasattr(rows, "__len__") else islice(rows, _ROWS_OF_A_STREAM)
+            check_prompts_ask_for_a_box((row.get("prompt") for row in rows), name, _MARKER_ARGUMENT)
 
     def _follow_train_dataset(self) -> None:
         """Checks the training set if it is new. Users replace it between calls of `train`."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from ..._core import arguments as check
+from ..._core.limits import LARGEST_FLOAT32
 from ..._pipeline.batch import Batch
 from ..._pipeline.estimator import Estimator
 from ..._pipeline.length_penalty import LengthPenalty
@@ -90,6 +92,24 @@ def _following(args: Any, pipeline: Pipeline) -> Pipeline:
     )
 
 
+def _checked_bounds(given: Any, names: list[str]) -> dict[str, list[float]]:
+    """Checks ``reward_bounds`` against the names of the reward functions."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"reward_bounds must map names in {names} to [low, high], got {given!r}")
+    bounds = {}
+    for name, pair in given.items():
+        if name not in names:
+            raise ValueError(f"reward_bounds has {name!r}, but the reward functions are {names}")
+        title = f"reward_bounds[{name!r}]"
+        if not check.is_sequence(pair) or len(pair) != 2:
+            raise TypeError(f"{title} must be a pair [low, high], got {pair!r}")
+        low, high = (check.number(title, x, -LARGEST_FLOAT32) for x in pair)
+        if low >= high:
+            raise ValueError(f"{title} must have low below high, got {pair!r}")
+        bounds[name] = [low, high]
+    return bounds
+
+
 class _Generated(NamedTuple):
     """The token ids of this rank's rollouts, as `_generate` returns them."""
 
@@ -124,6 +144,8 @@ class TailRLTrainer(trl.GRPOTrainer):
             the paper's rule.
         rlcpr_posterior: The name of the reward function that gives RLCPR's posteriors. By default
             they are the total reward.
+        reward_bounds: The lowest and highest possible score of reward functions, by name. They go
+            into the log, for the intervals of ``curve`` and ``compare``, and change no reward.
     """
 
     _marker = Marker()
@@ -136,6 +158,7 @@ class TailRLTrainer(trl.GRPOTrainer):
         estimator_options: Mapping[str, Any] | None = None,
         rlcpr: bool | Mapping[str, Any] = False,
         rlcpr_posterior: str | None = None,
+        reward_bounds: Mapping[str, Sequence[float]] | None = None,
         **keywords: Any,
     ) -> None:
         _check_version()
@@ -162,7 +185,7 @@ class TailRLTrainer(trl.GRPOTrainer):
             plain = Estimator.of("reinforce", estimator_options)
             self._pipeline = replace(self._pipeline, estimator=plain)
         self._pipeline = _following(self.args, self._pipeline)
-        self._monitor = Monitor(self)
+        self._monitor = Monitor(self, _checked_bounds(reward_bounds or {}, self.reward_func_names))
         self._check_settings()
 
     def _check_settings(self) -> None:
@@ -274,7 +297,10 @@ class TailRLTrainer(trl.GRPOTrainer):
 
     def _generate(self, prompts: Any) -> Any:
         """Generates as TRL does, and keeps the token ids."""
+        is_training = self.model.training
         result = super()._generate(prompts)
+        if self.model.training != is_training:  # Continuous batching always ends in training mode.
+            self.model.train(is_training)
         prompt_ids, completion_ids, tool_masks = result[:3]
         if tool_masks is not None and not (
             isinstance(tool_masks, list) and [*map(len, tool_masks)] == [*map(len, completion_ids)]
