@@ -118,7 +118,7 @@ def test_the_self_check_on_the_baseline_instruction_set():
 
 def test_the_self_check_fails_on_a_mismatch(monkeypatch, capsys):
     monkeypatch.setattr(tk, "grpo_advantage", tk.rloo_advantage)
-    assert self_check._main() == 1
+    assert self_check.main([]) == 1
     assert "MISMATCH" in capsys.readouterr().out
 
 
@@ -131,7 +131,7 @@ def test_the_self_check_finds_an_estimator_that_only_large_flat_batches_lose(mon
         return rank(rewards, layout, options, *rest)
 
     monkeypatch.setattr(cpu, "rank", forgetful)
-    assert self_check._main() == 1
+    assert self_check.main([]) == 1
     wrong = re.findall(r"(\w+)\(.*MISMATCH", capsys.readouterr().out)
     assert set(wrong) == {"tailrl_advantage", "pkpo_advantage", "rank_advantage"}
 

@@ -93,7 +93,7 @@ def test_compare_puts_a_run_that_is_half_right_ahead_of_one_that_only_answers(tm
     runs = [tmp_path / "half", tmp_path / "wrong"]
     said = python("-m", "tailrl_kernels", "compare", *runs)
     assert "log of exact matches" in said.stdout + said.stderr
-    assert re.search(r"half is ahead of .*wrong at k = .*2", said.stdout)
+    assert re.search(r"half is ahead of .*wrong at k = .*2", " ".join(said.stdout.split()))
     assert read_log(runs[0], step="last").rewards.tolist() == [1, 0] * 12
     for options in ({"step": "last", "reward": "rewards"}, {}):
         assert 0 < read_log(runs[0], **options).rewards.max() < 0.5

@@ -105,6 +105,7 @@ def of_comparison(
     columns.append(["saving in samples", *savings])
     note = (
         '"2 for 8" would mean that the first run needs 2 samples for the score that the other '
-        "reaches with 8. A saving is shown where the first run is ahead, and has no interval."
+        "reaches with 8. The 8 may be below k, if more would keep the other within its interval. A "
+        "saving is shown where the first run is ahead, and has no interval of its own."
     )
     return f"{table(list(zip(*columns, strict=True)))}\n\n{notes(note)}"

@@ -168,16 +168,16 @@ def main(arguments: list[str] | None = None, command: str | None = None) -> None
     parser = _options_parser(command)
     options, flags = parser.parse_known_args(arguments)
     if options.help:
-        print(_help(parser))
+        with suppress(BrokenPipeError):  # It is long, so it is often piped into `head`.
+            print(_help(parser))
         return
     if options.config:
         flags += ["--config", options.config]
     if os.getcwd() not in sys.path:  # For an estimator's path. `python -m` does it, a script not.
         sys.path.insert(0, os.getcwd())
+    of_settings = _SettingsParser(parser.prog, must_evaluate=command == "evaluate")
     try:
-        *parsed, choice = _SettingsParser(parser.prog, command == "evaluate").parse_args_and_config(
-            flags
-        )
+        *parsed, choice = of_settings.parse_args_and_config(flags)
     except (ValueError, OSError, yaml.YAMLError) as error:
         parser.error(str(error))
     settings = _Settings(*parsed)
