@@ -16,7 +16,6 @@ from .processes import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PAGES += [ROOT / folder / "README.md" for folder in ("bench", "experiments", "tools/ptxsim")]
 BLOCK = re.compile(r"^```python(.*?)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-NEEDS_TRL = ROOT / "docs/getting-started.md"  # integrations/test_trl_getting_started.py runs it.
 VALUE = re.compile(r"# (\[[-\d., \[\]]+\]|-?[\d.]+)(,|$)")
 
 
@@ -37,7 +36,7 @@ def run_page(page):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if "```python" in p.read_text() and p != NEEDS_TRL],
+    [p for p in PAGES if "```python" in p.read_text()],
     ids=lambda p: p.name,
 )
 def test_snippets(page):
@@ -53,7 +52,8 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, path)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [title.lower().replace(" ", "-") for title in titles], page
+                anchors = [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+                assert anchor in anchors, page
 
 
 def test_the_scale_that_is_quoted_for_moving_from_grpo():

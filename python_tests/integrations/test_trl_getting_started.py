@@ -2,26 +2,54 @@
 
 import json
 import re
+import runpy
+import shlex
+import sys
 
-from tailrl_kernels.evaluation._command import main
+import pytest
 
-from ..test_docs import NEEDS_TRL, run_page
+from tailrl_kernels.__main__ import main
+
+from ..processes import ROOT
+
+PAGE = (ROOT / "docs/getting-started.md").read_text()
 
 
+def blocks(opening):
+    return re.findall(rf"^```{opening}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+
+
+def headings(text):
+    return [re.split(r"  +", x)[:3] for x in text.splitlines() if re.match("(k|group size)  ", x)]
+
+
+@pytest.mark.extended
 def test_the_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page, results = run_page(NEEDS_TRL), []
-    capsys.readouterr()
-    for command in re.findall(
-        r"^python -m tailrl_kernels (.*)", NEEDS_TRL.read_text(), re.MULTILINE
-    ):
-        assert main([*command.split(), "--json"]) == 0
-        results.append(json.loads(capsys.readouterr().out))
-    report, comparison = results
-    assert report["groups"] == 100 * 16
-    assert report["figures"]["tailrl"]["by_rank"][-1] > report["figures"]["grpo"]["by_rank"][-1]
-    ours, theirs = (page[name]["eval_tailrl/best_of_1"] for name in ("tailrl", "grpo"))
-    assert min(ours, theirs) > 0.15  # Guessing gets 0.05.
-    assert abs(comparison["difference"][0] - (ours - theirs)) < 1e-9
-    assert "56 groups of 64 rollouts" in comparison["read"][0]
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    for name, text in blocks(r'\w+ title="(\w+\.\w+)"'):
+        (tmp_path / name).write_text(text)
+    printed = ""
+    results = []
+    for line in "".join(blocks("sh")).splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "python":
+            runpy.run_path(*arguments, run_name="__main__")
+            continue
+        assert main(arguments) == 0
+        printed += capsys.readouterr().out
+        if arguments[0] in ("preview", "compare"):
+            assert main([*arguments, "--json"]) == 0
+            results.append(json.loads(capsys.readouterr().out))
+
+    preview, with_start, with_grpo = results
+    assert preview["finding"] == "mediocre answer"
+    assert preview["recommended_size"] <= 16
+    assert with_start["other_mean"][-1] > 3 * with_start["other_mean"][0]  # The curve is steep.
+    assert with_start["low"][0] > 0
+    assert with_grpo["mean"] == with_start["mean"]
+    assert "step 6, 40 groups of 16 rollouts" in with_grpo["read"][1]
     assert (tmp_path / "best_of_k.png").stat().st_size > 0
+    heads = headings("".join(blocks("text")))
+    assert len(heads) == 4
+    assert all(head in headings(printed) for head in heads)
