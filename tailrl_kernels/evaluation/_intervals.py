@@ -34,6 +34,19 @@ class Range(NamedTuple):
     is_pass_or_fail: bool = False  # Every reward is one of the two.
 
 
+def assumed_range(low: float, high: float) -> Range | None:
+    """Returns [0, 1], or else [-1, 1], if it holds the rewards from `low` to `high`."""
+    if low < -1 or high > 1:
+        return None
+    return Range(0.0 if low >= 0 else -1.0, 1.0, is_firm=True)
+
+
+def exceeds(low: float, high: float, least: float, most: float) -> bool:
+    """Whether rewards from `low` to `high` leave the bounds by more than rounding explains."""
+    slack = 1e-6 * max(abs(least), abs(most))  # A float32 reward of 0.1 is a little above 0.1.
+    return low < least - slack or high > most + slack
+
+
 def _given_range(bounds: Any, low: float, high: float) -> Range:
     """Returns the user's bounds, after checking that they hold the rewards from `low` to `high`."""
     if not check.is_sequence(bounds) or len(bounds) != 2:
@@ -41,8 +54,7 @@ def _given_range(bounds: Any, low: float, high: float) -> Range:
     least, most = (check.number("bounds", x, -LARGEST_FLOAT64, LARGEST_FLOAT64) for x in bounds)
     if least >= most:
         raise ValueError(f"bounds must be (low, high) with low below high, got {bounds!r}")
-    slack = 1e-6 * max(abs(least), abs(most))  # A float32 reward of 0.1 is a little above 0.1.
-    if low < least - slack or high > most + slack:
+    if exceeds(low, high, least, most):
         raise ValueError(f"bounds is {bounds!r}, but the rewards go from {low:g} to {high:g}")
     return Range(min(least, low), max(most, high), is_firm=True)
 
@@ -57,7 +69,8 @@ def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
     is_shown = True
     effect = ""
     is_observed = isinstance(bounds, str) and bounds == "observed"
-    if bounds is None and (low < -1 or high > 1):
+    assumed = assumed_range(low, high)
+    if bounds is None and assumed is None:
         raise ValueError(
             f"the rewards go from {low:g} to {high:g}, and the interval must allow for any that is "
             "possible, however rare. Pass bounds=(lowest, highest), or bounds='observed' if they "
@@ -65,8 +78,8 @@ def reward_range(runs: Sequence[Run], bounds: Any) -> Range:
         )
     if bounds is not None and not is_observed:
         found = _given_range(bounds, low, high)
-    elif low >= -1 and high <= 1:
-        found = Range(0.0 if low >= 0 else -1.0, 1.0, is_firm=True)
+    elif assumed is not None:
+        found = assumed
         is_shown = 2 * (high - low) >= found.high - found.low or all(r.is_boolean for r in runs)
         effect = f"assumes that they range from {found.low:g} to 1"
     else:

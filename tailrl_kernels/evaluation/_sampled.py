@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from .._pipeline.batch import Batch
 from . import _tables
 from ._curves import best_of_k_curve
+from ._intervals import assumed_range
 from ._logs import bounds
 
 
@@ -20,9 +21,10 @@ def _bounds(
     )
     if known is not None and not known.fault:
         return (known.low, known.high), known.checked_note()
-    if known is None and batch.rewards.abs().max() <= 1:
-        low = -1 if batch.rewards.min() < 0 else 0
-        return (low, 1), f"The intervals allow for rewards from {low} to 1."
+    assumed = assumed_range(batch.rewards.min().item(), batch.rewards.max().item())
+    if known is None and assumed is not None:
+        low, high = assumed.low, assumed.high
+        return (low, high), f"The intervals allow for rewards from {low:g} to {high:g}."
     cause = known.fault if known else "Not every reward function has reward_bounds"
     return "observed", f"{cause}, so the intervals allow only for rewards like those seen."
 

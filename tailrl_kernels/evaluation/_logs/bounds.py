@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_ROUNDING = 1e-6  # Scores are logged in float32, in which 0.1 is a little above 0.1.
+from .._intervals import exceeds
 
 
 class Term(NamedTuple):
@@ -63,8 +63,7 @@ def of_sum(terms: Sequence[Term]) -> Bounds | None:
     for name, weight, declared, scores in terms:
         seen = scores[~np.isnan(scores)]
         least, most = declared or (-1 if (seen < 0).any() else 0, 1)
-        slack = _ROUNDING * max(abs(least), abs(most))
-        if ((seen < least - slack) | (seen > most + slack)).any():
+        if seen.size and exceeds(seen.min(), seen.max(), least, most):
             if declared is None:
                 return None
             fault = (
