@@ -158,7 +158,7 @@ def test_chosen_estimators_and_the_figure():
     result = preview(REWARDS, ["maxrl", objectives.worst_of(2), lambda s, n: 1 / s, lambda s, n: 1])
     assert list(result.figures)[:3] == ["grpo", "maxrl", "worst_of(2)"]
     assert len(result.figures) == 5
-    for axes, key in zip(result.plot(Figure()).axes, ("by_rank", "by_difficulty"), strict=False):
+    for axes, key in zip(result.plot(Figure()).axes[:2], ("by_rank", "by_difficulty"), strict=True):
         heights = [[bar.get_height() for bar in bars] for bars in axes.containers]
         assert heights == [own[key] for own in result.figures.values()]
     with pytest.raises(ValueError, match=r"best_of\(4\) needs groups of 5"):
