@@ -26,7 +26,7 @@ bool means_as(const Array& log_probs, const Groups& groups, T* out, Spans& spans
       for (int64_t i = first, end = min(first + 256, chunk.size); i < end; ++i) {
         const T x = logs[i];
         const T chance = exp_of<std::is_same_v<T, float> ? 7 : 13>(x);
-        const T checked = (x <= 0) & (x >= -kLargestValue<T>) ? chance : T(kNaN);
+        const T checked = ((x <= 0) & (x >= -kLargestValue<T>)) ? chance : T(kNaN);
         chances[i] = keep[i] ? checked : 0;
       }
     }

@@ -49,10 +49,11 @@ class SearchRanker {
     // Load the rewards.
     Input input = chunk.input;
     unroll<Groups>([&](auto g) {
-      const auto [begin, size] = groups[g];
+      const auto begin = groups[g].begin;
+      const auto size = groups[g].size;
       chunk.prefetcher.advance(Rows * kWords, size);
       Words counts = {};
-      unroll<Rows>([&, begin = begin, size = size](auto r) {
+      unroll<Rows>([&](auto r) {
         const int32_t at = F == Fill::kFull || 2 * r < Rows ? r * kWords : min(r * kWords, size);
         keys[g * Rows + r].key = rewards[g][r] = input.row<F>(begin + at, size - at, counts);
       });
