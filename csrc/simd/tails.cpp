@@ -14,18 +14,29 @@ struct Level {
   T value;
   bool is_below_all;  // No int64 is low enough to stand for it.
 
-  static Level of(long double exact) {
+  static Level of(double exact) {
     if constexpr (std::is_integral_v<T>) {
-      if (!(exact >= -0x1p63L)) return {INT64_MIN, true};
-      return {exact < 0x1p63L ? static_cast<T>(__builtin_floorl(exact)) : INT64_MAX, false};
+      if (!(exact >= -0x1p63)) return {INT64_MIN, true};
+      return {exact < 0x1p63 ? static_cast<T>(__builtin_floor(exact)) : INT64_MAX, false};
     } else if constexpr (std::is_same_v<T, float>) {
-      const auto near = static_cast<float>(min(max(exact, -1e38L), 1e38L));
+      const auto near = static_cast<float>(min(max(exact, -1e38), 1e38));
       return {near > exact ? __builtin_nextafterf(near, -__builtin_inff()) : near, false};
     } else {
-      const auto near = static_cast<double>(exact);
-      return {near > exact ? __builtin_nextafter(near, -__builtin_inf()) : near, false};
+      return {exact, false};
     }
   }
+
+  // A double does not hold every int64, so the rounding is judged among integers.
+  static Level of(int64_t exact) {
+    if constexpr (std::is_integral_v<T>) {
+      return {exact, false};
+    } else {
+      const auto near = static_cast<double>(exact);
+      const bool is_above = near == 0x1p63 || static_cast<int64_t>(near) > exact;
+      return of(is_above ? __builtin_nextafter(near, -__builtin_inf()) : near);
+    }
+  }
+
   TAILRL_INLINE bool is_below(T reward) const { return (reward > value) | is_below_all; }
 };
 

@@ -93,6 +93,9 @@ def test_tail_probability_compares_exactly(device):
         1,
     ]
     assert shares(torch.tensor([2.0**60]).double(), [2**60 - 1, 2**60]) == [1, 0]
+    edges = torch.tensor([2.0**63, -(2.0**63), -(2.0**60)], dtype=torch.float64)
+    ends = [2**63 - 1, -(2**63), -(2**60) - 1, -(2**60) + 1]
+    assert shares(edges, ends) == [1 / 3, 2 / 3, 2 / 3, 1 / 3]
     assert shares(torch.tensor([-1, 0]), [-0.5, -1.5]) == [0.5, 1]
     assert shares(big, [2**60 + 1, 0]) == [0.25, 0.75]
     assert shares(torch.tensor([2.0**24 + 4]), 2**24 + 3) == 1
