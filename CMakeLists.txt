@@ -1,5 +1,14 @@
 cmake_minimum_required(VERSION 3.18)
-project(tailrl_kernels LANGUAGES CXX)
+project(tailrl_kernels LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "tailrl_kernels needs a C++ compiler, GCC or clang, and found none that works. "
+                      "Get one with `apt install g++`, `dnf install gcc-c++` or "
+                      "`conda install -c conda-forge cxx-compiler`, or name yours in CXX.")
+endif()
+enable_language(CXX)
 
 option(TAILRL_WERROR "Treat compiler warnings as errors" OFF)
 option(TAILRL_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
@@ -12,9 +21,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Link-time optimization would mix code that was compiled for different instruction sets.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "tailrl_kernels needs the headers of Python 3.10 or later. Get them with "
+                      "`apt install python3-dev` or `dnf install python3-devel`.")
+endif()
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP REQUIRED)
 
 foreach(constants limits rounding)
   set(path ${CMAKE_CURRENT_SOURCE_DIR}/tailrl_kernels/_core/${constants}.py)
@@ -25,7 +37,7 @@ foreach(constants limits rounding)
 endforeach()
 
 # Fused multiply-add is off so that a sum has the same bits wherever it is inlined: ties rely on it.
-add_compile_options(-Wall -Wextra -Wshadow -Wno-psabi
+add_compile_options(-Wall -Wextra -Wshadow -Wno-psabi -fopenmp-simd
                     -ffp-contract=off -fno-math-errno -fno-trapping-math)
 if(TAILRL_WERROR)
   add_compile_options(-Werror)
@@ -37,14 +49,13 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 pybind11_add_module(_C ${sources})
-target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})  # No OpenMP library: see csrc/openmp.h.
 
 file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS csrc/simd/*.cpp)
 function(add_instruction_set name vector_bytes)
   add_library(${name} OBJECT ${simd_sources})
   target_compile_definitions(${name} PRIVATE TAILRL_ISA=${name} TAILRL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE ${ARGN})
-  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   target_link_libraries(_C PRIVATE ${name})
 endfunction()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 
 class CMakeBuild(build_ext):
@@ -30,8 +31,11 @@ class CMakeBuild(build_ext):
         ]
         # An isolated build has new tools each time, so an earlier configuration is of no use.
         (build / "CMakeCache.txt").unlink(missing_ok=True)
-        subprocess.run(["cmake", *configure], check=True)
-        subprocess.run(["cmake", "--build", build], check=True)
+        for arguments in (configure, ["--build", str(build)]):
+            if subprocess.run(
+                ["cmake", *arguments]
+            ).returncode:  # A traceback would bury its advice.
+                raise CompileError("CMake failed, for the reason above")
 
 
 setup(ext_modules=[Extension("tailrl_kernels._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

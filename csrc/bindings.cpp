@@ -11,6 +11,7 @@
 #include "by_ids.h"
 #include "dispatch.h"
 #include "layouts.h"
+#include "openmp.h"
 #include "runtime.h"
 
 namespace py = pybind11;
@@ -220,6 +221,7 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
 PYBIND11_MODULE(_C, module) {
   using namespace tailrl;
   using namespace py::literals;
+  find_openmp();
   py::class_<NamedRankOptions>(module, "RankOptions")
       .def(py::init<double, Integers, std::optional<PyTable>, bool, bool, bool>(), py::kw_only(),
            "floor"_a = 0.0, "ks"_a = Integers(), "table"_a = py::none(), "center"_a = false,
@@ -240,7 +242,7 @@ PYBIND11_MODULE(_C, module) {
         return offsets_are_valid(at<int64_t>(offsets), groups, rollouts, max_group_size);
       },
       py::call_guard<py::gil_scoped_release>());
-  for (const auto& named : {std::pair("find_runs", find_runs), {"sort_by_id", sort_by_id}}) {
+  for (const auto& named : {std::pair("find_runs", &find_runs), {"sort_by_id", &sort_by_id}}) {
     module.def(
         named.first,
         [group = named.second](Address ids, int64_t size, Address out, Address offsets,

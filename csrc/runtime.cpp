@@ -8,6 +8,8 @@
 #include <exception>
 #include <new>
 
+#include "openmp.h"
+
 namespace tailrl {
 namespace {
 
@@ -38,6 +40,12 @@ class DefaultArithmetic {
   std::fenv_t saved_;
 #endif
 };
+
+// Calls a function object, in the form that the OpenMP runtime takes.
+template <class Function>
+void call(void* function) {
+  (*static_cast<Function*>(function))();
+}
 
 // Puts the keys of the ranks [first, last) in their sorted places, within keys [begin, end).
 void place_between(int64_t* keys, int64_t begin, int64_t end, const int64_t* first,
@@ -72,20 +80,32 @@ void run_team(int64_t size, int threads, void (*work)(void*, Spans&), void* cont
     return work(context, spans);
   }
   std::exception_ptr failure;
+  bool has_failed = false;
   int joined = 0;
-  // Always torch's whole team: for a smaller one, libgomp would end threads and start them again.
-#pragma omp parallel num_threads(threads)
-  {
+  auto on_each_thread = [&] {
     const DefaultArithmetic on_every_thread;
     try {
       if (__atomic_fetch_add(&joined, 1, __ATOMIC_RELAXED) < team) work(context, spans);
     } catch (...) {
-#pragma omp critical(tailrl_failure)
-      failure = std::current_exception();
+      const bool is_first = !__atomic_exchange_n(&has_failed, true, __ATOMIC_RELAXED);
+      if (is_first) failure = std::current_exception();
     }
-#pragma omp barrier  // Here idle threads take on the tasks of huge groups.
-  }
+    openmp.barrier();  // Here idle threads take on the tasks of huge groups.
+  };
+  // Always torch's whole team: for a smaller one, libgomp would end threads and start them again.
+  openmp.parallel(call<decltype(on_each_thread)>, &on_each_thread, threads, 0);
   if (failure) std::rethrow_exception(failure);
+}
+
+void run_tasks(int64_t count, void (*work)(void*, int64_t), void* context) {
+  for (int64_t i = 0; i < count - 1; ++i) {
+    auto task = [=] { work(context, i); };
+    using Task = decltype(task);
+    openmp.task(call<Task>, &task, nullptr, sizeof(Task), alignof(Task), true, 0, nullptr, 0,
+                nullptr);
+  }
+  if (count > 0) work(context, count - 1);
+  openmp.taskwait();
 }
 
 Scratch::Scratch() = default;

@@ -24,6 +24,10 @@ class Spans {
 // on any of them is thrown again here.
 void run_team(int64_t size, int threads, void (*work)(void* context, Spans&), void* context);
 
+// Calls `work` with 0 to count - 1, and waits for all. Idle threads of the caller's team help.
+// `work` must not throw.
+void run_tasks(int64_t count, void (*work)(void* context, int64_t), void* context);
+
 // Growable, cache-line-aligned storage. Growing discards the contents.
 class Scratch {
  public:

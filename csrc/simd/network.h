@@ -5,6 +5,7 @@
 // supplies kWidth and mix(Pattern{}, a, b), a shuffle of two rows.
 #pragma once
 
+#include "../runtime.h"
 #include "vector.h"
 
 namespace tailrl::TAILRL_ISA {
@@ -14,6 +15,12 @@ constexpr int kRegisterRows = 16;
 // From this many rows on, halves become OpenMP tasks, which threads that have run out of groups
 // pick up. One huge group then still uses every thread.
 constexpr int64_t kTaskRows = 1 << 15;
+
+// Calls work(0) to work(count - 1), on whichever threads are idle.
+template <class Work>
+void as_tasks(int64_t count, Work work) {
+  run_tasks(count, [](void* context, int64_t i) { (*static_cast<Work*>(context))(i); }, &work);
+}
 
 // Keys that are nothing but numbers.
 template <class Keys>
@@ -134,8 +141,8 @@ void merge(Row* rows, int64_t size, int64_t used) {
   } else if (size < kTaskRows) {
     for (int64_t r = 0; r < end; r += part) merge<false>(rows + r, part, used - r);
   } else {
-#pragma omp taskloop grainsize(1)
-    for (int64_t r = 0; r < end; r += part) merge<false>(rows + r, part, used - r);
+    as_tasks((end + part - 1) / part,
+             [&](int64_t i) { merge<false>(rows + i * part, part, used - i * part); });
   }
 }
 
@@ -153,10 +160,7 @@ void sort_lanes(Row* rows, int64_t size, int64_t used) {
     sort_lanes(rows, half, half);
     sort_lanes(rows + half, half, used - half);
   } else {
-#pragma omp task
-    sort_lanes(rows, half, half);
-    sort_lanes(rows + half, half, used - half);
-#pragma omp taskwait
+    as_tasks(2, [&](int64_t i) { sort_lanes(rows + i * half, half, i == 0 ? half : used - half); });
   }
   merge<true>(rows, size, used);
 }

@@ -3,6 +3,8 @@
 import importlib
 import os
 
+import torch  # noqa: F401 (the kernels run on the threads of its OpenMP library)
+
 try:
     native = importlib.import_module("tailrl_kernels._C")
 except ImportError as error:
