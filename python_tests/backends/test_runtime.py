@@ -2,7 +2,9 @@
 
 import multiprocessing
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import tailrl_kernels as tk
 from tailrl_kernels import __main__ as self_check
+from tailrl_kernels import _backends
 from tailrl_kernels._backends import cpu
 from tailrl_kernels._core.limits import SMALL_BATCH
 from tailrl_kernels._core.types import Harmonic
@@ -60,6 +63,8 @@ print(len(seen[0]) >= 16, len(set.union(*seen) - seen[0]))
 """
 
 
+@pytest.mark.cpu
+@pytest.mark.torch_range
 def test_calls_that_take_turns_with_torch_start_no_thread():
     assert python("-c", TAKING_TURNS).stdout.split() == ["True", "0"]
 
@@ -172,6 +177,15 @@ assert torch.get_num_threads() == 2
 @pytest.mark.parametrize("before", ["", "import tailrl_kernels"], ids=["late", "early"])
 def test_a_forked_child_never_hangs_wherever_the_import_is(before):
     assert python("-c", FORKED.format(before=before), check=False).returncode == 0
+
+
+@pytest.mark.parametrize("triton", [None, SimpleNamespace(__version__="3.5.1+git1")])
+def test_the_gpu_kernels_without_their_triton_say_what_to_do(monkeypatch, triton):
+    monkeypatch.setitem(sys.modules, "triton", triton)
+    monkeypatch.setattr(_backends, "forced", "triton")
+    _backends._triton.cache_clear()
+    with pytest.raises(RuntimeError, match=r"Triton 3.6 or later.*rewards\.cpu\(\).*torch 2.10"):
+        tk.tailrl_advantage(torch.ones(2))
 
 
 def test_an_unknown_gpu_path_is_refused():

@@ -7,16 +7,19 @@ rewards. The last argument is `validate`; without it, the flag is not read and t
 be waited for. All arguments go by position.
 """
 
+import importlib
 import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
+from packaging.version import Version
 from torch import Tensor
 
 from . import reference
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_OLDEST_TRITON = (3, 6)
 _BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 forced = os.environ.get("TAILRL_KERNELS_BACKEND") or None
@@ -41,10 +44,15 @@ def lacks_kernels(values: Tensor) -> bool:
 def _triton() -> Any:
     """Imports the GPU back end, on its first use."""
     try:
+        version = importlib.import_module("triton").__version__
+        if Version(version).release < _OLDEST_TRITON:
+            raise ImportError(f"this is Triton {version}")
         from . import triton
     except ImportError as error:
         raise RuntimeError(
-            f"tailrl_kernels needs Triton here, and cannot import it: {error}"
+            f"the GPU kernels of tailrl_kernels need Triton 3.6 or later ({error}). Pass CPU "
+            "tensors, as in `rewards.cpu()`, or install torch 2.10 or later, whose GPU builds "
+            "bring such a Triton. TAILRL_KERNELS_BACKEND=reference runs plain PyTorch instead"
         ) from error
     return triton
 
