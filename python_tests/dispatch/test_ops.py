@@ -48,6 +48,13 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+def needs_torch(release, reason):
+    return pytest.mark.skipif(torch.__version__ < release, reason=f"before {release}, {reason}")
+
+
+needs_the_graph_tag = needs_torch("2.8", "no op can ask to stay out of CUDA graphs")
+
+
 @every_function
 def test_function_op_and_reference_have_one_signature(name):
     parameters = inspect.signature(getattr(tk, name)).parameters
@@ -137,6 +144,30 @@ def test_the_chain_compiles_with_inductor(op_device, layout):
     torch.testing.assert_close(compiled(*arguments), chain(*arguments))
 
 
+GROUPED = [
+    x for x in tk.reference.__all__ if "offsets" in inspect.signature(getattr(tk, x)).parameters
+]
+
+
+@pytest.mark.torch_range
+@pytest.mark.parametrize("name", GROUPED)
+def test_flat_and_masked_groups_compile(name):
+    values, *others = example(name, "cpu", groups=1, size=6)
+    arguments = [values[0], *(x[0] if name == "rlcpr_rewards" else x for x in others)]
+    if name == "rank_advantage":
+        arguments[1] = tk.objectives.best_of(2)
+    mask = torch.arange(6) != 1
+    mask = mask[:, None].expand(6, 2) if name == "combine_rewards" else mask
+
+    def call(*given):
+        function = getattr(tk, name)
+        by_offsets = function(*given, offsets=torch.tensor([0, 6]), mask=mask)
+        return by_offsets, function(*given, group_ids=torch.arange(6) % 2)
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*arguments), call(*arguments), equal_nan=True)
+
+
 def test_options_and_string_ids_compile():
     def call(rewards, floor, k):
         ids = ["b", "a", "b", "a"]
@@ -200,6 +231,7 @@ SCHEDULES = {
 
 
 @pytest.mark.torch_range
+@needs_torch("2.8", "torch.compile recompiles for each new float")
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_new_value_each_step_does_not_recompile(name):
     function, rewards = SCHEDULES[name], torch.rand(6, 20, requires_grad=True)
@@ -233,6 +265,7 @@ def ops_in_the_graph(function, *arguments):
     return seen
 
 
+@needs_the_graph_tag
 @every_function
 @pytest.mark.parametrize("way_in", [tk, torch.ops.tailrl_kernels], ids=["function", "op"])
 @pytest.mark.parametrize("validate", [False, True])
@@ -243,6 +276,7 @@ def test_only_calls_that_wait_are_kept_out_of_cuda_graphs(name, way_in, validate
     assert sum(torch.Tag.cudagraph_unsafe in op.tags for op in ops) == validate
 
 
+@needs_the_graph_tag
 def test_a_result_per_id_is_kept_out_of_cuda_graphs():
     ids = torch.tensor([3, 3, 1])
     (op,) = ops_in_the_graph(lambda x: tk.best_of_k(x, 1, group_ids=ids, validate=False), ids * 1.0)

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad, functional
 import tailrl_kernels as tk
 
 from ..batches import assert_close, assert_same_bits
-from .test_ops import example
+from .test_ops import example, needs_torch
 
 pytestmark = pytest.mark.heavy
 
@@ -267,6 +267,7 @@ def exported(function, *arguments, strict=False):
     return torch.export.load(file).module()
 
 
+@pytest.mark.torch_range
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", tk.reference.__all__)
 def test_export_of_every_function(name, strict):
@@ -291,6 +292,7 @@ def test_export_with_labels_and_a_weight_function():
     assert_same_bits(exported(call, rewards)(rewards), call(rewards))
 
 
+@needs_torch("2.10", "torch.export cannot save an objective's infinities")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize(
     ("size", "layout"),

@@ -35,6 +35,7 @@ def test_every_pair_occurs():
 
 
 def test_every_class_of_width_occurs():
+    pytest.importorskip("triton", minversion="3.6")
     from tailrl_kernels._backends.triton.rank import search
     from tailrl_kernels._backends.triton.runtime import pieces
 

@@ -405,15 +405,17 @@ def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
     return values(name, value.unsqueeze(0)).squeeze(0)
 
 
+def _optional_floats(name: str, value: Any, like: Tensor) -> Tensor | None:
+    """Returns values that are shaped as `like`, as floats without a gradient, or None for None."""
+    if value is None:
+        return None
+    return values_like(name, value, like).detach().to(result_dtype(value))
+
+
 def shaped_rewards(rewards: Any, base: Any, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """Returns the rewards after and before RLCPR's length penalty, as floats."""
-
-    def checked(name: str, value: Any) -> Tensor | None:
-        if value is None:
-            return None
-        return values_like(name, value, like).detach().to(result_dtype(value))
-
-    after, before = checked("rewards", rewards), checked("base_rewards", base)
+    after = _optional_floats("rewards", rewards, like)
+    before = _optional_floats("base_rewards", base, like)
     if after is None and before is not None:
         raise ValueError("base_rewards are compared with rewards, which are missing")
     return after, before

@@ -105,7 +105,7 @@ def evaluate(weights: WeightFunction, survivors: Tensor, n: Tensor) -> Tensor:
     It is never cached: a function may change from call to call, as a schedule does.
     """
     table = weights(survivors, n)
-    if isinstance(table, int | float):
+    if isinstance(table, (int, float)):
         return torch.ones_like(survivors) * table
     if not isinstance(table, Tensor) or table.is_complex():
         kind = table.dtype if isinstance(table, Tensor) else type(table).__name__

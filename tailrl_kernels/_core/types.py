@@ -27,11 +27,15 @@ class Layout(NamedTuple):
         """Whether the groups are the values' last dimension."""
         return self.offsets is None and self.group_ids is None
 
+    def with_mask(self, mask: Tensor | None) -> "Layout":
+        """Returns the same groups with another mask. torch 2.8 cannot compile `_replace`."""
+        return Layout(self.offsets, self.group_ids, mask, self.max_group_size)
+
     def size_bound(self, values: Tensor) -> int | None:
         """Returns the most rollouts that a group may have, whatever the batch's size, if that is
         known.
         """
-        return values.shape[-1] if self.is_dense else self.max_group_size
+        return values.shape[-1] if is_dense(self) else self.max_group_size
 
     def largest_size(self, values: Tensor) -> int:
         """Returns the most rollouts that a group of this batch may have."""
@@ -41,6 +45,11 @@ class Layout(NamedTuple):
     def result_shape(self, values: Tensor, groups: int) -> tuple[int, ...]:
         """The shape of a result that has one entry per group."""
         return tuple(values.shape[:-1]) if self.is_dense else (groups,)
+
+
+def is_dense(layout: Layout) -> bool:
+    """`Layout.is_dense` for code that is traced. torch 2.8 cannot compile a tuple's property."""
+    return layout.offsets is None and layout.group_ids is None
 
 
 PLAIN_ROWS = Layout()  # Dense, without a mask. The quick paths know it by its identity.

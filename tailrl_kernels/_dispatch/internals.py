@@ -35,9 +35,11 @@ set_forward_mode = _required("torch.autograd.forward_ad._set_fwd_grad_enabled", 
 below_autograd = _required("torch._C._AutoDispatchBelowAutograd", _WHY)
 KEYS_BELOW_AUTOGRAD = _required("torch._C._after_autograd_keyset", _WHY)
 
+_IS_BEFORE_2_8 = torch.__version__ < "2.8"
+
 if torch.__version__ >= "2.12":
     is_exporting = torch.compiler.is_exporting
-else:
+elif not _IS_BEFORE_2_8:
     _required("torch.compiler._is_exporting_flag", "for torch.export")
 
     def is_exporting() -> bool:
@@ -46,6 +48,26 @@ else:
         In torch 2.11, the public function is also true under torch.compile.
         """
         return torch.compiler._is_exporting_flag
+else:
+
+    def _is_dynamo_exporting() -> bool:
+        """Whether Dynamo traces for a strict export. Dynamo runs this, and does not trace it."""
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        return InstructionTranslator.current_tx().export
+
+    # As torch.compiler.assume_constant_result does, which would take seconds to import Dynamo.
+    vars(_is_dynamo_exporting)["_dynamo_marked_constant"] = True
+
+    def is_exporting() -> bool:
+        """Whether torch.export is tracing. Here, nothing else compiles without Dynamo."""
+        if torch.compiler.is_dynamo_compiling():
+            return _is_dynamo_exporting()
+        return torch.compiler.is_compiling()
+
+
+# Releases without the tag bring no Triton that the GPU kernels could run on.
+NOT_FOR_CUDA_GRAPHS = [] if _IS_BEFORE_2_8 else [torch.Tag.cudagraph_unsafe]
 
 
 class Dispatcher(NamedTuple):
@@ -103,6 +125,8 @@ def name_for_export(result_type: type, name: str) -> None:
 # These two are experimental, and load SymPy. So they are looked up on use, which is in tracing.
 def is_static(number: Any) -> bool:
     """Whether a traced number has one known value, and so is no symbol."""
+    if _IS_BEFORE_2_8:  # Its Dynamo cannot tell.
+        return False
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return has_static_value(number)
@@ -110,6 +134,8 @@ def is_static(number: Any) -> bool:
 
 def as_constant(number: Any) -> Any:
     """Returns a traced number's present value, and makes the graph depend on it."""
+    if _IS_BEFORE_2_8:  # Its Dynamo cannot trace the call.
+        return number
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(number)

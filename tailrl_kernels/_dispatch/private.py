@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core import forks
 from . import batching, derivatives, fakes
 from .derivatives import NO_SECOND_DERIVATIVE, Gradient, Refusal
-from .internals import is_static
+from .internals import NOT_FOR_CUDA_GRAPHS, is_static
 from .schema import Schema
 from .shortcut import is_plain
 
@@ -74,7 +74,7 @@ class PrivateOp(Generic[Arguments, Result]):
             floats = schema.floats if variant == "_scheduled" else []
             tags = [torch.Tag.pt2_compliant_tag]
             if variant:
-                tags.append(torch.Tag.cudagraph_unsafe)
+                tags += NOT_FOR_CUDA_GRAPHS
             _library.define(name + schema.text(floats_as_tensors=bool(floats)), tags=tags)
             op = getattr(torch.ops.tailrl_kernels_private, name).default
 

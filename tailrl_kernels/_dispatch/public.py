@@ -94,7 +94,7 @@ def public_op(
         def call(*given: Any, **named: Any) -> Any:
             """Runs when the Python function is called."""
             if is_exporting():
-                named |= zip(names, given, strict=False)
+                named = {**named, **{names[i]: value for i, value in enumerate(given)}}
                 result = op(**{k: _as_op_argument(k, v, named[names[0]]) for k, v in named.items()})
                 return returns(*result) if isinstance(result, tuple) else result
             if is_compiling():

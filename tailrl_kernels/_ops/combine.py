@@ -11,7 +11,7 @@ from .._backends import cpu, lacks_kernels, on_backend
 from .._core import arguments as check
 from .._core.bad_values import Domain, check_domain, explain, layout_fault
 from .._core.limits import LARGEST_FLOAT32
-from .._core.types import Combination, GroupIds, Layout, float64_device, result_dtype
+from .._core.types import Combination, GroupIds, Layout, float64_device, is_dense, result_dtype
 from .._dispatch import batching, fakes
 from .._dispatch.derivatives import NO_SECOND_DERIVATIVE, Gradient
 from .._dispatch.private import private_op
@@ -60,8 +60,13 @@ def combine_rewards(
         >>> combine_rewards(torch.tensor([[0, 40], [1, 60]]))
         tensor([-2.,  2.])
     """
-    groups: dict[str, Any] = {"offsets": offsets, "group_ids": group_ids, "mask": mask}
-    groups |= {"max_group_size": max_group_size, "validate": validate}
+    groups: dict[str, Any] = {
+        "offsets": offsets,
+        "group_ids": group_ids,
+        "mask": mask,
+        "max_group_size": max_group_size,
+        "validate": validate,
+    }
     if lacks_kernels(check.values("rewards", rewards)):
         return reference.combine_rewards(rewards, weights, center=center, **groups)
     job = Combining.checked(rewards, weights, center, **groups)
@@ -75,7 +80,7 @@ def deviations_beyond_rounding(rewards: Tensor, weights: Tensor, layout: Layout)
     """
     present = None if layout.mask is None else layout.mask[..., None].expand(rewards.shape)
     scales = rewards.new_ones((rewards.shape[-1], 2), dtype=torch.float64)
-    groups = layout._replace(mask=None)
+    groups = layout.with_mask(None)
     return combine(rewards.detach(), groups, present, weights.double(), scales, True, False)
 
 
@@ -109,7 +114,7 @@ class Combining(NamedTuple):
         center = check.flag("center", center)
         dtype = result_dtype(rewards)
         if rewards.dtype in (torch.int32, torch.int64) and center:  # Subtracted, then rounded.
-            layouts = (layout._replace(mask=_column(present, i)) for i in range(rewards.shape[-1]))
+            layouts = (layout.with_mask(_column(present, i)) for i in range(rewards.shape[-1]))
             columns = [
                 moments(rewards[..., i], column_layout, "REINFORCE", 0.0, 0.0, False)
                 for i, column_layout in enumerate(layouts)
@@ -120,7 +125,7 @@ class Combining(NamedTuple):
         validate = check.flag("validate", validate)
         return Combining(
             rewards,
-            layout=layout._replace(mask=None),
+            layout=layout.with_mask(None),
             present=present,
             weights=weights,
             center=center,
@@ -143,7 +148,7 @@ class Combining(NamedTuple):
     fake=lambda rewards, **_: fake_totals(rewards, rewards.shape[-1]),
     vmap=batching.one_by_one,
     gradient=None,
-    synchronizes=lambda layout, validate, **_: validate and not layout.is_dense,
+    synchronizes=lambda layout, validate, **_: validate and not is_dense(layout),
 )
 def deviation_totals(
     rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool
@@ -200,7 +205,7 @@ def combine_backward(
     """
 
     def centred(values: Tensor, mask: Tensor | None) -> Tensor:
-        return moments.body(values, layout._replace(mask=mask), "REINFORCE", 0.0, 0.0, False)
+        return moments.body(values, layout.with_mask(mask), "REINFORCE", 0.0, 0.0, False)
 
     kept = None if present is None else present.any(-1)
     grad = grad.double() if kept is None else grad.double().where(kept, 0)

@@ -18,6 +18,7 @@ from .._core.types import (
     Layout,
     RankOptions,
     float64_device,
+    is_dense,
 )
 from .._dispatch import batching
 from .._dispatch.internals import is_exporting, is_static
@@ -51,7 +52,7 @@ def _tabulate(
         weights = _undefined
     device = float64_device(rewards)
     bound = layout.size_bound(rewards)
-    if layout.is_dense and layout.mask is None:
+    if is_dense(layout) and layout.mask is None:
         survivors = torch.arange(1, rewards.shape[-1] + 1, dtype=torch.float64, device=device)
         return tables.evaluate(
             weights, survivors, torch.ones_like(survivors) * rewards.shape[-1]
