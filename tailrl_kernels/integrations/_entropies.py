@@ -87,7 +87,7 @@ def sampler_maker(name: str, setting: Any) -> Callable[..., RetentionSampler] | 
     refuse_unknown(name, options, _SAMPLER_OPTIONS, "option")
 
     def make(entropies: Tensor, num_samples: int, seed: int) -> RetentionSampler:
-        return RetentionSampler(entropies, num_samples, seed=seed, **options)
+        return RetentionSampler(entropies.cpu(), num_samples, seed=seed, **options)
 
     make(torch.arange(1000), 0, 0)
     return make
