@@ -40,7 +40,7 @@ class _Context:
         self.older = torch.stack(older, -2) if older else None
         self.new: list[Tensor] = []
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
         both = torch.stack([keys, values])
         self.new.append(both)
         if self.older is not None:
