@@ -63,11 +63,12 @@ def _trl_step(scores: torch.Tensor, **options: Any) -> float:
     """Returns the seconds that the trainer's hooks take for these scores."""
     inputs = [{"prompt": f"Question {i // SIZE}"} for i in range(len(scores))]
     tokens = [[1] * (1 + i * i % 97) for i in range(len(scores))]
+    padded = torch.ones(len(tokens), 97, dtype=torch.int64)
 
     def score(trainer: Any, inputs: Any) -> dict[str, Any]:
         trainer._generate(inputs)
         trainer._calculate_rewards(inputs, inputs, inputs, tokens)
-        return {"advantages": None}
+        return {"advantages": scores[:, 0], "completion_ids": padded}
 
     with tempfile.TemporaryDirectory() as folder:
         trainer = _trainer(folder, scores.shape[1], **options)

@@ -60,7 +60,8 @@ def totals(completions, size):
 
 def advantages_of(trainer, by_function, lengths):
     """What a step makes of these rewards."""
-    return trainer._pipeline.advantages(trainer._batch(by_function, lengths))[0].float()
+    adapter = trainer._tailrl
+    return adapter.pipeline.advantages(adapter.batch(by_function, lengths))[0].float()
 
 
 class Watched(TailRLTrainer):
@@ -70,7 +71,10 @@ class Watched(TailRLTrainer):
         vocabulary = Tokenizer(models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>"))
         vocabulary.pre_tokenizer = pre_tokenizers.Whitespace()
         tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>"
+            tokenizer_object=vocabulary,
+            pad_token="<pad>",
+            eos_token="<eos>",
+            model_input_names=["input_ids", "attention_mask"],
         )
         sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
         tokens = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1}
@@ -411,7 +415,7 @@ def test_only_a_users_own_estimator_runs_on_the_trainers_device(tmp_path, estima
         )
 
     trainer = Watched(tmp_path, estimator=own if estimator == "own" else estimator)
-    assert trainer._pipeline.estimator.runs_on_the_cpu == (estimator != "own")
+    assert trainer._tailrl.pipeline.estimator.runs_on_the_cpu == (estimator != "own")
     trainer.train()
     check_batches(trainer, 4)
     assert set(seen) == ({tiny.DEVICE} if estimator == "own" else set())
@@ -470,7 +474,7 @@ def test_a_version_whose_hooks_have_moved(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="no longer derives 'advantages'"):
         Watched(tmp_path).train()
     monkeypatch.delattr(trl.GRPOTrainer, "_calculate_rewards")
-    with pytest.raises(RuntimeError, match=r"has no _calculate_rewards.* trl>=1.20,<2"):
+    with pytest.raises(RuntimeError, match=r"has no _calculate_rewards.* trl>=0.22.2,<2"):
         Watched(tmp_path)
 
 

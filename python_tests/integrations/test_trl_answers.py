@@ -40,7 +40,7 @@ def one_step(trainer):
     trainer.model.train()
     output = trainer._generate_and_score_completions([trainer.train_dataset[0]] * 8)
     metrics = {name: values[0] for name, values in trainer._metrics["train"].items()}
-    return trainer._by_function[:2, 0], output["advantages"][:2], metrics
+    return trainer._tailrl.scores[:2, 0], output["advantages"][:2], metrics
 
 
 @pytest.mark.parametrize("replies", [["a[@]", "bb[99]"], ["a[@]", "bb"], ["a", "bb"]])
@@ -165,7 +165,7 @@ def test_a_resumed_length_penalty_keeps_its_rule_for_ties(tmp_path):
             rlcpr=rlcpr,
         )
         trainer.train(resumes or None)
-        return trainer._settings()["tie_tolerance"]
+        return trainer._tailrl.settings()["tie_tolerance"]
 
     tolerance(False, resumes=False)
     with pytest.warns(UserWarning, match="was trained with"):

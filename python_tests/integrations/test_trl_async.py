@@ -8,6 +8,7 @@ import warnings
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 from datasets import Dataset
 from trl import AsyncGRPOConfig
@@ -67,7 +68,10 @@ def test_its_samples_carry_our_advantages(tmp_path, options, expected):
     )
     loop = loop_cls(**given, **shared, **queues, failed_event=None)
     ids, none = [[0], [1], [9], [3], [7]], [None] * 5
-    sequences = [[theirs.TrainingSequence(row, [1], [0.0], [[]], [{}], None)] for row in ids]
+    # TRL's record of a sequence differs between releases. These are the fields of all of them.
+    fields = {"completion_mask": [1], "old_log_probs": [0.0], "sampling_mask": [[]]}
+    fields |= {"sampler_logprobs": [{}], "sampler_ids": np.zeros((1, 1)), "rollout_id": None}
+    sequences = [[SimpleNamespace(input_ids=row, **fields)] for row in ids]
     group = theirs.RolloutGroup(
         none, {}, none, ids, sequences, [0] * 5, [0] * 5, 0, 0, 0, none, none
     )

@@ -15,6 +15,7 @@ from trl.trainer import grpo_trainer
 
 from tailrl_kernels.__main__ import main
 from tailrl_kernels.evaluation import evaluate_logs
+from tailrl_kernels.integrations._trl.releases import trl_is_at_least
 
 from ..lm import tiny
 from ..processes import on_ranks
@@ -226,6 +227,9 @@ class Engine:
         self.served = tiny.model(seed=9)
         self.return_sampling_mask = False
 
+    def sleep(self):
+        pass
+
     def sync_weights(self):
         self.served.load_state_dict(self.model.state_dict())
 
@@ -237,6 +241,7 @@ class Engine:
         return prompts, replies, [[[0.0]] * len(ids) for ids in replies], None, None
 
 
+@pytest.mark.skipif(not trl_is_at_least("1.20"), reason="the mock is of later releases' engine")
 def test_one_vllm_engine_serves_each_model_in_turn(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(grpo_trainer, "VLLMGeneration", Engine)
     monkeypatch.setattr(Engine, "started", 0)

@@ -11,6 +11,7 @@ from datasets import Dataset
 from tailrl_kernels.__main__ import main
 from tailrl_kernels.evaluation import evaluate_logs
 from tailrl_kernels.integrations._trl.launcher import main as launch
+from tailrl_kernels.integrations._trl.releases import trl_is_at_least
 from tailrl_kernels.integrations.trl import TailRLTrainer
 
 from ..lm import tiny
@@ -75,6 +76,8 @@ def test_do_train_and_do_eval_are_obeyed(tmp_path):
     assert steps_in(tmp_path)[1:] == [("train", 1), ("train", 2), ("train", 3), ("eval", 3)]
 
 
+@pytest.mark.trl_range
+@pytest.mark.skipif(not trl_is_at_least("1.15"), reason="the command refuses this TRL")
 @pytest.mark.parametrize("word", ["true", "True"])
 def test_true_resumes_from_the_last_checkpoint(tmp_path, word):
     flags = write_config(tmp_path, reward_funcs=LENGTH)

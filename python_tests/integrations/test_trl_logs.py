@@ -172,7 +172,7 @@ def test_a_configs_fields_and_the_keywords(tmp_path):
     flags += ["--estimator_options", '{"k": 2}', "--num_generations", "4", "--rlcpr"]
     (config,) = trl.TrlParser(TailRLConfig).parse_args_and_config(flags)
     config = pickle.loads(pickle.dumps(config))
-    settings = small(TailRLTrainer, config, estimator="pkpo")._settings()
+    settings = small(TailRLTrainer, config, estimator="pkpo")._tailrl.settings()
     assert (settings["estimator_options"]["k"], settings["rlcpr"]) == ("2", {})
     with pytest.raises(ValueError, match="estimator is 'pkpo' on the config, but 'tailrl' as"):
         small(TailRLTrainer, config, estimator="tailrl")

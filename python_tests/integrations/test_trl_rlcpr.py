@@ -16,7 +16,8 @@ from huggingface_hub.utils import filter_repo_objects
 from peft import LoraConfig
 
 import tailrl_kernels as tk
-from tailrl_kernels import lm
+from tailrl_kernels import _backends, lm
+from tailrl_kernels.integrations._trl.releases import trl_is_at_least
 from tailrl_kernels.integrations.trl import RLCPRTrainer, TailRLTrainer
 
 from ..lm import families, tiny
@@ -44,6 +45,11 @@ SETTINGS = {
 }
 
 
+def under_each_release(test):
+    is_refused = not trl_is_at_least("0.26")
+    return pytest.mark.trl_range(pytest.mark.skipif(is_refused, reason="TRL is too old")(test))
+
+
 def trainer_for(folder, config=None, reward_funcs=None, **options):
     settings = SETTINGS | {"use_cpu": tiny.DEVICE == "cpu"} | (config or {})
     args = trl.GRPOConfig(str(folder), **settings)
@@ -53,6 +59,7 @@ def trainer_for(folder, config=None, reward_funcs=None, **options):
     )
 
 
+@under_each_release
 def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tmp_path):
     batches, expected = [], []
 
@@ -72,7 +79,7 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     trainer = trainer_for(
         tmp_path, {"reward_weights": [0.5]}, bonus, eval_dataset=SUMS.select(range(2))
     )
-    monitor = trainer._monitor
+    monitor = trainer._tailrl.monitor
     with mock.patch.object(monitor, "add_training_batch", wraps=monitor.add_training_batch) as seen:
         trainer.train()
     assert len(seen.call_args_list) == 5
@@ -94,7 +101,17 @@ def test_posteriors_come_from_the_current_policy_and_prompts_from_the_sampler(tm
     sampler = tk.RetentionSampler(entropies, 12, seed=42, advance_epochs=True)
     drawn = [SUMS[i]["prompt"] for _ in range(2) for i in sampler for _ in range(2)]
     assert [prompt for batch in batches for prompt in batch] == drawn[:40]
-    assert 0 < trainer.evaluate()["eval_rewards/posterior/mean"] < 1
+    trainer.evaluate()
+    assert 0 < trainer.state.log_history[-1]["eval_rewards/posterior/mean"] < 1
+
+
+def test_a_whole_run_needs_no_triton(tmp_path, monkeypatch):
+    monkeypatch.setattr(_backends, "_triton", mock.Mock(side_effect=AssertionError("on the GPU")))
+    config = {"max_steps": 2, "scale_rewards": "batch"}
+    trainer = trainer_for(tmp_path, config, baseline=True, eval_dataset=SUMS.select(range(2)))
+    assert trainer.train().global_step == 2
+    assert "eval_rlcpr/exact_match" in trainer.evaluate()
+    assert trainer.model.device.type == tiny.DEVICE
 
 
 def check_resuming(folder, config, **options):
@@ -112,6 +129,7 @@ def check_resuming(folder, config, **options):
 
 
 @pytest.mark.filterwarnings("error:.*was trained with")
+@under_each_release
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_resumed_run_reaches_the_same_weights(tmp_path, lora):
     check_resuming(
@@ -199,8 +217,11 @@ def test_a_checkpoint_of_0_2_0_resumes_to_the_same_draws_and_settings(tmp_path):
         again = trainer_for(tmp_path / "again", {}, note)
         with pytest.warns(UserWarning, match="goes on with"):
             again.train(str(folder))
-        assert (again._score, again._pipeline.length_penalty.tie_tolerance) == ("mean", None)
-        assert again._pipeline.format_weight == 0
+        assert (again._settings.score, again._tailrl.pipeline.length_penalty.tie_tolerance) == (
+            "mean",
+            None,
+        )
+        assert again._tailrl.pipeline.format_weight == 0
 
 
 def test_a_resumed_run_keeps_the_score_unless_it_names_one(tmp_path):
@@ -210,8 +231,8 @@ def test_a_resumed_run_keeps_the_score_unless_it_names_one(tmp_path):
         resumed = trainer_for(tmp_path, {"max_steps": 2}, score=named)
         with pytest.warns(UserWarning, match=message):
             resumed.train(True)
-        assert resumed._score == (named or "closed")
-        assert f"score={resumed._score!r}" in resumed._name
+        assert resumed._settings.score == (named or "closed")
+        assert f"score={resumed._settings.score!r}" in resumed._name
 
 
 CHATS = SUMS.map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]})
@@ -282,7 +303,7 @@ def test_a_full_disk_leaves_the_old_file_and_a_damaged_one_is_named(tmp_path, na
     trainer.train()
     file = tmp_path / "checkpoint-1" / name
     before = file.read_bytes()
-    save = trainer._retention.save if name.endswith(".pt") else trainer._save_into
+    save = trainer._retention.save if name.endswith(".pt") else trainer._tailrl.save_into
     with mock.patch("os.fsync", side_effect=OSError("full")), pytest.raises(OSError, match="full"):
         save(file.parent)
     assert file.read_bytes() == before
@@ -307,7 +328,7 @@ def test_the_format_reward_sees_the_prompt_and_who_wrote_what(tmp_path, kind):
     )
     trainer.model.train()
     trainer._generate_and_score_completions([SUMS[0]] * 4)
-    assert trainer._by_function[:, -2:].T.tolist() == [[0, 1, 1, 0]] * 2
+    assert trainer._tailrl.scores[:, -2:].T.tolist() == [[0, 1, 1, 0]] * 2
 
 
 def test_entropies_are_measured_at_the_first_draw_and_in_the_runs_precision(tmp_path):

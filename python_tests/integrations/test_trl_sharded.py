@@ -43,7 +43,7 @@ def run(folder, config):
 
     config = {"max_steps": 4, "optim": "sgd", "max_grad_norm": 0.0, "learning_rate": 0.5, **config}
     trainer = trainer_for(folder, config, train_dataset=PROMPTS, rollout_func=roll_out)
-    monitor = trainer._monitor
+    monitor = trainer._tailrl.monitor
     with mock.patch.object(monitor, "add_training_batch", wraps=monitor.add_training_batch) as seen:
         trainer.train()
     batches = [call.args[0] for call in seen.call_args_list]

@@ -20,7 +20,11 @@ def tokenizer():
     vocabulary.decoder = decoders.Fuse()
     template = "{% for m in messages %}{{ m.content }}:{% endfor %}"
     return PreTrainedTokenizerFast(
-        tokenizer_object=vocabulary, pad_token="<pad>", eos_token="<eos>", chat_template=template
+        tokenizer_object=vocabulary,
+        pad_token="<pad>",
+        eos_token="<eos>",
+        chat_template=template,
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 

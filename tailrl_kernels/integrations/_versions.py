@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from .._core.notices import warn_once
 
-RANGES = {"trl": ">=1.20,<2", "verl": ">=0.9,<0.10", "skyrl": ">=0.3,<0.5"}
+RANGES = {"trl": ">=0.22.2,<2", "verl": ">=0.9,<0.10", "skyrl": ">=0.3,<0.5"}
 
 
 @cache

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
+import transformers
 import trl
 
 from .._versions import unsupported
@@ -84,9 +85,23 @@ def added_fields(kind: type) -> list[str]:
     return [name for base in ours for name in inspect.get_annotations(base)]
 
 
-def _config_among(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def check_config_agrees(config: Any, options: dict[str, Any]) -> None:
+    """Refuses a config that has one of `attach`'s options, unless the trainer is to obey it."""
+    for name, value in options.items():
+        if hasattr(config, name) and not isinstance(config, TailRLConfig):
+            raise ValueError(f"nothing reads {name} on the config; make it a TailRLConfig")
+        _check_same(name, getattr(config, name, None), value)
+
+
+def _check_same(name: str, field: Any, keyword: Any) -> None:
+    """Refuses a setting that has one value on the config, and another as a keyword."""
+    if field is not None and field != keyword:
+        raise ValueError(f"{name} is {field!r} on the config, but {keyword!r} as a keyword")
+
+
+def _config_among(arguments: tuple[Any, ...], keywords: dict[str, Any], position: int) -> Any:
     """Returns the config among a trainer's arguments, or None."""
-    return keywords.get("args", arguments[2] if len(arguments) > 2 else None)
+    return keywords.get("args", arguments[position] if len(arguments) > position else None)
 
 
 def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
@@ -94,28 +109,24 @@ def reads_its_config(init: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(init)
     def configured(self: Any, *arguments: Any, **keywords: Any) -> None:
-        config = _config_among(arguments, keywords)
+        config = _config_among(arguments, keywords, position=2)
         if not vars(self).get("_has_read_its_config"):
             self._has_read_its_config = True
             for name in added_fields(type(config)):
                 value = getattr(config, name)
-                if value is None:
-                    continue
-                if keywords.setdefault(name, value) != value:
-                    raise ValueError(
-                        f"{name} is {value!r} on the config, but {keywords[name]!r} as a keyword"
-                    )
+                if value is not None:
+                    _check_same(name, value, keywords.setdefault(name, value))
         init(self, *arguments, **keywords)
 
     return configured
 
 
 def _refusing_our_configs(init: Callable[..., None]) -> Callable[..., None]:
-    """Wraps GRPOTrainer's __init__, which would ignore our fields and train GRPO in silence."""
+    """Wraps Trainer's __init__, since GRPOTrainer would ignore our fields and train GRPO."""
 
     @wraps(init)
     def checked(self: Any, *arguments: Any, **keywords: Any) -> None:
-        config = _config_among(arguments, keywords)
+        config = _config_among(arguments, keywords, position=1)
         if isinstance(config, TailRLConfig) and not vars(self).get("_has_read_its_config"):
             given = {name: getattr(config, name) for name in added_fields(type(config))}
             if {k: v for k, v in given.items() if v not in (None, False)} != {
@@ -125,12 +136,14 @@ def _refusing_our_configs(init: Callable[..., None]) -> Callable[..., None]:
                 raise TypeError(
                     f"{type(self).__name__} does not read a {type(config).__name__}, and would "
                     f"train plain GRPO. Use {trainer}, from tailrl_kernels.integrations.trl: "
-                    "TailRLTrainer and its subclasses take all of GRPOTrainer's arguments"
+                    "TailRLTrainer and its subclasses take all of GRPOTrainer's arguments. For "
+                    "another subclass of GRPOTrainer, pass a GRPOConfig, and call attach"
                 )
         init(self, *arguments, **keywords)
 
     return checked
 
 
-# A config is not told which trainer it is given to, so the check has to be in TRL's.
-trl.GRPOTrainer.__init__ = _refusing_our_configs(trl.GRPOTrainer.__init__)
+# A config is not told which trainer it is given to, so the check has to be in the trainer. It
+# goes into the base class, since Unsloth rebuilds GRPOTrainer from its source.
+transformers.Trainer.__init__ = _refusing_our_configs(transformers.Trainer.__init__)

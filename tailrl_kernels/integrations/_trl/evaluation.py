@@ -135,7 +135,7 @@ def _evaluate_one(trainer: Any, name: str, samples: int) -> None:
     metrics = trainer.sample(name, samples)
     if trainer.use_vllm:  # So that the model is freed before the next one is loaded.
         trainer.vllm_generation.model = trainer.vllm_generation.accelerator = None
-    batch = trainer._monitor.last_evaluation
+    batch = trainer._tailrl.monitor.last_evaluation
     if batch is None:
         raise UsageError("the test split has no rows")
     if trainer.accelerator.is_main_process:

@@ -18,6 +18,7 @@ from .._versions import unsupported
 from . import evaluation
 from .checkpoints import UsageError
 from .config import RLCPRConfig, added_fields
+from .releases import require_trl
 from .rlcpr import RLCPRTrainer
 from .tailrl import TailRLTrainer
 
@@ -166,6 +167,10 @@ def _trainer_arguments(settings: _Settings) -> dict[str, Any]:
 def main(arguments: list[str] | None = None, command: str | None = None) -> None:
     """Parses TRL's arguments and ours, and trains or evaluates. `command` is the one typed."""
     parser = _options_parser(command)
+    try:
+        require_trl("1.15", "this command", "TRL's script ignored resume_from_checkpoint before")
+    except RuntimeError as error:
+        parser.error(f"{error}. In Python, attach and TailRLTrainer work with it")
     options, flags = parser.parse_known_args(arguments)
     if options.help:
         with suppress(BrokenPipeError):  # It is long, so it is often piped into `head`.

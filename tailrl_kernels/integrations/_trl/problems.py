@@ -73,6 +73,14 @@ def identify(
         checks_groups: Whether to warn of a group with several prompts. That hashes every rollout's
             prompt, and not just each group's first.
     """
+    rollouts = len(inputs) * accelerator.num_processes
+    if rollouts % group_size:
+        raise ValueError(
+            f"a batch has {rollouts} rollouts, which are no whole groups of {group_size}. In an "
+            "evaluation, per_device_eval_batch_size on all ranks must be a multiple of the group "
+            "size, and older releases of TRL take no stream"
+        )
+
     # A row's number, its prompt's hash and its content's, as integers that ranks can exchange.
     known = np.full((len(inputs), 3), _UNKNOWN, dtype=np.int64)
     known[:, 0] = [row.pop(ROW, _UNKNOWN) for row in inputs]

@@ -6,10 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 from trl.models import unwrap_model_for_generation
@@ -17,18 +15,17 @@ from trl.models import unwrap_model_for_generation
 from ... import lm
 from ..._core import arguments as check
 from ..._core.notices import warn_once
-from ..._pipeline.batch import Batch
-from ..._pipeline.rewards import missing_answers
 from ...lm import _posteriors as posteriors
 from ...lm import _references as references
 from ...lm._models import CausalModel
 from ...lm._passes import measure_with
 from ...lm._tokens import ReplyReader, has_media
-from .. import _entropies, _stored
-from .._safeguards import SignalWatch, check_prompts_ask_for_a_box
-from .card import name_the_method
+from .. import _entropies
+from .._safeguards import check_prompts_ask_for_a_box
 from .config import reads_its_config
+from .releases import require_trl
 from .retention import Retention
+from .rlcpr_adapter import RLCPRAdapter, RLCPRSettings
 from .tailrl import TailRLTrainer
 
 _ROWS_OF_A_STREAM = 16  # So many of its prompts are checked.
@@ -73,7 +70,8 @@ class RLCPRTrainer(TailRLTrainer):
 
     train_dataset: Any
     eval_dataset: Any
-    _graded: posteriors.Graded  # This rank's latest rollouts.
+    _adapter_class = RLCPRAdapter
+    _tailrl: RLCPRAdapter
 
     @reads_its_config
     def __init__(
@@ -93,16 +91,18 @@ class RLCPRTrainer(TailRLTrainer):
         entropies: Tensor | None = None,
         **keywords: Any,
     ) -> None:
+        require_trl("0.26", "RLCPRTrainer", "it reads the trainer's tokens, template and tools")
         self._answer_column = answer_column
-        self._marker = lm.Marker() if marker is None else lm.Marker.of(marker)
-        self._baseline = check.flag("baseline", baseline)
         self._drops = check.flag("drop_bad_answers", drop_bad_answers)
         given = {"marker": marker, "score": score, "format_weight": format_weight}
-        self._named = {name for name, value in given.items() if value is not None}
-        self._score = posteriors.checked_score("score", score or posteriors.DEFAULT_SCORE)
+        self._settings = RLCPRSettings(
+            marker=lm.Marker() if marker is None else lm.Marker.of(marker),
+            score=posteriors.checked_score("score", score or posteriors.DEFAULT_SCORE),
+            baseline=check.flag("baseline", baseline),
+            retention=retention,
+            named={name for name, value in given.items() if value is not None},
+        )
         make_sampler = _entropies.sampler_maker("retention", retention)
-        self._retention_setting = retention
-        self._samples = make_sampler is not None
         if make_sampler is None and entropies is not None:
             raise ValueError("entropies are given, but retention is off")
         if "rlcpr_posterior" in keywords:
@@ -134,9 +134,8 @@ class RLCPRTrainer(TailRLTrainer):
             model, functions, args, *arguments, rlcpr=rlcpr, rlcpr_posterior=name, **keywords
         )
         self._check_set_up()
-        self._pipeline = replace(self._pipeline, format_weight=format_weight)
-        self._watch = SignalWatch(marker_setting="marker", score_setting="score")
-        self._name_the_method()
+        self._tailrl.pipeline = replace(self._tailrl.pipeline, format_weight=format_weight)
+        self._tailrl.rollouts.marker = self._settings.marker
         self._retention = make_sampler and Retention(self, make_sampler, entropies)
         self._checked_train_dataset: Any = None
         self._follow_train_dataset()
@@ -144,7 +143,7 @@ class RLCPRTrainer(TailRLTrainer):
 
     @property
     def _reader(self) -> ReplyReader:
-        return self._reader_for(self._marker)
+        return self._tailrl.rollouts.reader()
 
     def _uses_zero_3(self) -> bool:
         deepspeed = self.accelerator.state.deepspeed_plugin
@@ -161,15 +160,6 @@ class RLCPRTrainer(TailRLTrainer):
             raise ValueError(f"remove_unused_columns would drop the column {self._answer_column!r}")
         CausalModel(self.model)
 
-    def _name_the_method(self) -> None:
-        """Puts the settings on the model card."""
-        parts = [f"probability reward (`score={self._score!r}`)"]
-        if self._samples:
-            parts.append("entropy sampler")
-        name_the_method(self, self._pipeline, parts)
-        if hasattr(self.model, "add_model_tags"):
-            self.model.add_model_tags(self._tag_names)
-
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Trains as TailRLTrainer does. A new run's prompts must ask for the default marker."""
         if not resume_from_checkpoint:
@@ -178,7 +168,7 @@ class RLCPRTrainer(TailRLTrainer):
 
     def _check_prompts(self, rows: Any, name: str) -> None:
         """Refuses a dataset whose prompts do not ask for the default marker, if that is in use."""
-        if "marker" not in self._named:
+        if "marker" not in self._settings.named:
             rows = rows if hasattr(rows, "__len__") else islice(rows, _ROWS_OF_A_STREAM)
             check_prompts_ask_for_a_box((row.get("prompt") for row in rows), name, _MARKER_ARGUMENT)
 
@@ -214,7 +204,7 @@ class RLCPRTrainer(TailRLTrainer):
             raise ValueError(f"answer_column must be one of {columns}, got {column!r}")
         if not hasattr(dataset, "__len__"):  # A stream may never end.
             if self._drops:
-                marker = self._marker
+                marker = self._settings.marker
                 return dataset.filter(lambda row: not references.fault(row[column], marker)), None
             warn_once(
                 f"{name} is a stream, so its references are not checked ahead, and a bad one will "
@@ -230,7 +220,7 @@ class RLCPRTrainer(TailRLTrainer):
 
         title = f"{name}'s column {column!r}"
         kept = references.usable_rows(
-            answers(), self._marker, title, self._drops, "drop_bad_answers=True"
+            answers(), self._settings.marker, title, self._drops, "drop_bad_answers=True"
         )
         return dataset if kept is None else dataset.select(kept), kept
 
@@ -257,41 +247,17 @@ class RLCPRTrainer(TailRLTrainer):
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
         policy = CausalModel(self.model)  # Not unwrapped, since FSDP's wrapper gathers the weights.
         with self._model_ready(), policy.evaluating():
-            graded = self._graded = posteriors.grade(
+            graded = posteriors.grade(
                 self._reader,
                 partial(measure_with, policy, size),
-                self._rollouts(),
+                self._tailrl.rollouts.tokens(),
                 columns[self._answer_column],
-                score=self._score,
-                baseline=self._baseline,
+                score=self._settings.score,
+                baseline=self._settings.baseline,
                 limit=policy.context_length,
             )
-        columns["log_metric"]("rlcpr/trimmed_share", graded.is_trimmed.float().mean().item())
+        self._tailrl.graded = graded
         return graded.posteriors.tolist()
-
-    def _calculate_rewards(
-        self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any
-    ) -> Tensor:
-        """Calls the reward functions, and gathers what all ranks found out about the answers."""
-        by_function = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        graded = self._graded
-        local = torch.stack([graded.answered, graded.exact_matches, graded.log_chances.float()], 1)
-        self._answers = self.accelerator.gather(local.to(self.accelerator.device)).cpu()
-        batch = self._batch(by_function, lengths=None)
-        if self.model.training:
-            self._watch.add(batch, graded.replies[0], self._marker, self._score)
-        if self._pipeline.estimator is None:  # TRL's own advantages know only what it is given.
-            is_missing = batch.grouping.scatter(missing_answers(batch)).to(by_function)
-            by_function = by_function.clone()
-            by_function[:, 0] -= self._pipeline.format_weight * is_missing
-        return by_function
-
-    def _batch(self, by_function: Tensor, lengths: Tensor | None) -> Batch:
-        answered, exact_matches, log_chances = self._answers.unbind(1)
-        batch = super()._batch(by_function, lengths)
-        return batch.with_columns(
-            answered=answered.bool(), exact_matches=exact_matches.bool(), log_chances=log_chances
-        )
 
     def get_train_dataloader(self) -> Any:
         """Returns TRL's loader, after checking a training set that is new."""
@@ -303,32 +269,3 @@ class RLCPRTrainer(TailRLTrainer):
             return super()._get_train_sampler(dataset)
         self._follow_train_dataset()
         return self._retention.sampler()
-
-    def _settings(self) -> dict[str, Any]:
-        ours = {
-            "marker": self._marker,
-            "score": self._score,
-            "baseline": self._baseline,
-            "retention": self._retention_setting,
-        }
-        described = {name: repr(value) for name, value in ours.items()}
-        return super()._settings() | described | {"format_weight": self._pipeline.format_weight}
-
-    def _save_into(self, checkpoint: Path) -> None:
-        super()._save_into(checkpoint)
-        if self._retention is not None:
-            self._retention.save(checkpoint)
-
-    def _resume_from(self, checkpoint: Path, record: _stored.Record) -> None:
-        """Takes from the checkpoint its entropies, and the settings that the user has not named."""
-        if "score" not in self._named:
-            self._score = record.inherited("score", self._score)
-        weight = self._pipeline.format_weight
-        if "format_weight" not in self._named and weight:
-            weight = record.inherited("format_weight", weight)
-            self._pipeline = replace(self._pipeline, format_weight=weight)
-        super()._resume_from(checkpoint, record)
-        self._name_the_method()
-        self._follow_train_dataset()
-        if self._retention is not None:
-            self._retention.resume(checkpoint)

@@ -17,7 +17,7 @@ class SamplingTrainer(TailRLTrainer):
     def sample(self, name: str, samples: int) -> dict[str, float]:
         """Evaluates the model, logs it under `name`, and returns TRL's metrics and ours."""
         self._samples_per_problem = samples
-        self._monitor.describe_evaluations(name, samples)
+        self._tailrl.monitor.describe_evaluations(name, samples)
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
         total = len(self.eval_dataset) * samples if has_length(self.eval_dataset) else None
