@@ -8,7 +8,7 @@ bf16: true
 dataset_name: build/gsm8k  # From `python -m examples.gsm8k`.
 reward_funcs: [examples.gsm8k.reward]
 
-num_generations: 16
+num_generations: 16  # Keep it large. At 2, which many notebooks use, TailRL is RLOO.
 per_device_train_batch_size: 32
 gradient_accumulation_steps: 8  # So a step has 16 prompts.
 max_completion_length: 384
