@@ -10,6 +10,7 @@ import torch
 import tailrl_kernels
 
 from . import _backends, _selfcheck
+from ._backends import cpu
 from ._backends.cpu import extension
 from .evaluation import _command
 from .evaluation._tables import printable
@@ -33,6 +34,11 @@ def _check(device: torch.device) -> bool:
     """Runs every op's quick cases on a device, prints a line for each op, and returns whether all
     passed.
     """
+    try:
+        _backends.on_backend(cpu.rank, torch.empty(0, device=device))
+    except RuntimeError as error:  # Triton is missing or too old, which every case would repeat.
+        print(f"  FAILED: {error}. The trainers' adapters do not need these kernels")
+        return False
     passed = True
     for op in _selfcheck.OPS:
         cases = list(_selfcheck.quick_cases(op))

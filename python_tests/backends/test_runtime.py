@@ -180,12 +180,14 @@ def test_a_forked_child_never_hangs_wherever_the_import_is(before):
 
 
 @pytest.mark.parametrize("triton", [None, SimpleNamespace(__version__="3.5.1+git1")])
-def test_the_gpu_kernels_without_their_triton_say_what_to_do(monkeypatch, triton):
+def test_the_gpu_kernels_without_their_triton_say_what_to_do(monkeypatch, capsys, triton):
     monkeypatch.setitem(sys.modules, "triton", triton)
     monkeypatch.setattr(_backends, "forced", "triton")
     _backends._triton.cache_clear()
     with pytest.raises(RuntimeError, match=r"Triton 3.6 or later.*rewards\.cpu\(\).*torch 2.10"):
         tk.tailrl_advantage(torch.ones(2))
+    assert self_check.main([]) == 1
+    assert capsys.readouterr().out.count("Triton 3.6 or later") == 1
 
 
 def test_an_unknown_gpu_path_is_refused():

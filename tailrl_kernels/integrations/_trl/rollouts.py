@@ -11,6 +11,7 @@ from .releases import trl_is_at_least
 
 _HAS_GENERATE = trl_is_at_least("0.24")  # Before, the step generates inline.
 _HAS_TOOLS = trl_is_at_least("0.26")
+_ROWS_COMPARED = 128
 
 
 class LatestRollouts:
@@ -77,16 +78,17 @@ class LatestRollouts:
         return [bool(reader.read(rollout).answers) for rollout in self.tokens()]
 
     def are_rows_of(self, padded: Tensor) -> bool:
-        """Whether a batch's padded completions are these, in order, by each one's middle token."""
+        """Whether a batch's padded completions are these, in order, by a sample of their tokens."""
         completions = self.completions or []
         if len(padded) != len(completions):
             return False
-        rows = [row for row, ids in enumerate(completions) if ids]
+        sample = range(0, len(completions), 1 + len(completions) // _ROWS_COMPARED)
+        rows = [row for row in sample if completions[row]]
         middles = [len(completions[row]) // 2 for row in rows]
         expected = [completions[row][middle] for row, middle in zip(rows, middles, strict=True)]
-        return max(middles, default=-1) < padded.shape[1] and (
-            padded[rows, middles].tolist() == expected
-        )
+        if max(middles, default=-1) >= padded.shape[1]:
+            return False
+        return padded[rows, middles].tolist() == expected
 
     def lengths(self) -> list[int]:
         """Counts the model's own tokens. The loss's masks lack those of truncated completions."""
