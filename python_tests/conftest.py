@@ -15,7 +15,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-if torch.__version__ < "2.9":  # Since then, fullgraph=True implies it.
+if torch.__version__ < "2.10":  # Since then, fullgraph=True implies it.
     os.environ["TORCHDYNAMO_CAPTURE_DYNAMIC_OUTPUT_SHAPE_OPS"] = "1"
 if not torch.cuda.is_available():  # Triton reads this when it is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -168,6 +168,16 @@ def test_flat_and_masked_groups_compile(name):
     torch.testing.assert_close(compiled(*arguments), call(*arguments), equal_nan=True)
 
 
+@pytest.mark.torch_range
+def test_an_objective_that_is_made_in_compiled_code():
+    def call(rewards):
+        return tk.rank_advantage(rewards, tk.objectives.best_of(2))
+
+    rewards = torch.rand(3, 5)
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(rewards), call(rewards))
+
+
 def test_options_and_string_ids_compile():
     def call(rewards, floor, k):
         ids = ["b", "a", "b", "a"]

@@ -292,7 +292,7 @@ def test_export_with_labels_and_a_weight_function():
     assert_same_bits(exported(call, rewards)(rewards), call(rewards))
 
 
-@needs_torch("2.10", "torch.export cannot save an objective's infinities")
+@needs_torch("2.9", "torch.export cannot save an objective's infinities")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize(
     ("size", "layout"),

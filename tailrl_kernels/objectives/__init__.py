@@ -124,6 +124,9 @@ class Objective:
         terms: Private. Make objectives with :func:`best_of` and the other functions.
     """
 
+    # Up to torch 2.11, Dynamo hashes a blank instance when it traces code that makes an objective.
+    _terms: tuple[tuple[float, _Statistic | _Truncated], ...] = ()
+
     def __init__(self, terms: tuple[tuple[float, _Statistic | _Truncated], ...]) -> None:
         self._terms = terms
 
