@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     @property
     def is_dense(self) -> bool:
         """Whether the groups are the values' last dimension."""
-        return self.offsets is None and self.group_ids is None
+        return is_dense(self)
 
     def with_mask(self, mask: Tensor | None) -> "Layout":
         """Returns the same groups with another mask. torch 2.8 cannot compile `_replace`."""
@@ -48,7 +48,7 @@ class Layout(NamedTuple):
 
 
 def is_dense(layout: Layout) -> bool:
-    """`Layout.is_dense` for code that is traced. torch 2.8 cannot compile a tuple's property."""
+    """Whether the groups are rows. Traced code calls this: torch 2.8 cannot trace the property."""
     return layout.offsets is None and layout.group_ids is None
 
 
