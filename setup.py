@@ -32,9 +32,8 @@ class CMakeBuild(build_ext):
         # An isolated build has new tools each time, so an earlier configuration is of no use.
         (build / "CMakeCache.txt").unlink(missing_ok=True)
         for arguments in (configure, ["--build", str(build)]):
-            if subprocess.run(
-                ["cmake", *arguments]
-            ).returncode:  # A traceback would bury its advice.
+            done = subprocess.run(["cmake", *arguments])
+            if done.returncode:  # With check=True, a traceback would bury CMake's advice.
                 raise CompileError("CMake failed, for the reason above")
 
 
