@@ -8,6 +8,7 @@ import math
 import re
 from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -174,16 +175,21 @@ def test_a_fault_that_the_first_batch_hides_is_found(name):
     assert gpu.probe_launches  # So the caller's own result had passed.
 
 
+@pytest.mark.parametrize("unwritten", [0.0, math.nan, math.inf])
 @pytest.mark.parametrize("has_a_bad_group", [False, True])
-def test_a_fault_that_only_a_large_batch_shows_is_found_in_the_callers_result(has_a_bad_group):
+def test_a_fault_that_only_a_large_batch_shows_is_found_in_the_callers_result(
+    has_a_bad_group, unwritten
+):
     rewards = torch.randn(2**15 + 1, 16)
     rewards[0, 0] = math.nan if has_a_bad_group else 0
     with new_gpu(only_32_programs):
         tk.tailrl_advantage(rewards[1:100])  # Too few groups for it to show.
-    with new_gpu(only_32_programs) as gpu:
-        torch.use_deterministic_algorithms(False)  # What is not written is then not NaN.
-        with pytest.raises(RuntimeError, match=WRONG):
-            tk.tailrl_advantage(rewards, validate=False)
+    with (
+        new_gpu(only_32_programs) as gpu,
+        mock.patch.object(torch, "empty_like", partial(torch.full_like, fill_value=unwritten)),
+        pytest.raises(RuntimeError, match=WRONG),
+    ):
+        tk.tailrl_advantage(rewards, validate=False)
     assert not gpu.probe_launches
 
 

@@ -32,9 +32,9 @@ _RANK_NAMES = {
 }
 
 
-def _of_the_pass(name: str, grad: Tensor | None) -> str:
-    """Returns what a message calls a function, or its gradient."""
-    return name if grad is None else f"the gradient of {name}"
+def _has_grad(rewards: Tensor, layout: Layout, options: Any, grad: Tensor | None) -> bool:
+    """Whether a launcher was given an incoming gradient."""
+    return grad is not None
 
 
 def _gradient_terms(
@@ -83,9 +83,10 @@ def _rank_probes(
 
 
 RANK = Check(
-    lambda rewards, layout, options, grad: _of_the_pass(_RANK_NAMES[type(options.weights)], grad),
+    lambda rewards, layout, options, grad: _RANK_NAMES[type(options.weights)],
     _rank_probes,
     term_size=lambda *arguments: _gradient_terms(cpu.rank, *arguments),
+    is_gradient=_has_grad,
 )
 
 
@@ -132,11 +133,10 @@ def _moment_terms(
 
 
 MOMENTS = Check(
-    lambda rewards, layout, options, grad: _of_the_pass(
-        f"{options.divisor.name.lower()}_advantage", grad
-    ),
+    lambda rewards, layout, options, grad: f"{options.divisor.name.lower()}_advantage",
     _moment_probes,
     term_size=_moment_terms,
+    is_gradient=_has_grad,
 )
 
 

@@ -63,4 +63,4 @@ def _spread_probes(
             yield probe._replace(arguments=(*probe.arguments, masses, incoming))
 
 
-SPREAD_BINS = Check("the gradient of tail_likelihood", _spread_probes)
+SPREAD_BINS = Check("tail_likelihood", _spread_probes, is_gradient=lambda *arguments: True)

@@ -1,12 +1,21 @@
 """Compares a GPU's result with the CPU's, for first_use.py."""
 
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _CHUNK = 2**20  # Values that are widened at a time, so that a huge batch needs no more memory.
+
+
+class Ignored(Enum):
+    """The values that a comparison leaves out, if the CPU's result has NaN or an infinity."""
+
+    NONE = auto()
+    NOT_FINITE_ON_CPU = auto()
+    NOT_FINITE_ON_EITHER = auto()
 
 
 def moved(value: Any, device: torch.device | str) -> Any:
@@ -42,24 +51,25 @@ def agree(
     want: Sequence[Any],
     tolerance: float,
     *,
-    is_strict: bool,
+    ignored: Ignored,
     term_size: float = 0.0,
 ) -> bool:
     """Whether the fields differ by at most `tolerance` times their largest value, or `term_size`.
 
-    With `is_strict`, NaN and infinities must stand in the same places. Otherwise, if the CPU has
-    any, only values that are finite in both count: how far an infinite gradient spreads, for
-    example, is not defined.
+    NaN and infinities must stand in the same places, apart from those that are `ignored`.
     """
     got, want = [*map(_as_tensor, got)], [*map(_as_tensor, want)]
-    is_strict = is_strict or all(chunk.isfinite().all() for x in want for chunk in _chunks(x))
+    if all(chunk.isfinite().all() for x in want for chunk in _chunks(x)):
+        ignored = Ignored.NONE
     for ours, theirs in zip(got, want, strict=True):
         if ours.shape != theirs.shape:
             return False
         allowed = tolerance * (largest(theirs) + term_size) + torch.finfo(torch.float32).tiny
         for a, b in zip(_chunks(ours), _chunks(theirs), strict=True):
             is_close = a.isclose(b, rtol=0, atol=allowed, equal_nan=True)
-            if not is_strict:
+            if ignored is Ignored.NOT_FINITE_ON_CPU:
+                is_close |= ~b.isfinite()
+            elif ignored is Ignored.NOT_FINITE_ON_EITHER:
                 is_close |= ~(a.isfinite() & b.isfinite())
             if not is_close.all():
                 return False

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...._core.notices import warn_once
 from ... import cpu
 from . import forecast
-from .comparison import agree, moved
+from .comparison import Ignored, agree, moved
 from .devices import Device
 from .probes import Probe
 from .variants import Variant, take_launched
@@ -36,12 +36,14 @@ class Check(NamedTuple):
         fields: From a result on the CPU, the parts to compare. Each has a tolerance of its own.
         term_size: From its arguments on the CPU, the magnitude of the terms that are summed into
             the result. If those cancel, it sets the tolerance for the caller's result.
+        is_gradient: From its arguments, whether the call is a backward pass.
     """
 
     name: str | Callable[..., str]
     probes: Callable[..., Iterator[Probe]]
     fields: Callable[[Any], Sequence[Any]] = _each_field
     term_size: Callable[..., float] | None = None
+    is_gradient: Callable[..., bool] = lambda *arguments: False
 
 
 def _is_capturing() -> bool:
@@ -70,10 +72,14 @@ def _caller_got_the_right_result(
         return bool(is_flagged) == is_bad
     fields = (check.fields(got), check.fields(want))
     tolerance = _tolerance(given[0])
-    if agree(*fields, tolerance, is_strict=False):
+    # A bad batch may leave the GPU's result undefined where the CPU's is NaN. A gradient may also
+    # be infinite, as under a loss scaler, and how far that spreads is not defined.
+    is_gradient = check.is_gradient(*given)
+    ignored = Ignored.NOT_FINITE_ON_EITHER if is_gradient else Ignored.NOT_FINITE_ON_CPU
+    if agree(*fields, tolerance, ignored=ignored):
         return True
     return check.term_size is not None and agree(
-        *fields, tolerance, is_strict=False, term_size=check.term_size(*given)
+        *fields, tolerance, ignored=ignored, term_size=check.term_size(*given)
     )
 
 
@@ -92,7 +98,7 @@ def _passes(
         return False
     fields = (check.fields(got), check.fields(want))
     tolerance = _tolerance(probe.arguments[0])
-    return not probe.has_result or agree(*fields, tolerance, is_strict=True)
+    return not probe.has_result or agree(*fields, tolerance, ignored=Ignored.NONE)
 
 
 def _condemn(variants: set[Variant], name: str, values: Tensor) -> RuntimeError:
@@ -123,6 +129,8 @@ def check_first_use(
     if not unchecked or not values.numel():
         return
     name = check.name if isinstance(check.name, str) else check.name(*arguments[:-1])
+    if check.is_gradient(*arguments[:-1]):
+        name = f"the gradient of {name}"
     if _is_capturing():
         warn_once(f"{name} was captured in a CUDA graph unchecked: call it once before")
         return
