@@ -32,9 +32,9 @@ def uniform(size: int, width: int, device: str) -> Tensor:
     return torch.rand(max(size // width, 1), width, device=device)
 
 
-def rlcpr_inputs(size: int, device: str) -> tuple[Tensor, Tensor]:
+def rlcpr_inputs(size: int, device: str, width: int = 16) -> tuple[Tensor, Tensor]:
     """bfloat16-rounded posteriors, and lengths up to a limit; about a fifth of groups is gated."""
-    noise = uniform(size, 16, device)
+    noise = uniform(size, width, device)
     posteriors = (noise * torch.rand_like(noise[:, :1])).bfloat16().float()
     lengths = torch.rand_like(noise[:, :1]) * 4000 + torch.rand_like(noise) * 800
     return posteriors, lengths.long().clamp(max=4096)

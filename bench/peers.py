@@ -9,13 +9,13 @@ def _ranks(rewards: Tensor) -> Tensor:
     return torch.arange(rewards.shape[-1], dtype=rewards.dtype, device=rewards.device)
 
 
-def _gaps(ascending: Tensor) -> Tensor:
+def gaps(ascending: Tensor) -> Tensor:
     return ascending.diff(prepend=torch.zeros_like(ascending[..., :1]))
 
 
 def tailrl(rewards: Tensor) -> Tensor:
     ascending, order = rewards.sort()
-    omega = _gaps(ascending).div_(rewards.shape[-1] - _ranks(rewards)).cumsum(-1)
+    omega = gaps(ascending).div_(rewards.shape[-1] - _ranks(rewards)).cumsum(-1)
     omega -= omega.mean(-1, keepdim=True)
     return torch.empty_like(omega).scatter_(-1, order, omega)
 
@@ -40,7 +40,7 @@ def tailrl_masked(rewards: Tensor, mask: Tensor) -> Tensor:
     n = mask.sum(-1, keepdim=True)
     survivors = n - _ranks(rewards)
     left_out = survivors <= 0
-    omega = _gaps(ascending).div_(survivors).cumsum(-1).masked_fill_(left_out, 0)
+    omega = gaps(ascending).div_(survivors).cumsum(-1).masked_fill_(left_out, 0)
     omega = omega.sub_(omega.sum(-1, keepdim=True) / n).masked_fill_(left_out, 0)
     return torch.empty_like(omega).scatter_(-1, order, omega)
 
@@ -52,7 +52,7 @@ def tailrl_by_ids(rewards: Tensor, ids: Tensor, groups: int) -> Tensor:
     sizes = ids.new_zeros(groups).index_add_(0, ids, torch.ones_like(ids))
     ends = sizes.cumsum(0)
     survivors = ends[ids] - torch.arange(len(ids), device=ids.device)
-    sums = _gaps(ascending).div_(survivors).cumsum(0, dtype=torch.float64)
+    sums = gaps(ascending).div_(survivors).cumsum(0, dtype=torch.float64)
     # What earlier groups add to the sums is a constant, which centring removes.
     means = sums.new_zeros(groups).index_add_(0, ids, sums).div_(sizes)
     return torch.empty_like(rewards).scatter_(0, order, sums.sub_(means[ids]).float())
@@ -71,7 +71,7 @@ def _binomial_weights(rewards: Tensor, k: int) -> Tensor:
 
 def pkpo(rewards: Tensor, k: int) -> Tensor:
     ascending, order = rewards.sort()
-    omega = _gaps(ascending).mul_(_binomial_weights(rewards, k)).cumsum_(-1)
+    omega = gaps(ascending).mul_(_binomial_weights(rewards, k)).cumsum_(-1)
     return torch.empty_like(omega).scatter_(-1, order, omega)
 
 
@@ -135,7 +135,7 @@ def maxrl(rewards: Tensor) -> Tensor:
 
 def weighted_rank(rewards: Tensor, weights: Tensor) -> Tensor:
     ascending, order = rewards.sort()
-    omega = _gaps(ascending).mul_(weights.flip(0)).cumsum_(-1)
+    omega = gaps(ascending).mul_(weights.flip(0)).cumsum_(-1)
     return torch.empty_like(omega).scatter_(-1, order, omega.sub_(omega.mean(-1, keepdim=True)))
 
 
@@ -154,15 +154,15 @@ def probability_reward(log_probs: Tensor, mask: Tensor) -> Tensor:
 
 def likelihood(log_probs: Tensor, rewards: Tensor) -> Tensor:
     falling, order = rewards.sort(descending=True)
-    gaps = -falling.diff(append=torch.zeros_like(falling[..., :1]))
-    return (gaps * log_probs.gather(-1, order).logcumsumexp(-1)).sum(-1)
+    steps = -falling.diff(append=torch.zeros_like(falling[..., :1]))
+    return (steps * log_probs.gather(-1, order).logcumsumexp(-1)).sum(-1)
 
 
 def binned_likelihood(log_probs: Tensor, rewards: Tensor, thresholds: Tensor) -> Tensor:
     bins = torch.bucketize(rewards, thresholds, right=True)
     masses = log_probs.new_zeros(len(log_probs), len(thresholds) + 1)
     tails = masses.scatter_add(1, bins, log_probs.exp()).flip(1).cumsum(1).flip(1)[:, 1:]
-    return tails.log() @ _gaps(thresholds)
+    return tails.log() @ gaps(thresholds)
 
 
 def diagnostics(advantages: Tensor) -> Tensor:
