@@ -27,7 +27,8 @@ def _both_passes(function: Callable[..., Tensor], grad: Tensor, *arguments: Any)
 
 def calls_of(case: SmallCase) -> Iterator[tuple[str, dict[str, Callable[[], Any]]]]:
     """Yields the passes that a case has, each with the peer's call and ours."""
-    ways = {PYTORCH: case.peer, FUNCTION: partial(getattr(tk, case.function), **case.keywords)}
+    ways: dict[str, Callable[..., Any]] = {PYTORCH: case.peer}
+    ways[FUNCTION] = partial(getattr(tk, case.function), **case.keywords)
     if case.overload is not None:
         op = getattr(torch.ops.tailrl_kernels, case.function)
         op = op if case.overload == "default" else getattr(op, case.overload)

@@ -47,6 +47,7 @@ OUTCOMES = {
     "torch._C._dispatch_tls_local_include_set": "warning",
     "torch._C.DispatchKeySet": "warning",
     "torch.autograd._profiler_enabled": "warning",
+    "torch.autograd.forward_ad._current_level": "warning",
     "torch._unpack_dual": "warning",
     "torch.utils._pytree._register_namedtuple": "warning",
 }

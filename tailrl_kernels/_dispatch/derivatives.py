@@ -16,6 +16,9 @@ from torch.autograd import forward_ad
 from . import internals
 from .schema import Schema
 
+# Takes a function that runs a call, and the call's flat arguments. Returns the tracked result.
+Recorder = Callable[[Callable[[], Tensor], Sequence[Any]], Tensor]
+
 
 class Gradient(NamedTuple):
     """The derivatives in one argument. Asking for one that an op does not list raises."""
@@ -54,79 +57,98 @@ def _is_tracked(value: Any) -> bool:
     return forward_ad.unpack_dual(value, level=0).tangent is not None
 
 
-def kernel(
-    gradient: list[Gradient] | Refusal, op: Any, schema: Schema, tensors: Sequence[int]
-) -> Callable[..., Tensor]:
-    """Returns the op's kernel for the Autograd key.
+def recorder(
+    gradient: list[Gradient] | Refusal, op_name: str, schema: Schema, tensors: Sequence[int]
+) -> Recorder:
+    """Returns what runs a call of an op, and records it for autograd.
 
-    `tensors` index the arguments that may be one.
+    `tensors` index the flat arguments that may be one.
     """
-    names = schema.flat_names
+    names = [schema.flat_names[i] for i in tensors]
+    rules = {} if isinstance(gradient, Refusal) else {rule.of: rule for rule in gradient}
 
-    def rules_and_arguments(
-        ctx: Any, moving: Sequence[bool]
-    ) -> tuple[list[Gradient], dict[str, Any]]:
-        """Returns the rules for the arguments that need a derivative, and all arguments by name."""
-        if isinstance(gradient, Refusal):
-            _refuse(gradient.lacking)
-        known = {rule.of: rule for rule in gradient}
-        rules = [
-            known.get(name) or _refuse(f"derivative in {name}")
-            for name, moves in zip(names, moving, strict=False)
-            if moves
-        ]
-        saved = dict(zip(tensors, ctx.saved_tensors, strict=True))
-        return rules, schema.by_name([saved.get(i, x) for i, x in enumerate(ctx.constants)])
+    def rule_for(name: str) -> Gradient:
+        """Returns the derivatives in an argument, or raises if the op has none."""
+        if name not in rules:
+            _refuse(gradient.lacking if isinstance(gradient, Refusal) else f"derivative in {name}")
+        return rules[name]
+
+    def arguments_of(ctx: Any) -> dict[str, Any]:
+        """Returns all arguments of the recorded call, by name."""
+        flat = ctx.constants.copy()
+        for i, saved in zip(tensors, ctx.saved_tensors):  # noqa: B905 (strict is slow)
+            flat[i] = saved
+        return schema.by_name(flat)
 
     class Fused(internals.SingleLevelFunction):
+        """Takes the tensors, and then the call with its other arguments."""
+
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Tensor:
-            *arguments, (keys, has_grad_mode) = arguments  # type: ignore[assignment]
+            run, ctx.constants = arguments[-1]
+            saved = arguments[:-1]
             ctx.set_materialize_grads(False)
-            ctx.constants = [None if i in tensors else value for i, value in enumerate(arguments)]
-            ctx.save_for_backward(*(arguments[i] for i in tensors))
-            ctx.save_for_forward(*(arguments[i] for i in tensors))
+            ctx.save_for_backward(*saved)
+            ctx.save_for_forward(*saved)
+            return run()
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+            results: list[Tensor | None] = [None] * (len(names) + 1)
+            if grad is not None:
+                arguments = arguments_of(ctx)
+                for i, is_needed in enumerate(ctx.needs_input_grad):
+                    if is_needed:  # Autograd converts a gradient to its input's type.
+                        results[i] = rule_for(names[i]).backward(grad, **arguments)
+            return tuple(results)
+
+        @staticmethod
+        def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+            arguments = arguments_of(ctx)
+            moving = [(rule_for(names[i]), x) for i, x in enumerate(tangents) if x is not None]
+            with internals.set_forward_mode(True):
+                for (name, _, _), _ in moving:  # Only outer levels may differentiate a tangent.
+                    arguments[name] = forward_ad.unpack_dual(arguments[name], level=0).primal
+                first, *others = (
+                    jvp(tangent, **arguments)
+                    if jvp
+                    else _refuse(f"forward-mode derivative (jvp) in the {name}")
+                    for (name, _, jvp), tangent in moving
+                )
+                return sum(others, first)
+
+    def record(run: Callable[[], Tensor], flat: Sequence[Any]) -> Tensor:
+        constants = list(flat)
+        given = []
+        for i in tensors:
+            given.append(constants[i])
+            constants[i] = None  # Only as a saved tensor is it freed after the backward pass.
+        return Fused.apply(*given, (run, constants))
+
+    Fused.__name__ = op_name
+    return record
+
+
+def kernel(record: Recorder, op: Any, tensors: Sequence[int]) -> Callable[..., Tensor]:
+    """Returns the op's kernel for the Autograd key. It records a call if a tensor is tracked."""
+
+    def autograd_kernel(keys: Any, *flat: Any) -> Tensor:
+        keys = keys & internals.KEYS_BELOW_AUTOGRAD
+        has_grad_mode = torch.is_grad_enabled()
+
+        def run() -> Tensor:
             # A Function turns both modes off, but outer levels of torch.func still need them.
             with (
                 torch.set_grad_enabled(has_grad_mode),
                 internals.set_forward_mode(True),
                 internals.below_autograd(),
             ):
-                return op.redispatch(keys, *arguments)
+                return op.redispatch(keys, *flat)
 
-        @staticmethod
-        def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-            results: list[Tensor | None] = [None] * (len(names) + 1)
-            if grad is not None:
-                rules, arguments = rules_and_arguments(ctx, ctx.needs_input_grad)
-                for name, backward, _ in rules:
-                    found = backward(grad, **arguments)
-                    results[names.index(name)] = found.to(arguments[name].dtype)
-            return tuple(results)
-
-        @staticmethod
-        def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
-            rules, arguments = rules_and_arguments(ctx, [x is not None for x in tangents])
-            with internals.set_forward_mode(True):
-                for name, _, _ in rules:  # Only outer levels may differentiate a tangent.
-                    arguments[name] = forward_ad.unpack_dual(arguments[name], level=0).primal
-                first, *others = (
-                    jvp(tangents[names.index(name)], **arguments)
-                    if jvp
-                    else _refuse(f"forward-mode derivative (jvp) in the {name}")
-                    for name, _, jvp in rules
-                )
-                return sum(others, first)
-
-    def autograd_kernel(keys: Any, *arguments: Any) -> Tensor:
-        """Runs the op, through `Fused` only if some argument is tracked."""
-        keys = keys & internals.KEYS_BELOW_AUTOGRAD
-        for i in tensors:
-            if _is_tracked(arguments[i]):
-                with internals.allow_single_level():
-                    return Fused.apply(*arguments, (keys, torch.is_grad_enabled()))
+        if any(_is_tracked(flat[i]) for i in tensors):
+            with internals.allow_single_level():
+                return record(run, flat)
         with internals.below_autograd():
-            return op.redispatch(keys, *arguments)
+            return op.redispatch(keys, *flat)
 
-    Fused.__name__ = op.name().rpartition(":")[2]
     return autograd_kernel

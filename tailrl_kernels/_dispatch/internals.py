@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 
 def _required(path: str, purpose: str) -> Any:
@@ -76,9 +77,9 @@ class Dispatcher(NamedTuple):
     keys_of_tensor: Callable[[torch.Tensor], Any]
     keys_of_thread: Callable[[], Any]
     is_profiling: Callable[[], bool]
+    is_in_forward_mode: Callable[[], bool]  # As far as Python knows.
     unpack_dual: Callable[[torch.Tensor, int], Any]
-    plain_tensors: frozenset[int]
-    plain_thread: int
+    plain: frozenset[int]  # The key sets of plain tensors and threads, in inference mode or not.
 
 
 def _bits(*names: str) -> int:
@@ -90,19 +91,25 @@ def _bits(*names: str) -> int:
     return keys.raw_repr()
 
 
+def _is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def _find_dispatcher() -> Dispatcher | None:
     """Looks up what the shortcut needs. Warns and returns None if any of it is missing."""
     try:
+        _is_in_forward_mode()
+        plain = [_bits("BackendSelect"), _bits("BackendSelect", "ADInplaceOrView")]
+        for device in ("CPU", "CUDA"):
+            keys = device, f"Autocast{device}"
+            plain += _bits(*keys), _bits(*keys, "ADInplaceOrView", f"Autograd{device}")
         return Dispatcher(
             torch._C._dispatch_keys,
             keys_of_thread=torch._C._dispatch_tls_local_include_set,
             is_profiling=torch.autograd._profiler_enabled,
+            is_in_forward_mode=_is_in_forward_mode,
             unpack_dual=torch._unpack_dual,
-            plain_tensors=frozenset(
-                _bits(device, "ADInplaceOrView", f"Autograd{device}", f"Autocast{device}")
-                for device in ("CPU", "CUDA")
-            ),
-            plain_thread=_bits("BackendSelect", "ADInplaceOrView"),
+            plain=frozenset(plain),
         )
     except AttributeError as error:
         _warn(error, "small calls are slower, since each goes through the dispatcher")

@@ -1,6 +1,7 @@
 """Private ops, which run a back end and are opaque to torch.compile. They may change freely."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from . import batching, derivatives, fakes
 from .derivatives import NO_SECOND_DERIVATIVE, Gradient, Refusal
 from .internals import NOT_FOR_CUDA_GRAPHS, is_static
 from .schema import Schema
-from .shortcut import is_plain
+from .shortcut import DIRECT, TRACKED, route_of
 
 _library = torch.library.Library("tailrl_kernels_private", "DEF")
 
@@ -43,8 +44,7 @@ def _as_tensor(value: Any) -> Tensor:
 class PrivateOp(Generic[Arguments, Result]):
     """What `private_op` makes of a function. It is called as that function would be.
 
-    A call by position skips the dispatcher where that would only pass it on. Inside another op,
-    call `body`.
+    A call skips the dispatcher where that would only pass it on. Inside another op, call `body`.
 
     The dispatcher has it in up to three variants, and a CUDA graph may hold the first only: the
     plain one; `_synchronizing`; and `_scheduled`, which reads its floats from CPU tensors, so that
@@ -66,6 +66,9 @@ class PrivateOp(Generic[Arguments, Result]):
         self._synchronizes = synchronizes
         tensors = {"layout", *(schema.flat_names[i] for i in schema.tensors)}
         self._to_check = [i for i, name in enumerate(schema.names) if name in tensors]
+        self._record = None
+        if gradient is not None:
+            self._record = derivatives.recorder(gradient, function.__name__, schema, schema.tensors)
         run: Callable[..., Result] = forks.on_one_thread(function)
 
         def define(variant: str) -> Any:
@@ -80,7 +83,7 @@ class PrivateOp(Generic[Arguments, Result]):
 
             def kernel(*flat: Any) -> Result:
                 given = [x.tolist() if i in floats else x for i, x in enumerate(flat)]
-                return run(**schema.by_name(given))
+                return run(*schema.unflatten(given))
 
             _library.impl(op, kernel, "CompositeExplicitAutograd")
             torch.library.register_fake(op, lambda *x: fake(**schema.by_name(x)), lib=_library)
@@ -88,7 +91,9 @@ class PrivateOp(Generic[Arguments, Result]):
             if gradient is None:
                 _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
             else:
-                autograd = derivatives.kernel(gradient, op, schema, [*schema.tensors, *floats])
+                inputs = [*schema.tensors, *floats]
+                record = derivatives.recorder(gradient, name, schema, inputs)
+                autograd = derivatives.kernel(record, op, inputs)
                 _library.impl(op, autograd, "Autograd", with_keyset=True)
             return op
 
@@ -97,16 +102,23 @@ class PrivateOp(Generic[Arguments, Result]):
         self._scheduled: Any = define("_scheduled") if schema.floats else None
 
     def __call__(self, *given: Arguments.args, **named: Arguments.kwargs) -> Result:
-        schema = self._schema
+        arguments: Any = given
         if named:
-            return self._dispatch([*given, *(named[name] for name in schema.names[len(given) :])])
-        if not is_dynamo_compiling() and not forks.is_forked and is_plain(given, self._to_check):
-            return self.body(*given, **named)
-        return self._dispatch(given)
+            arguments = [*given, *[named[name] for name in self._schema.names[len(given) :]]]
+        body: Any = self.body
+        record: Any = self._record
+        route = route_of(arguments, self._to_check, record is not None)
+        if route is DIRECT:
+            return body(*arguments)
+        if route is TRACKED and record is not None:
+            return record(partial(body, *arguments), self._schema.flatten(arguments))
+        return self._dispatch(arguments)
 
     def _dispatch(self, given: Sequence[Any]) -> Result:
         """Calls the variant that suits these arguments, through PyTorch's dispatcher."""
         flat = self._schema.flatten(given)
+        if self._record is None:
+            flat = [x.detach() if isinstance(x, Tensor) else x for x in flat]
         floats = self._schema.floats
         if any(isinstance(flat[i], Tensor) for i in floats):  # The gradient of a scheduled call.
             return self._scheduled(*flat)
@@ -131,7 +143,7 @@ def private_op(
     Args:
         fake: Returns empty tensors like the results, for tracing and for the meta device.
         vmap: A rule from `batching`.
-        gradient: None if the results carry no gradient. Detach such an op's inputs.
+        gradient: None if the results carry no gradient.
         synchronizes: Tells whether a call synchronises with the GPU; by default, if it validates.
     """
     return lambda function: PrivateOp(
@@ -148,13 +160,16 @@ def fused_in_rewards(function: Callable[..., Tensor]) -> PrivateOp[..., Tensor]:
     def fake(rewards: Tensor, **_: Any) -> Tensor:
         return fakes.per_value(rewards)
 
-    def backward(grad: Tensor, **named: Any) -> Tensor:
-        return function(**named, validate=False, grad=grad)
+    def backward(grad: Tensor, *given: Any) -> Tensor:
+        return function(*given, validate=False, grad=grad)
+
+    def in_rewards(grad: Tensor, validate: bool, **named: Any) -> Tensor:
+        return op(grad, *named.values())
 
     backward.__name__ = f"{function.__name__}_backward"
     kinds = {name: kind for name, kind in function.__annotations__.items() if name != "grad"}
     schema = Schema({"grad": Tensor} | {k: v for k, v in kinds.items() if k != "validate"})
     vmap = batching.as_more_groups("grad", "rewards")
     op = PrivateOp(backward, schema, fake, vmap, NO_SECOND_DERIVATIVE)
-    gradient = Gradient("rewards", lambda grad, validate, **named: op(grad, **named), jvp=None)
+    gradient = Gradient("rewards", in_rewards, jvp=None)
     return PrivateOp(function, Schema(kinds), fake, batching.as_more_groups("rewards"), [gradient])

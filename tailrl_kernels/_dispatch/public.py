@@ -18,6 +18,7 @@ from .._core import arguments, forks
 from .._core.bad_values import GroupError
 from .._core.docstrings import with_shared_arguments
 from .internals import as_constant, is_exporting
+from .shortcut import op_calls
 
 public_library = torch.library.Library("tailrl_kernels", "DEF")
 
@@ -72,11 +73,14 @@ def public_op(
 
         def body(*given: Any, **named: Any) -> Result:
             """Runs when the op is called through torch.ops."""
+            op_calls.append(None)
             try:
-                return fork_safe(*given, **named)
+                return (fork_safe if forks.is_forked else function)(*given, **named)
             except (MemoryError, RuntimeError) as error:
                 _name_a_shortage(error, name, *given, *named.values())
                 raise
+            finally:
+                op_calls.pop()
 
         for schema in schemas:
             public_library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)

@@ -52,9 +52,11 @@ class Schema:
         )
         return f"({', '.join(arguments)}) -> {self._returns}"
 
-    def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
-        """Returns flat arguments by name, with the layout as one again."""
+    def unflatten(self, flat: Sequence[Any]) -> Sequence[Any]:
+        """Returns flat arguments with the layout as one again."""
         at = self.layout_at
-        if at is not None:
-            flat = (*flat[:at], Layout(*flat[at : at + 4]), *flat[at + 4 :])
-        return dict(zip(self.names, flat, strict=True))
+        return flat if at is None else (*flat[:at], Layout(*flat[at : at + 4]), *flat[at + 4 :])
+
+    def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
+        """Returns the same by name."""
+        return dict(zip(self.names, self.unflatten(flat)))  # noqa: B905 (strict is slow)

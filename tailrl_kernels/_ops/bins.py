@@ -24,7 +24,7 @@ def binned(
     An empty bin ties with its row's lowest bin that is not. At its own threshold it would add two
     terms that cancel, and a large pair would round all the others away.
     """
-    masses, edges = bin_masses(log_probs.detach(), rewards, thresholds, validate)
+    masses, edges = bin_masses(log_probs, rewards, thresholds, validate)
     levels = torch.cat([edges[:1].clamp(max=0), edges])
     is_empty = masses == -math.inf
     lowest_used = torch.where(is_empty, edges[-1:], levels).amin(-1, keepdim=True)

@@ -135,7 +135,7 @@ class Combining(NamedTuple):
 
     def totals(self) -> Tensor:
         """Returns the totals of this shard's squared deviations, a row for each function."""
-        return deviation_totals(self.rewards.detach(), self.layout, self.present, self.validate)
+        return deviation_totals(self.rewards, self.layout, self.present, self.validate)
 
     def finish(self, totals: Tensor) -> Tensor:
         """Returns the result, given the totals of the whole batch."""

@@ -49,7 +49,7 @@ def diagnostics(
         >>> diagnostics(advantages).no_signal_share.item()
         0.5
     """
-    advantages = check.values("advantages", advantages).detach()
+    advantages = check.values("advantages", advantages)
     layout = check.layout(advantages, offsets, group_ids, mask, max_group_size)
     shaped, base = check.shaped_rewards(rewards, base_rewards, advantages)
     metrics = summarize(advantages, layout, shaped, base, check.flag("validate", validate))

@@ -29,7 +29,7 @@ def entropy_cdf(entropies: Tensor, *, validate: bool = True) -> Tensor:
         >>> entropy_cdf(torch.tensor([0.9, 0.1, 0.5, 0.5]))
         tensor([0.7500, 0.0000, 0.2500, 0.2500])
     """
-    entropies = check.values("entropies", entropies, dims=1).detach()
+    entropies = check.values("entropies", entropies, dims=1)
     return cdf(entropies, check.flag("validate", validate))
 
 
@@ -65,7 +65,7 @@ def entropy_bins(
         >>> entropy_bins(torch.tensor([0.9, 0.1, 0.5, 0.3]))
         tensor([2, 0, 1, 0])
     """
-    entropies = check.values("entropies", entropies, dims=1).detach()
+    entropies = check.values("entropies", entropies, dims=1)
     return bins(entropies, check.quantiles(quantiles), check.flag("validate", validate))
 
 
@@ -108,7 +108,7 @@ def retention_probabilities(
         >>> retention_probabilities(torch.tensor([0.9, 0.1, 0.5, 0.3]))
         tensor([0.1000, 0.3333, 0.2333, 0.3333])
     """
-    entropies = check.values("entropies", entropies, dims=1).detach()
+    entropies = check.values("entropies", entropies, dims=1)
     edges = check.quantiles(quantiles)
     rates = check.filter_rates(filter_rates, len(edges) + 1)
     return retention(entropies, edges, rates, check.flag("validate", validate))

@@ -75,7 +75,7 @@ def tail_likelihood(
         edges = check.bin_edges(thresholds, rewards)
         (log_probs, rewards) = binned(log_probs, rewards, edges, validate)
         validate = False
-    value, slopes = value_and_slopes(log_probs.detach(), rewards, floor, outcomes, validate)
+    value, slopes = value_and_slopes(log_probs, rewards, floor, outcomes, validate)
     # With as many dimensions, both gain the same one under vmap.
     rewards = rewards.reshape((1,) * (log_probs.dim() - rewards.dim()) + rewards.shape)
     return tracked_value(value, log_probs, rewards, slopes, floor).to(dtype)

@@ -50,7 +50,7 @@ def best_of_k(
         >>> best_of_k(torch.tensor([[0, 0, 0, 1]]), k=[1, 2, 4])
         tensor([[0.2500, 0.5000, 1.0000]])
     """
-    rewards = check.values("rewards", rewards).detach()
+    rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     result = best_of_ks(rewards, layout, check.ks(k), check.flag("validate", validate))
     return result if check.is_sequence(k) else result.squeeze(-1)
@@ -102,7 +102,7 @@ def tail_probability(
         >>> tail_probability(torch.tensor([[0.1, 0.4, 0.6, 0.9]]), [0.5, 0.8])
         tensor([[0.5000, 0.2500]])
     """
-    rewards = check.values("rewards", rewards).detach()
+    rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     levels = check.thresholds(thresholds, rewards)
     validate = check.flag("validate", validate)

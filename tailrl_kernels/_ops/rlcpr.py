@@ -78,13 +78,13 @@ def rlcpr_rewards(
         tensor([[ 0.1000,  0.9000],
                 [ 0.5000, -0.4900]])
     """
-    posteriors = check.values("posteriors", posteriors).detach()
+    posteriors = check.values("posteriors", posteriors)
     if base_rewards is not None:
-        base_rewards = check.values_like("base_rewards", base_rewards, posteriors).detach()
+        base_rewards = check.values_like("base_rewards", base_rewards, posteriors)
     results = gate(
         posteriors,
         check.layout(posteriors, offsets, group_ids, mask, max_group_size),
-        check.values_like("lengths", lengths, posteriors).detach(),
+        check.values_like("lengths", lengths, posteriors),
         base_rewards,
         check.number("length_quantile", length_quantile, high=1.0),
         check.number("range_quantile", range_quantile, high=1.0),
@@ -160,7 +160,7 @@ def probability_reward(
         >>> probability_reward(torch.tensor([[0.9, 0.5, 0.1]]).log(), torch.tensor([[1, 1, 0]]))
         tensor([0.7000])
     """
-    log_probs = check.values("log_probs", log_probs).detach()
+    log_probs = check.values("log_probs", log_probs)
     kept = check.values_like("mask", mask, log_probs).bool()
     validate = check.flag("validate", validate)
     if lacks_kernels(log_probs):

@@ -85,7 +85,7 @@ class Normalization(NamedTuple):
 
     def totals(self) -> Tensor:
         """Returns the totals of this shard's squares."""
-        return square_totals(self.advantages.detach(), self.mask)
+        return square_totals(self.advantages, self.mask)
 
     def finish(self, totals: Tensor) -> Tensor:
         """Returns the result, given the totals of the whole batch."""
