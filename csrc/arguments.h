@@ -12,7 +12,7 @@ using std::uint32_t;
 using std::uint64_t;
 using std::uint8_t;
 
-// The order is that of _DTYPES in tailrl_kernels/_backends/cpu/arrays.py.
+// The order is that of _DTYPES in tailrl_kernels/_backends/cpu/extension.py.
 enum class DType { kF32, kF64, kF16, kBF16, kU8, kI8, kI16, kI32, kI64 };
 
 // A read-only matrix, addressed by flat row-major position. Absent when `data` is null.
@@ -118,10 +118,16 @@ struct SquareTotals {
   int64_t count, bad, limbs[166];
 };
 
-// Contiguous `rewards` and `present`, with `functions` values for each rollout of the groups.
+// A row of `functions` values for each rollout of the groups. `rewards` is contiguous, and is
+// float32 or float64 if the groups have an order.
 struct SeveralRewards {
   Array rewards, present;
   int64_t functions;
+};
+
+// 1 / a root mean square, as two factors, since one could overflow.
+struct Scale {
+  double unit, gain;
 };
 
 // Function f is multiplied by units[f], and then by gains[f]. Both are padded to a multiple of 4.
@@ -163,15 +169,21 @@ struct Kernels {
               int64_t* bins, int64_t* counts, const double* table, Output, int threads);
   bool (*broadcast)(const Array& advantages, const Array& mask, int64_t rows, int64_t tokens,
                     Output, int threads);
+  void (*broadcast_backward)(const Array& grad, const Array& mask, int64_t rows, int64_t tokens,
+                             Output, int threads);
   void (*square_totals)(const Array& values, const Array& mask, int64_t size, SquareTotals*,
                         int threads);
-  void (*multiply)(const Array& values, const Array& mask, int64_t size, double unit, double gain,
-                   Output, int threads);
+  void (*multiply)(const Array& values, const Array& mask, int64_t size, Scale, Output,
+                   int threads);
+  void (*normalize_backward)(const Array& values, const Array& mask, const Array& grad,
+                             int64_t size, int64_t kept, Scale, Output, int threads);
   void (*deviation_totals)(const SeveralRewards&, const Groups&, SquareTotals*, int threads);
   void (*combine)(const SeveralRewards&, const Groups&, const Combination&, Output, int threads);
+  void (*combine_backward)(const SeveralRewards&, const Array& grad, const Groups&,
+                           const Combination&, const double* weights, Output, int threads);
   bool (*mean_probability)(const Array& log_probs, const Groups&, Output, int threads);
-  void (*likelihood)(const Outcomes&, double floor, double* values_and_totals, Output gradient,
-                     int threads);
+  bool (*likelihood)(const Outcomes&, double floor, double tolerance, double* values,
+                     Output gradient, int threads);
   void (*bin_masses)(const Outcomes&, bool wide, double* by_block, int threads);
   void (*spread_bins)(const Outcomes&, const double* masses, const double* grad, Output,
                       int threads);

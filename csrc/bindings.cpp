@@ -1,218 +1,346 @@
-// The private module tailrl_kernels._C. It takes addresses and sizes that
-// tailrl_kernels._backends.cpu has checked, and knows nothing of torch, so one build serves every
-// torch release.
+// The private module tailrl_kernels._C. A function of the library is one call here, which takes the
+// tensors that tailrl_kernels._backends.cpu has checked and the results that it has allocated.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <optional>
 #include <tuple>
-#include <variant>
 
 #include "by_ids.h"
 #include "dispatch.h"
+#include "gate.h"
 #include "layouts.h"
 #include "openmp.h"
-#include "runtime.h"
-
-namespace py = pybind11;
+#include "scaling.h"
+#include "tables.h"
+#include "tensors.h"
 
 namespace tailrl {
 namespace {
 
-using Address = std::uintptr_t;
 using Integers = std::vector<int64_t>;
-using PyArray = std::optional<std::tuple<Address, int, int64_t, int64_t, int64_t>>;
-using PyGroups = std::tuple<int64_t, int64_t, int64_t, Address, Address, PyArray>;
-using PyIds = std::tuple<Address, int64_t, int64_t, PyArray>;
-using PyLayout = std::variant<PyGroups, PyIds>;
-using PyOutput = std::tuple<Address, int64_t, bool>;
-using PyTable = std::tuple<Address, Address, int64_t>;
-using PySeveral = std::tuple<PyArray, PyArray, int64_t>;
-using PyOutcomes = std::tuple<PyArray, PyArray, int64_t, int64_t, Address, int64_t>;
-using PyKeyStats = std::tuple<int64_t, int64_t, bool>;
+
+// Defines a function that runs without the GIL, once its arguments have been read.
+template <class Function>
+void define(py::module_& module, const char* name, Function function) {
+  module.def(name, std::move(function), py::call_guard<py::gil_scoped_release>());
+}
 
 template <class T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
+int64_t size_of(const std::vector<T>& values) {
+  return static_cast<int64_t>(values.size());
 }
 
-// Returns an output that has not been written yet, and asks for huge pages for it.
-template <class T>
-T* fresh(Address address, int64_t size) {
-  if (address) advise_huge_pages(at<T>(address), size * sizeof(T));
-  return at<T>(address);
+// Gives a call with a bad layout its result. Returns true, as a kernel does for a bad value.
+bool refuse(const Result& out) {
+  out.fill_with_nan();
+  return true;
 }
 
-Array array_of(const PyArray& array) {
-  if (!array) return {};
-  const auto& [data, dtype, columns, row_stride, column_stride] = *array;
-  return {at<const void>(data), static_cast<DType>(dtype), columns, row_stride, column_stride};
-}
-
-Groups groups_of(const PyGroups& groups) {
-  const auto& [rollouts, count, width, offsets, order, mask] = groups;
-  return {rollouts, count, width, at<int64_t>(offsets), at<int64_t>(order), array_of(mask)};
-}
-
-Output output_of(const PyOutput& output) {
-  const auto& [data, size, wide] = output;
-  return {fresh<char>(data, size * (wide ? 8 : 4)), wide};
-}
-
-// Runs a kernel on groups or on ids. Returns whether it met a bad value, or nothing if a group is
-// too large.
-std::optional<bool> run(const PyArray& rewards, const PyArray& grad, const PyLayout& layout,
-                        const PyOutput& out, int threads, const PerRollout& kernel) {
-  if (const auto* groups = std::get_if<PyGroups>(&layout)) {
-    return kernel(array_of(rewards), array_of(grad), groups_of(*groups), output_of(out), threads);
+// Runs a kernel that has a result for each rollout. Returns whether anything was bad.
+bool per_rollout(const Tensor& rewards, const Tensor& grad, const Layout& layout, const Result& out,
+                 int threads, const PerRollout& kernel) {
+  const GroupArguments given = layout.of(rewards.rows);
+  if (given.kind == GroupsBy::kIds) {
+    const BatchByIds batch{rewards.array,    grad.array,           given.mask,  given.index,
+                           given.index_size, given.max_group_size, out.output()};
+    const std::optional<bool> bad = run_by_ids(batch, kernel, threads);
+    return bad ? *bad : refuse(out);
   }
-  const auto& [ids, size, max_group_size, mask] = std::get<PyIds>(layout);
-  const BatchByIds batch{array_of(rewards), array_of(grad), array_of(mask), at<int64_t>(ids), size,
-                         max_group_size,    output_of(out)};
-  return run_by_ids(batch, kernel, threads);
+  const Grouping grouping(given, threads);
+  if (!grouping.is_valid) return refuse(out);
+  return kernel(rewards.array, grad.array, grouping.groups, out.output(), threads);
 }
 
-// Splits an array into its three rows, each of one key per group.
-GroupExtremes extremes_of(Address address, int64_t groups, Address length_counts = 0) {
-  int64_t* keys = fresh<int64_t>(address, 3 * groups);
-  return {keys, keys + groups, keys + 2 * groups, at<int64_t>(length_counts)};
-}
-
-SeveralRewards several_of(const PySeveral& given) {
-  const auto& [rewards, present, functions] = given;
-  return {array_of(rewards), array_of(present), functions};
-}
-
-Outcomes outcomes_of(const PyOutcomes& given) {
-  const auto& [log_probs, rewards, rows, width, thresholds, count] = given;
-  return {array_of(log_probs), array_of(rewards), rows, width, at<double>(thresholds), count};
-}
-
-PyKeyStats tuple_of(KeyStats stats) { return {stats.count, stats.largest, stats.bad}; }
-
-int64_t size_of(const Integers& values) { return static_cast<int64_t>(values.size()); }
-
-// Python makes these by keyword, and keeps them for its next call.
-struct NamedRankOptions {
-  double floor;
-  Integers ks;
-  std::optional<PyTable> table;
-  bool center, scale, best_of_k;
-
-  RankOptions view() const {
-    const auto [values, starts, size] = table.value_or(PyTable{});
-    const WeightKind computed =
-        best_of_k || !ks.empty() ? WeightKind::kBinomial : WeightKind::kHarmonic;
-    return {table ? WeightKind::kTable : computed,           floor,  ks.data(), size_of(ks),
-            {at<double>(values), at<int64_t>(starts), size}, center, scale,     best_of_k};
+// Runs kernel(groups, out), which has a row of results for each group. allocate(groups) makes the
+// tensor for them. Returns that, and whether anything was bad.
+template <class Kernel>
+py::tuple per_group(const Tensor& rewards, const Layout& layout, py::handle allocate, int threads,
+                    Kernel kernel) {
+  std::optional<Grouping> grouping;
+  {
+    const py::gil_scoped_release released;
+    grouping.emplace(layout.of(rewards.rows), threads);
   }
-};
+  const py::object result = allocate(grouping->groups.count);
+  Result out;
+  out.read(result);
+  bool bad;
+  {
+    const py::gil_scoped_release released;
+    bad = grouping->is_valid ? kernel(grouping->groups, out.output()) : refuse(out);
+    grouping->order_by_id(out.data, out.bytes, threads);
+  }
+  return py::make_tuple(result, bad);
+}
 
-// Defines one instruction set's kernels in its submodule. They run without the GIL.
-void bind_kernels(py::module_ module, const Kernels& kernels) {
-  auto def = [&](const char* name, auto function) {
-    module.def(name, function, py::call_guard<py::gil_scoped_release>());
+void bind_advantages(py::module_& module, const Kernels& kernels) {
+  auto rank = [&kernels](const Tensor& rewards, const Tensor& grad, const Layout& layout,
+                         const RankOptions& options, const Result& out, int threads) {
+    return per_rollout(rewards, grad, layout, out, threads,
+                       [&](auto& part, auto& part_grad, auto& groups, Output to, int team) {
+                         return kernels.rank(part, part_grad, groups, options, to, team);
+                       });
   };
-  def("rank", [&](PyArray rewards, PyArray grad, PyLayout layout, const NamedRankOptions& given,
-                  PyOutput out, int threads) {
-    const RankOptions options = given.view();
-    return run(rewards, grad, layout, out, threads,
-               [&](auto& part, auto& part_grad, auto& groups, Output to, int team) {
-                 return kernels.rank(part, part_grad, groups, options, to, team);
-               });
+  define(module, "harmonic_rank",
+         [=](const Tensor& rewards, const Tensor& grad, const Layout& layout, double floor,
+             bool center, bool scale, const Result& out, int threads) {
+           const RankOptions options{
+               WeightKind::kHarmonic, floor, nullptr, 0, {}, center, scale, false};
+           return rank(rewards, grad, layout, options, out, threads);
+         });
+  define(module, "binomial_rank",
+         [=](const Tensor& rewards, const Tensor& grad, const Layout& layout, int64_t k,
+             bool center, bool scale, const Result& out, int threads) {
+           const RankOptions options{WeightKind::kBinomial, 0, &k, 1, {}, center, scale, false};
+           return rank(rewards, grad, layout, options, out, threads);
+         });
+  define(
+      module, "table_rank",
+      [=](const Tensor& rewards, const Tensor& grad, const Layout& layout, const Contiguous& values,
+          const Contiguous& starts, bool center, bool scale, const Result& out, int threads) {
+        const WeightTable table{values.as<double>(), starts.as<int64_t>(), starts.size};
+        const RankOptions options{WeightKind::kTable, 0, nullptr, 0, table, center, scale, false};
+        return rank(rewards, grad, layout, options, out, threads);
+      });
+  define(module, "moments",
+         [&](const Tensor& rewards, const Tensor& grad, const Layout& layout, int estimator,
+             double eps, double correction, const Result& out, int threads) {
+           const MomentOptions options{static_cast<Estimator>(estimator), eps, correction};
+           return per_rollout(rewards, grad, layout, out, threads,
+                              [&](auto& part, auto& part_grad, auto& groups, Output to, int team) {
+                                return kernels.moments(part, part_grad, groups, options, to, team);
+                              });
+         });
+  define(module, "broadcast",
+         [&](const Tensor& advantages, const Tensor& mask, const Result& out, int threads) {
+           const auto [rows, tokens] = mask.rows;
+           return rows * tokens > 0 && kernels.broadcast(advantages.array, mask.array, rows, tokens,
+                                                         out.output(), threads);
+         });
+  define(module, "broadcast_backward",
+         [&](const Tensor& grad, const Tensor& mask, const Result& out, int threads) {
+           const auto [rows, tokens] = mask.rows;
+           kernels.broadcast_backward(grad.array, mask.array, rows, tokens, out.output(), threads);
+         });
+}
+
+void bind_measures(py::module_& module, const Kernels& kernels) {
+  module.def("best_of_k", [&](const Tensor& rewards, const Layout& layout, const Integers& ks,
+                              py::handle allocate, int threads) {
+    const RankOptions options{
+        WeightKind::kBinomial, 0, ks.data(), size_of(ks), {}, false, false, true};
+    return per_group(rewards, layout, allocate, threads, [&](const Groups& groups, Output out) {
+      return kernels.rank(rewards.array, Array{}, groups, options, out, threads);
+    });
   });
-  def("moments", [&](PyArray rewards, PyArray grad, PyLayout layout,
-                     std::tuple<int, double, double> given, PyOutput out, int threads) {
-    const auto [estimator, eps, correction] = given;
-    const MomentOptions options{static_cast<Estimator>(estimator), eps, correction};
-    return run(rewards, grad, layout, out, threads,
-               [&](auto& part, auto& part_grad, auto& groups, Output to, int team) {
-                 return kernels.moments(part, part_grad, groups, options, to, team);
-               });
+  module.def("tails", [&](const Tensor& rewards, const Layout& layout, const Contiguous& levels,
+                          bool are_floats, double largest, const Contiguous& order,
+                          py::handle allocate, int threads) {
+    const Thresholds thresholds{levels.data, are_floats, levels.size, order.as<int64_t>()};
+    const double* const floats = levels.as<double>();
+    auto is_good = [=](double level) { return std::fabs(level) <= largest; };
+    const bool has_bad_level = are_floats && !std::all_of(floats, floats + levels.size, is_good);
+    return per_group(rewards, layout, allocate, threads, [&](const Groups& groups, Output out) {
+      return kernels.tails(rewards.array, groups, thresholds, out, threads) || has_bad_level;
+    });
   });
-  def("cdf", [&](PyArray values, int64_t size, PyOutput out, int threads) {
-    return kernels.cdf(array_of(values), size, output_of(out), threads);
-  });
-  def("tails", [&](PyArray rewards, PyGroups groups, Address thresholds, bool are_floats,
-                   int64_t count, Address order, PyOutput out, int threads) {
-    return kernels.tails(array_of(rewards), groups_of(groups),
-                         {at<const void>(thresholds), are_floats, count, at<int64_t>(order)},
-                         output_of(out), threads);
-  });
-  def("summarize", [&](PyArray values, PyGroups groups, int threads) {
-    const Summary total = kernels.summarize(array_of(values), groups_of(groups), threads);
+  define(module, "summarize", [&](const Tensor& values, const Layout& layout, int threads) {
+    const Grouping grouping(layout.of(values.rows), threads);
+    const Summary total = grouping.is_valid
+                              ? kernels.summarize(values.array, grouping.groups, threads)
+                              : Summary{0, 0, 0, 0, NAN};
     return std::tuple(total.rollouts, total.groups, total.with_signal, total.effective, total.norm);
   });
-  def("key_stats", [&](PyArray values, int64_t size, int threads) {
-    return tuple_of(kernels.key_stats(array_of(values), size, threads));
+}
+
+void bind_rlcpr(py::module_& module, const Kernels& kernels) {
+  // Returns nothing for a bad layout.
+  define(module, "apply_gate",
+         [&](const Tensor& posteriors, const Tensor& lengths, const Tensor& base,
+             const Layout& layout, Threshold length, Threshold range, double strength,
+             const Result& out, const Result& gated, int threads) {
+           using Three = std::tuple<int64_t, int64_t, int64_t>;
+           std::optional<std::tuple<bool, bool, Three, Three>> found;
+           const Grouping grouping(layout.of(posteriors.rows), threads);
+           if (!grouping.is_valid) return found;
+           const GateInputs given{posteriors.array, lengths.array, base.array,
+                                  length,           range,         strength};
+           const auto [is_written, bad, l, r] = apply_gate(
+               kernels, given, grouping.groups, out.output(), gated.as<uint8_t>(), threads);
+           found = {is_written, bad, {l.count, l.below, l.above}, {r.count, r.below, r.above}};
+           return found;
+         });
+  // The layout must be good. Returns the key of each group's range, and that of the longest length.
+  module.def("gate_keys", [&](const Tensor& posteriors, const Tensor& lengths, const Layout& layout,
+                              const Result& counts, bool wide, py::handle allocate, int threads) {
+    int64_t longest = kNoKey;
+    auto run = [&](const Groups& groups, Output out) {
+      auto* const keys = static_cast<int64_t*>(out.data);
+      Scratch storage;
+      auto* const others = static_cast<int64_t*>(storage.reserve(2 * groups.count * sizeof *keys));
+      const GroupExtremes extremes{others, others + groups.count, keys, counts.as<int64_t>()};
+      const KeyStats stats =
+          kernels.group_extremes(posteriors.array, lengths.array, groups, extremes, wide, threads);
+      longest = stats.largest;
+      return stats.bad;
+    };
+    const py::object ranges = per_group(posteriors, layout, allocate, threads, run)[0];
+    return py::make_tuple(ranges, longest);
   });
-  def("select", [&](PyArray values, PyArray mask, int64_t size, int64_t largest,
-                    const Integers& ranks, int threads) {
-    Integers keys(ranks.size());
-    kernels.select(array_of(values), array_of(mask), size, largest, ranks.data(), size_of(ranks),
-                   keys.data(), threads);
-    return keys;
+  define(module, "mean_probability",
+         [&](const Tensor& log_probs, const Layout& layout, const Result& out, int threads) {
+           const Grouping rows(layout.of(log_probs.rows), threads);
+           return kernels.mean_probability(log_probs.array, rows.groups, out.output(), threads);
+         });
+}
+
+void bind_entropies(py::module_& module, const Kernels& kernels) {
+  define(module, "cdf", [&](const Tensor& values, const Result& out, int threads) {
+    const int64_t size = values.rows.size();
+    return size > 0 && kernels.cdf(values.array, size, out.output(), threads);
   });
-  def("group_extremes", [&](PyArray posteriors, PyArray lengths, PyGroups packed, Address extremes,
-                            Address counts, bool wide, int threads) {
-    const Groups groups = groups_of(packed);
-    return tuple_of(kernels.group_extremes(array_of(posteriors), array_of(lengths), groups,
-                                           extremes_of(extremes, groups.count, counts), wide,
-                                           threads));
+  // Returns the keys of ascending ranks, or nothing if a value is bad.
+  define(module, "select",
+         [&](const Tensor& values, const Integers& ranks, int threads) -> std::optional<Integers> {
+           const int64_t size = values.rows.size();
+           const KeyStats stats = kernels.key_stats(values.array, size, threads);
+           if (stats.bad) return {};
+           Integers keys(ranks.size());
+           if (keys.empty()) return keys;
+           kernels.select(values.array, Array{}, size, stats.largest, ranks.data(), size_of(ranks),
+                          keys.data(), threads);
+           return keys;
+         });
+  define(module, "write_bins",
+         [&](const Tensor& values, const Integers& edges, const Result& bins, int threads) {
+           kernels.bin(values.array, values.rows.size(), edges.data(), size_of(edges),
+                       bins.as<int64_t>(), nullptr, nullptr, {}, threads);
+         });
+  define(module, "count_bins", [&](const Tensor& values, const Integers& edges, int threads) {
+    Integers counts(edges.size() + 1);
+    kernels.bin(values.array, values.rows.size(), edges.data(), size_of(edges), nullptr,
+                counts.data(), nullptr, {}, threads);
+    return counts;
   });
-  def("penalize", [&](PyArray base, PyArray lengths, PyGroups packed, Address extremes,
-                      int64_t length_key, int64_t range_key, double strength, PyOutput out,
-                      Address gated, int threads) {
-    const Groups groups = groups_of(packed);
-    return kernels.penalize(array_of(base), array_of(lengths), groups,
-                            extremes_of(extremes, groups.count), {length_key, range_key, strength},
-                            output_of(out), fresh<uint8_t>(gated, groups.rollouts), threads);
+  define(module, "look_up_bins",
+         [&](const Tensor& values, const Integers& edges, const std::vector<double>& table,
+             const Result& out, int threads) {
+           kernels.bin(values.array, values.rows.size(), edges.data(), size_of(edges), nullptr,
+                       nullptr, table.data(), out.output(), threads);
+         });
+}
+
+SeveralRewards several_of(const Tensor& rewards, const Tensor& present) {
+  return {rewards.array, present.array, rewards.rows.width};
+}
+
+void bind_scales(py::module_& module, const Kernels& kernels) {
+  define(module, "square_totals",
+         [&](const Tensor& values, const Tensor& mask, const Result& totals, int threads) {
+           kernels.square_totals(values.array, mask.array, values.rows.size(),
+                                 totals.as<SquareTotals>(), threads);
+         });
+  define(module, "rescale",
+         [&](const Tensor& values, const Tensor& mask, const Contiguous& scale, const Result& out,
+             int threads) {
+           return rescale(kernels, values.array, mask.array, values.rows.size(), scale.as<Scale>(),
+                          out.output(), threads);
+         });
+  define(module, "rescale_backward",
+         [&](const Tensor& values, const Tensor& mask, const Tensor& grad, const Result& out,
+             int threads) {
+           rescale_backward(kernels, values.array, mask.array, grad.array, values.rows.size(),
+                            out.output(), threads);
+         });
+  // Returns whether the layout is bad.
+  define(module, "deviation_totals",
+         [&](const Tensor& rewards, const Tensor& present, const Layout& layout,
+             const Result& totals, int threads) {
+           const Grouping grouping(layout.of(rewards.rows_of_vectors), threads);
+           if (!grouping.is_valid) return true;
+           kernels.deviation_totals(several_of(rewards, present), grouping.groups,
+                                    totals.as<SquareTotals>(), threads);
+           return false;
+         });
+  define(module, "combine",
+         [&](const Tensor& rewards, const Tensor& present, const Layout& layout,
+             const Contiguous& scales, const Contiguous& weights, bool center, const Result& out,
+             int threads) {
+           const Grouping grouping(layout.of(rewards.rows_of_vectors), threads);
+           const WeightedSum how{scales.as<Scale>(), weights.as<double>(), center};
+           const bool bad =
+               !grouping.is_valid || combine(kernels, several_of(rewards, present), grouping.groups,
+                                             how, out.output(), threads);
+           return bad && refuse(out);
+         });
+  define(module, "combine_backward",
+         [&](const Tensor& rewards, const Tensor& present, const Tensor& grad, const Layout& layout,
+             const Contiguous& weights, bool center, const Result& out, int threads) {
+           const Grouping grouping(layout.of(rewards.rows_of_vectors), threads);
+           if (!grouping.is_valid) return out.fill_with_nan();
+           combine_backward(kernels, several_of(rewards, present), grad.array, grouping.groups,
+                            {nullptr, weights.as<double>(), center}, out.output(), threads);
+         });
+}
+
+Outcomes outcomes_of(const Tensor& log_probs, const Tensor& rewards, const void* edges,
+                     int64_t count) {
+  const auto [rows, width] = log_probs.rows;
+  return {log_probs.array, rewards.array, rows, width, static_cast<const double*>(edges), count};
+}
+
+void bind_likelihood(py::module_& module, const Kernels& kernels) {
+  define(module, "likelihood",
+         [&](const Tensor& log_probs, const Tensor& rewards, double floor, double tolerance,
+             const Result& values, const Result& gradient, int threads) {
+           return kernels.likelihood(outcomes_of(log_probs, rewards, nullptr, 0), floor, tolerance,
+                                     values.as<double>(), gradient.output(), threads);
+         });
+  define(module, "bin_masses",
+         [&](const Tensor& log_probs, const Tensor& rewards, const Contiguous& edges, bool wide,
+             const Result& by_block, int threads) {
+           kernels.bin_masses(outcomes_of(log_probs, rewards, edges.data, edges.size), wide,
+                              by_block.as<double>(), threads);
+         });
+  define(module, "spread_bins",
+         [&](const Tensor& log_probs, const Tensor& rewards, const Contiguous& edges,
+             const Contiguous& masses, const Contiguous& grad, const Result& out, int threads) {
+           kernels.spread_bins(outcomes_of(log_probs, rewards, edges.data, edges.size),
+                               masses.as<double>(), grad.as<double>(), out.output(), threads);
+         });
+}
+
+// Defines what needs no kernel.
+void bind_helpers(py::module_& module) {
+  module.def("learn_dtypes", &learn_dtypes);
+  module.def("inverse_scales", [](const Contiguous& totals, int limbs, const Result& scales) {
+    for (std::size_t row = 0; row < scales.bytes / sizeof(Scale); ++row) {
+      scales.as<Scale>()[row] = inverse_scale(totals.as<SquareTotals>()[row], limbs);
+    }
   });
-  def("bin", [&](PyArray values, int64_t size, const Integers& edges, Address bins, Address counts,
-                 Address table, PyOutput out, int threads) {
-    kernels.bin(array_of(values), size, edges.data(), size_of(edges), fresh<int64_t>(bins, size),
-                at<int64_t>(counts), at<double>(table), output_of(out), threads);
-  });
-  def("broadcast", [&](PyArray advantages, PyArray mask, int64_t rows, int64_t tokens, PyOutput out,
-                       int threads) {
-    return kernels.broadcast(array_of(advantages), array_of(mask), rows, tokens, output_of(out),
-                             threads);
-  });
-  def("square_totals",
-      [&](PyArray values, PyArray mask, int64_t size, Address totals, int threads) {
-        kernels.square_totals(array_of(values), array_of(mask), size, at<SquareTotals>(totals),
-                              threads);
+  module.def(
+      "index_rows", [](const Contiguous& weights, const Contiguous& sizes, const Result& starts) {
+        const bool has_one_row = !sizes.held;
+        index_rows(weights.as<double>(), weights.size,
+                   has_one_row ? &weights.size : sizes.as<int64_t>(), has_one_row ? 1 : sizes.size,
+                   starts.as<int64_t>(), starts.bytes / sizeof(int64_t));
       });
-  def("multiply", [&](PyArray values, PyArray mask, int64_t size, double unit, double gain,
-                      PyOutput out, int threads) {
-    kernels.multiply(array_of(values), array_of(mask), size, unit, gain, output_of(out), threads);
+  define(module, "distinct_sizes", [](const Tensor& rewards, const Layout& layout, int threads) {
+    const Grouping grouping(layout.of(rewards.rows), threads);
+    return grouping.is_valid ? grouping.distinct_sizes() : Integers();
   });
-  def("deviation_totals", [&](PySeveral given, PyGroups groups, Address totals, int threads) {
-    kernels.deviation_totals(several_of(given), groups_of(groups), at<SquareTotals>(totals),
-                             threads);
-  });
-  def("combine", [&](PySeveral given, PyGroups groups, const std::vector<double>& units,
-                     const std::vector<double>& gains, bool center, PyOutput out, int threads) {
-    kernels.combine(several_of(given), groups_of(groups), {units.data(), gains.data(), center},
-                    output_of(out), threads);
-  });
-  def("mean_probability", [&](PyArray log_probs, PyGroups groups, PyOutput out, int threads) {
-    return kernels.mean_probability(array_of(log_probs), groups_of(groups), output_of(out),
-                                    threads);
-  });
-  def("likelihood",
-      [&](PyOutcomes given, double floor, Address results, PyOutput gradient, int threads) {
-        kernels.likelihood(outcomes_of(given), floor, at<double>(results), output_of(gradient),
-                           threads);
-      });
-  def("bin_masses", [&](PyOutcomes given, bool wide, Address by_block, int threads) {
-    kernels.bin_masses(outcomes_of(given), wide, at<double>(by_block), threads);
-  });
-  def("spread_bins",
-      [&](PyOutcomes given, Address masses, Address grad, PyOutput out, int threads) {
-        kernels.spread_bins(outcomes_of(given), at<double>(masses), at<double>(grad),
-                            output_of(out), threads);
-      });
+  // Writes the offsets, and an order unless each id has one run. Returns the number of groups, and
+  // whether it wrote an order.
+  define(module, "group_by_id",
+         [](const Contiguous& ids, const Result& order, const Result& offsets, int threads) {
+           auto run = [&](auto function) {
+             return function(ids.as<int64_t>(), ids.size, order.as<int64_t>(),
+                             offsets.as<int64_t>(), threads);
+           };
+           const int64_t runs = run(find_runs);
+           return std::pair(runs < 0 ? run(sort_by_id) : runs, runs < 0);
+         });
 }
 
 }  // namespace
@@ -220,35 +348,18 @@ void bind_kernels(py::module_ module, const Kernels& kernels) {
 
 PYBIND11_MODULE(_C, module) {
   using namespace tailrl;
-  using namespace py::literals;
   find_openmp();
-  py::class_<NamedRankOptions>(module, "RankOptions")
-      .def(py::init<double, Integers, std::optional<PyTable>, bool, bool, bool>(), py::kw_only(),
-           "floor"_a = 0.0, "ks"_a = Integers(), "table"_a = py::none(), "center"_a = false,
-           "scale"_a = false, "best_of_k"_a = false);
   py::dict instruction_sets;
   for (const auto& [name, kernels] : usable_kernels()) {
     py::module_ submodule = module.def_submodule(name.c_str());
-    bind_kernels(submodule, *kernels);
+    for (const auto bind : {bind_advantages, bind_measures, bind_rlcpr, bind_entropies, bind_scales,
+                            bind_likelihood}) {
+      bind(submodule, *kernels);
+    }
     instruction_sets[name.c_str()] = submodule;
   }
   module.attr("outcomes_per_block") = kOutcomesPerBlock;
   module.attr("short_lengths") = kShortLengths;
   module.attr("instruction_sets") = instruction_sets;
-
-  module.def(
-      "offsets_are_valid",
-      [](Address offsets, int64_t groups, int64_t rollouts, int64_t max_group_size) {
-        return offsets_are_valid(at<int64_t>(offsets), groups, rollouts, max_group_size);
-      },
-      py::call_guard<py::gil_scoped_release>());
-  for (const auto& named : {std::pair("find_runs", &find_runs), {"sort_by_id", &sort_by_id}}) {
-    module.def(
-        named.first,
-        [group = named.second](Address ids, int64_t size, Address out, Address offsets,
-                               int threads) {
-          return group(at<int64_t>(ids), size, at<int64_t>(out), at<int64_t>(offsets), threads);
-        },
-        py::call_guard<py::gil_scoped_release>());
-  }
+  bind_helpers(module);
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 
+#include "counting.h"
 #include "layouts.h"
 #include "parts.h"
 
@@ -13,6 +14,7 @@ namespace {
 constexpr int kDigitBits = 11;
 constexpr int kFirstDigitBits = 10;
 constexpr int64_t kInsertionSize = 24;
+constexpr int64_t kMostCounted = 1 << 16;  // A batch that fits the cache.
 
 // The id is relative to the batch's lowest. With 32-bit words, entries lie where the order will.
 template <class Word>
@@ -147,6 +149,31 @@ int64_t sort_entries(const int64_t* ids, const Parts& parts, const Digit digit, 
   return count;
 }
 
+// Does the same for a small batch whose ids are `low` to `low + span`, with a counter for each id.
+int64_t count_and_place(const int64_t* ids, int64_t size, uint64_t low, uint64_t span,
+                        int64_t* order, int64_t* offsets) {
+  std::vector<uint32_t> counters(span + 1);
+  uint32_t* const next = counters.data();
+  for_each_index(ids, size, [=](int64_t, uint64_t id) { ++next[id - low]; });
+  int64_t count = 0;
+  for (uint32_t id = 0, total = 0; id <= span; ++id) {
+    const uint32_t members = next[id];
+    offsets[count] = next[id] = total;
+    count += members > 0;
+    total += members;
+  }
+  offsets[count] = size;
+  // Places first: a store whose address waits for a counter would hold up the next loads.
+  for (int64_t first = 0; first < size; first += 256) {
+    uint32_t places[256];
+    const int64_t some = std::min<int64_t>(size - first, 256);
+    for_each_index(ids + first, some,
+                   [&](int64_t i, uint64_t id) { places[i] = next[id - low]++; });
+    scatter(places, some, order, [=](int64_t i) { return first + i; });
+  }
+  return count;
+}
+
 }  // namespace
 
 int64_t sort_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* offsets,
@@ -167,6 +194,9 @@ int64_t sort_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* of
   });
   const uint64_t low = *std::min_element(lows.begin(), lows.end());
   const uint64_t high = *std::max_element(highs.begin(), highs.end());
+  if (size <= kMostCounted && high - low <= 4 * static_cast<uint64_t>(size)) {
+    return count_and_place(ids, size, low, high - low, order, offsets);
+  }
   const Digit digit(low, high, size, kFirstDigitBits);
   if (((high - low) | size) <= UINT32_MAX) {
     return sort_entries<uint32_t>(ids, parts, digit, order, order, offsets);

@@ -34,6 +34,15 @@ int64_t mark_runs(const int64_t* ids, int64_t size, int64_t begin, int64_t end, 
   return count;
 }
 
+// Returns whether most of the first few ids differ from the one before. That settles it for a batch
+// that is shorter than a window.
+bool starts_with_short_runs(const int64_t* ids, int64_t size) {
+  constexpr int64_t kFirst = 64;
+  int64_t changes = 0;
+  for (int64_t i = 1; i < std::min(size, kFirst); ++i) changes += ids[i] != ids[i - 1];
+  return changes > kFirst / 2;
+}
+
 // Returns whether no id occurs twice. Each id sets a bit: its own if the ids are close together,
 // and otherwise a hashed one. Only those that share a bit are sorted, so ids that were chosen to
 // collide cost one sort and no more.
@@ -103,6 +112,7 @@ bool offsets_are_valid(const int64_t* offsets, int64_t groups, int64_t rollouts,
 
 int64_t find_runs(const int64_t* ids, int64_t size, int64_t* run_ids, int64_t* offsets,
                   int threads) {
+  if (size < Parts::kWindow && starts_with_short_runs(ids, size)) return -1;
   advise_huge_pages(run_ids, size * sizeof(int64_t));
   advise_huge_pages(offsets, size * sizeof(int64_t));
   const Parts parts(size, threads);

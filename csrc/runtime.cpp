@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cfenv>
 #include <cstdlib>
 #include <exception>
 #include <new>
@@ -16,30 +15,6 @@ namespace {
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kCacheLine = 64;
 constexpr int64_t kRolloutsPerThread = 16384;
-
-// Sets the default floating-point mode while it lives. torch.set_flush_denormal reaches some
-// threads and not others, and results must not show which.
-class DefaultArithmetic {
-#ifdef __x86_64__  // The x87's state is of no use here, and is slow to save.
- public:
-  DefaultArithmetic() { __builtin_ia32_ldmxcsr(kDefault); }
-  ~DefaultArithmetic() { __builtin_ia32_ldmxcsr(saved_); }
-
- private:
-  static constexpr unsigned kDefault = 0x1F80;
-  const unsigned saved_ = __builtin_ia32_stmxcsr();
-#else
- public:
-  DefaultArithmetic() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultArithmetic() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
-#endif
-};
 
 // Calls a function object, in the form that the OpenMP runtime takes.
 template <class Function>
@@ -59,6 +34,27 @@ void place_between(int64_t* keys, int64_t begin, int64_t end, const int64_t* fir
 }
 
 }  // namespace
+
+#ifdef __x86_64__  // The x87's state is of no use here, and is slow to save.
+constexpr unsigned kDefaultMode = 0x1F80;
+constexpr unsigned kExceptionFlags = 0x3F;
+
+// Changing the mode is slow, and it is nearly always the default already.
+DefaultArithmetic::DefaultArithmetic() : saved_(__builtin_ia32_stmxcsr()) {
+  if ((saved_ & ~kExceptionFlags) != kDefaultMode) __builtin_ia32_ldmxcsr(kDefaultMode);
+}
+
+DefaultArithmetic::~DefaultArithmetic() {
+  if ((saved_ & ~kExceptionFlags) != kDefaultMode) __builtin_ia32_ldmxcsr(saved_);
+}
+#else
+DefaultArithmetic::DefaultArithmetic() {
+  std::fegetenv(&saved_);
+  std::fesetenv(FE_DFL_ENV);
+}
+
+DefaultArithmetic::~DefaultArithmetic() { std::fesetenv(&saved_); }
+#endif
 
 // Spans are long so that two threads seldom fault on one huge page, and several per thread so that
 // uneven groups balance.

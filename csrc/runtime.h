@@ -2,11 +2,27 @@
 // out of line, in baseline code, so that no standard-library template is compiled with AVX.
 #pragma once
 
+#include <cfenv>
 #include <cstddef>
 
 #include "arguments.h"
 
 namespace tailrl {
+
+// Sets the default floating-point mode while it lives. torch.set_flush_denormal reaches some
+// threads and not others, and results must not show which.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic();
+  ~DefaultArithmetic();
+
+ private:
+#ifdef __x86_64__
+  const unsigned saved_;
+#else
+  std::fenv_t saved_;
+#endif
+};
 
 // Splits [0, size) into spans that threads claim one at a time.
 class Spans {

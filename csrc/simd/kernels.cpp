@@ -2,15 +2,27 @@
 
 namespace tailrl::TAILRL_ISA {
 
-extern const Kernels kKernels = {rank,       moments,
-                                 cdf,        tails,
-                                 summarize,  key_stats,
-                                 select,     group_extremes,
-                                 penalize,   bin,
-                                 broadcast,  square_totals,
-                                 multiply,   deviation_totals,
-                                 combine,    mean_probability,
-                                 likelihood, bin_masses,
+extern const Kernels kKernels = {rank,
+                                 moments,
+                                 cdf,
+                                 tails,
+                                 summarize,
+                                 key_stats,
+                                 select,
+                                 group_extremes,
+                                 penalize,
+                                 bin,
+                                 broadcast,
+                                 broadcast_backward,
+                                 square_totals,
+                                 multiply,
+                                 normalize_backward,
+                                 deviation_totals,
+                                 combine,
+                                 combine_backward,
+                                 mean_probability,
+                                 likelihood,
+                                 bin_masses,
                                  spread_bins};
 
 }  // namespace tailrl::TAILRL_ISA

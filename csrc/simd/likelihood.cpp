@@ -55,27 +55,35 @@ uint64_t* sort_by_upper(uint64_t* entries, uint64_t* spare, int64_t size) {
 // Computes one row after another, and reuses its buffers.
 class Row {
  public:
-  Row(const Outcomes& given, double floor, bool wide)
-      : given_(given), size_(given.width), floor_(floor), wide_(wide) {}
+  Row(const Outcomes& given, double floor, double tolerance, bool wide)
+      : given_(given), size_(given.width), floor_(floor), tolerance_(tolerance), wide_(wide) {}
 
-  // Writes the objective and the log of the total probability, or NaN, and the gradient.
-  void run(int64_t row, double* results, Output gradient) {
+  // Returns the objective, and writes the gradient. Both are NaN for a bad row.
+  double run(int64_t row, Output gradient) {
     const Slots slots{row * size_, size_, nullptr};
     if (!order_ || given_.rewards.row_stride != 0) sort(slots);
     const double* logs = read(given_.log_probs, slots, read_buffer_);
     double* __restrict sorted = sorted_buffer_.reserve(size_);
     gather(order_, size_, logs, sorted);
-    const bool is_good =
+    const bool is_in_range =
         largest_ <= limit_of(given_.rewards) && largest_of(sorted) <= limit_of(given_.log_probs);
     // The linear way needs every tail, and each gap over it, to fit float64.
-    sorted[0] > -500 && largest_ < 1e31 ? linear(sorted, results) : in_logs(sorted, results);
-    if (!is_good) results[0] = results[1] = kNaN;
+    const Totals totals = sorted[0] > -500 && largest_ < 1e31 ? linear(sorted) : in_logs(sorted);
+    const bool is_good = is_in_range && __builtin_fabs(totals.log_probability) <= tolerance_;
+    has_bad_row |= !is_good;
     double* back = tail_buffer_.reserve(size_);
     scatter(order_, size_, back, [=](int64_t i) { return is_good ? sorted[i] : kNaN; });
     write(back, slots, gradient);
+    return is_good ? totals.objective : kNaN;
   }
 
+  bool has_bad_row = false;
+
  private:
+  struct Totals {
+    double objective, log_probability;
+  };
+
   static double limit_of(const Array& array) { return largest_value(array.dtype); }
 
   double largest_of(const double* x) const {
@@ -136,8 +144,8 @@ class Row {
     for (int64_t i = 0; i < last; ++i) gaps[i] -= gaps[i + 1];
   }
 
-  // Writes the results, and replaces the sorted log-probabilities by their gradients.
-  void linear(double* __restrict x, double* results) {
+  // Returns the totals, and replaces the sorted log-probabilities by their gradients.
+  Totals linear(double* __restrict x) {
     const int64_t size = size_;
     const double floor = floor_;
     const double* __restrict gaps = gaps_;
@@ -156,7 +164,6 @@ class Row {
       tail = next;
       tails[i] = tail + lost;
     }
-    results[1] = __builtin_log(tail);
     for (int64_t i = 0; i < size; ++i) {
       // Each place's term of the objective. Its tail is replaced by gap / tail.
       const double mass = tails[i];
@@ -168,22 +175,21 @@ class Row {
     for (int64_t i = 0; i < size; i += kLanes) {
       sum.add(lane_indices() < size - i ? load<F64>(terms + i) : 0);
     }
-    results[0] = sum_lanes(sum.value())[0];
 
     // The gradients, from the lowest reward up.
     double slopes = 0;
     for (int64_t i = size - 1; i >= 0; --i) x[i] *= slopes += tails[i];
+    return {sum_lanes(sum.value())[0], __builtin_log(tail)};
   }
 
   // Does what `linear` does, for tails that float64 cannot hold.
-  void in_logs(double* x, double* results) {
+  Totals in_logs(double* x) {
     double* tails = tail_buffer_.reserve(size_);
     const double floor = __builtin_log(floor_);
-    results[0] = 0;
-    results[1] = -__builtin_inf();
+    Totals totals{0, -__builtin_inf()};
     for (int64_t i = 0; i < size_; ++i) {
-      tails[i] = results[1] = log_add(results[1], x[i]);
-      results[0] += gaps_[i] * max(tails[i], floor);
+      tails[i] = totals.log_probability = log_add(totals.log_probability, x[i]);
+      totals.objective += gaps_[i] * max(tails[i], floor);
     }
     double slopes = 0;  // Times the tail.
     for (int64_t i = size_ - 1; i >= 0; --i) {
@@ -191,11 +197,12 @@ class Row {
       slopes += tails[i] < floor ? 0 : gaps_[i];
       x[i] = __builtin_exp(x[i] - tails[i]) * slopes;
     }
+    return totals;
   }
 
   const Outcomes& given_;
   const int64_t size_;
-  const double floor_;
+  const double floor_, tolerance_;
   const bool wide_;
   uint32_t* order_ = nullptr;
   double* gaps_ = nullptr;
@@ -208,18 +215,22 @@ class Row {
 
 }  // namespace
 
-// Writes each row's objective and log of its total probability, and each outcome's gradient.
-void likelihood(const Outcomes& given, double floor, double* results, Output gradient,
-                int threads) {
+// Writes each row's objective, and each outcome's gradient. A row is also bad if the log of its
+// total probability is further than `tolerance` from 0.
+bool likelihood(const Outcomes& given, double floor, double tolerance, double* values,
+                Output gradient, int threads) {
+  bool bad = false;
   const Groups rows{given.rows * given.width, given.rows, given.width, nullptr, nullptr, {}};
   in_parallel(rows.rollouts, threads, [&](Spans& spans) {
-    Row row(given, floor, gradient.wide);
+    Row row(given, floor, tolerance, gradient.wide);
     for_each_chunk(rows, spans, [&](const Chunk& chunk) {
       for (int64_t r = chunk.first_group; r < chunk.first_group + chunk.groups; ++r) {
-        row.run(r, results + 2 * r, gradient);
+        values[r] = row.run(r, gradient);
       }
     });
+    raise_to(bad, row.has_bad_row);
   });
+  return bad;
 }
 
 }  // namespace tailrl::TAILRL_ISA

@@ -6,6 +6,18 @@
 namespace tailrl::TAILRL_ISA {
 namespace {
 
+// Returns a copy of the values, with zeros for those that are left out.
+template <class T>
+const T* zero_others(const T* __restrict x, const uint8_t* __restrict keep, int64_t size,
+                     Buffer<T>& buffer) {
+  T* __restrict kept = buffer.reserve(size);
+  for (int64_t i = 0; i < size; ++i) {
+    const T value = x[i];
+    kept[i] = keep[i] ? value : 0;
+  }
+  return kept;
+}
+
 // Calls visit(slots, values, count), with zeros for the values that are left out.
 template <class T, class Visit>
 void for_each_kept(const Array& values, const Array& mask, Spans& spans, Visit visit) {
@@ -15,14 +27,68 @@ void for_each_kept(const Array& values, const Array& mask, Spans& spans, Visit v
     const T* __restrict x = read(values, slots, value_buffer);
     const uint8_t* __restrict keep = read(mask, slots, mask_buffer);
     if (!keep) return visit(slots, x, slots.size);
-    T* __restrict kept = kept_buffer.reserve(slots.size);
-    int32_t count = 0;
-    for (int64_t i = 0, size = slots.size; i < size; ++i) {
-      const T value = x[i];
-      kept[i] = keep[i] ? value : 0;
-      count += keep[i] != 0;
+    std::uint16_t count = 0;
+    for (int64_t i = 0, size = slots.size; i < size; ++i) count += keep[i] != 0;
+    visit(slots, zero_others(x, keep, slots.size, kept_buffer), count);
+  });
+}
+
+// Calls visit(slots, x, g) for this thread's blocks, which do not depend on the threads. x
+// has the values and g their gradients, both with zeros for those that are left out.
+template <class T, class Visit>
+void for_each_block(const Array& values, const Array& mask, const Array& grad, int64_t size,
+                    Spans& spans, Visit visit) {
+  Buffer<T> value_buffer, grad_buffer, kept_values, kept_grads;
+  Buffer<uint8_t> mask_buffer;
+  for (int64_t begin, end; spans.claim(begin, end);) {
+    for (begin = round_up(begin, kChunk); begin < end; begin += kChunk) {
+      const Slots slots{begin, min(kChunk, size - begin), nullptr};
+      const uint8_t* keep = read(mask, slots, mask_buffer);
+      const T* x = read(values, slots, value_buffer);
+      const T* g = read(grad, slots, grad_buffer);
+      if (keep) {
+        x = zero_others(x, keep, slots.size, kept_values);
+        g = zero_others(g, keep, slots.size, kept_grads);
+      }
+      visit(slots, x, g);
     }
-    visit(slots, kept, count);
+  }
+}
+
+// With y the normalised values and g their gradient, writes (g - y * mean(g * y)) * scale.
+template <class T>
+void backward_as(const Array& values, const Array& mask, const Array& grad, int64_t size,
+                 int64_t kept, Scale scale, T* results, int threads) {
+  // Add up g * y: in blocks, and then the blocks in order.
+  const int64_t blocks = round_up(size, kChunk) / kChunk;
+  Buffer<double> sum_buffer;
+  double* const sums = sum_buffer.reserve(blocks);
+  in_parallel(size, threads, [&](Spans& spans) {
+    auto add_up = [&](const Slots& slots, const T* x, const T* g) {
+      F64 sum = {};
+      int64_t i = 0;
+      for (; i + kLanes <= slots.size; i += kLanes) {
+        sum += load_wide(x + i) * scale.unit * scale.gain * load_wide(g + i);
+      }
+      double total = sum_lanes(sum)[0];
+      for (; i < slots.size; ++i) total += x[i] * scale.unit * scale.gain * g[i];
+      sums[slots.begin / kChunk] = total;
+    };
+    for_each_block<T>(values, mask, grad, size, spans, add_up);
+  });
+  double total = 0;
+  for (int64_t block = 0; block < blocks; ++block) total += sums[block];
+
+  const T mean = T(total / static_cast<double>(max<int64_t>(kept, 1)));
+  in_parallel(size, threads, [&](Spans& spans) {
+    auto write_block = [=](const Slots& slots, const T* x, const T* g) {
+      const T unit = T(scale.unit);
+      const T gain = T(scale.gain);
+      T* __restrict to = results + slots.begin;
+      const int64_t count = slots.size;
+      for (int64_t i = 0; i < count; ++i) to[i] = (g[i] - x[i] * unit * gain * mean) * unit * gain;
+    };
+    for_each_block<T>(values, mask, grad, size, spans, write_block);
   });
 }
 
@@ -49,14 +115,14 @@ void square_totals(const Array& values, const Array& mask, int64_t size, SquareT
 }
 
 // Writes value * unit * gain, or 0 for a value that is left out.
-void multiply(const Array& values, const Array& mask, int64_t size, double unit, double gain,
-              Output out, int threads) {
+void multiply(const Array& values, const Array& mask, int64_t size, Scale scale, Output out,
+              int threads) {
   auto into = [&](auto* results) {
     return [=](const Slots& slots, const auto* __restrict x, int64_t) {
       using T = std::decay_t<decltype(*x)>;
       auto* __restrict to = results + slots.begin;
-      const T first = T(unit);
-      const T second = T(gain);
+      const T first = T(scale.unit);
+      const T second = T(scale.gain);
       const int64_t count = slots.size;
       Lookahead next(values, slots), next_results(out, slots, true);
       int64_t i = 0;
@@ -75,6 +141,16 @@ void multiply(const Array& values, const Array& mask, int64_t size, double unit,
       for_each_kept<float>(values, mask, spans, into(static_cast<float*>(out.data)));
     }
   });
+}
+
+// Writes the gradient in the values of `multiply`, whose scale is that of the `kept` values.
+void normalize_backward(const Array& values, const Array& mask, const Array& grad, int64_t size,
+                        int64_t kept, Scale scale, Output out, int threads) {
+  if (out.wide) {
+    backward_as(values, mask, grad, size, kept, scale, static_cast<double*>(out.data), threads);
+  } else {
+    backward_as(values, mask, grad, size, kept, scale, static_cast<float*>(out.data), threads);
+  }
 }
 
 }  // namespace tailrl::TAILRL_ISA

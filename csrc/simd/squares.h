@@ -18,7 +18,9 @@ T largest_of(const T* x, int64_t size) {
 
 // Rounds down numbers from 0 to 2^31.
 TAILRL_INLINE F64 whole_part(F64 x) {
-#if defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
+#ifdef __AVX512F__
+  return _mm512_maskz_roundscale_pd(0xFF, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__) && TAILRL_VECTOR_BYTES == 32
   return _mm256_floor_pd(x);
 #else
   return __builtin_convertvector(__builtin_convertvector(x, Vector<int32_t>), F64);

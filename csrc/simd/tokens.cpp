@@ -55,6 +55,20 @@ bool broadcast_as(const Array& advantages, const Array& mask, int64_t rows, int6
   return any_bad;
 }
 
+// Returns the sum of grad * weight over a row's tokens. One of weight 0 adds 0, even if it is NaN.
+template <class T>
+TAILRL_INLINE T weighted_sum(const T* grad, const T* weights, int64_t tokens) {
+  Sum<std::is_same_v<T, double>> sum;
+  int64_t t = 0;
+  for (; t + kLanes <= tokens; t += kLanes) {
+    const F64 weight = load_wide(weights + t);
+    sum.add(weight != 0 ? load_wide(grad + t) * weight : 0);
+  }
+  double total = sum_lanes(sum.value())[0];
+  for (; t < tokens; ++t) total += weights[t] != 0 ? double{grad[t]} * weights[t] : 0;
+  return static_cast<T>(total);
+}
+
 }  // namespace
 
 bool broadcast(const Array& advantages, const Array& mask, int64_t rows, int64_t tokens, Output out,
@@ -70,6 +84,27 @@ bool broadcast(const Array& advantages, const Array& mask, int64_t rows, int64_t
              : run(static_cast<float*>(out.data), spans);
   });
   return bad;
+}
+
+// Writes the gradient in the advantages.
+void broadcast_backward(const Array& grad, const Array& mask, int64_t rows, int64_t tokens,
+                        Output out, int threads) {
+  auto run = [&](auto* results, Spans& spans) {
+    Buffer<std::remove_pointer_t<decltype(results)>> grad_buffer, mask_buffer;
+    const Groups groups{rows * tokens, rows, tokens, nullptr, nullptr, {}};
+    for_each_chunk(groups, spans, [&](const Chunk& chunk) {
+      const auto* incoming = read(grad, chunk, grad_buffer);
+      const auto* weights = read(mask, chunk, mask_buffer);
+      for (int64_t g = 0; g < chunk.groups; ++g) {
+        const int64_t first = chunk.bounds[g];
+        results[chunk.first_group + g] = weighted_sum(incoming + first, weights + first, tokens);
+      }
+    });
+  };
+  in_parallel(rows * tokens, threads, [&](Spans& spans) {
+    out.wide ? run(static_cast<double*>(out.data), spans)
+             : run(static_cast<float*>(out.data), spans);
+  });
 }
 
 }  // namespace tailrl::TAILRL_ISA

@@ -37,7 +37,12 @@ def lacks_kernels(values: Tensor) -> bool:
 
     Such a device may have no float64, so functions of several ops run the reference whole there.
     """
-    return values.device.type not in _BY_DEVICE and not values.is_meta
+    return not (values.is_cpu or values.is_cuda or values.is_meta)
+
+
+def has_cpu_kernels(values: Tensor) -> bool:
+    """Whether `cpu` serves these values. It does some functions in fewer steps than the others."""
+    return forced is None and values.is_cpu
 
 
 @cache

@@ -15,6 +15,7 @@ from .._core.bad_values import Domain, layout_fault
 from .._core.flat import group_by_id as group_by_id
 from .._core.limits import LARGEST_FLOAT32
 from .._core.quantiles import gate_keys as gate_keys
+from .._core.tables import index_rows as index_rows
 from .._core.tails import likelihood as likelihood
 from .._core.types import (
     Binomial,

@@ -5,6 +5,7 @@ in the form that the ops take.
 """
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .limits import (
     LARGEST_EMPTY,
@@ -24,10 +25,13 @@ from .limits import (
 )
 from .types import PLAIN_ROWS, GroupIds, Layout, float64_device, result_dtype
 
-_FLOATS = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16})
+_NARROW_FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16})
+_FLOATS = _NARROW_FLOATS | {torch.float64}
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
+_IN_NUMPY = {torch.float64: np.float64, torch.int64: np.int64}
+_FLOAT32 = struct.Struct("f")
 _STRIDED = torch.strided
 _INT64_MIN = -LARGEST_INT64 - 1
 _SHORT_LIST = 64
@@ -69,8 +73,11 @@ def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
     size = None if is_dynamo_compiling() else value.numel()
     if type(size) is int and not size:
         _check_empty(name, value)
-    if value.dtype in _NATIVE:
-        return value
+    return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
+
+
+def _in_a_native_type(name: str, value: Tensor) -> Tensor:
+    """Converts a tensor of a type that no kernel reads, if that is exact."""
     if value.dtype is torch.uint64:
         raise TypeError(f"{name} has type uint64, which no kernel holds exactly; use int64")
     if value.dtype in _WIDE_UNSIGNED:
@@ -91,7 +98,7 @@ def values_like(name: str, value: Any, like: Tensor) -> Tensor:
     if tensor(name, value).shape != like.shape:
         raise ValueError(f"{name} must have shape {tuple(like.shape)}, got {tuple(value.shape)}")
     same_device(name, value, like)
-    return values(name, value)
+    return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -170,6 +177,11 @@ def ks(k: int | Sequence[int]) -> list[int]:
     return [integer("k", value, 1) for value in given]
 
 
+def _is_on_the_host(like: Tensor) -> bool:
+    """Whether constants for this tensor may come from NumPy, which is several times quicker."""
+    return not is_compiling() and type(like) is Tensor and like.is_cpu
+
+
 def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """Returns a number as a scalar tensor on the device of `like`.
 
@@ -177,8 +189,9 @@ def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> T
 
     It is a product because torch.compile would recompile `torch.full` for every value.
     """
-    exact = torch.float64 if dtype.is_floating_point else dtype
-    return (torch.ones((), dtype=exact, device=float64_device(like)) * value).to(dtype)
+    if _is_on_the_host(like):
+        return torch.from_numpy(np.array(value, _IN_NUMPY[dtype]))
+    return torch.ones((), dtype=dtype, device=float64_device(like)) * value
 
 
 def _is_int64(value: Any) -> bool:
@@ -210,13 +223,16 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
         same_device("thresholds", tensor("thresholds", given), rewards)
         if given.dim() > 1:
             raise ValueError(f"thresholds must have at most 1 dimension, got {tuple(given.shape)}")
-        return values("thresholds", given.detach().reshape(-1)).reshape(given.shape)
+        return given.detach() if given.dtype in _NATIVE else _in_a_native_type("thresholds", given)
+    # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
+    is_narrow = rewards.dtype in _NARROW_FLOATS
+    if type(given) is float and _is_on_the_host(rewards):  # The usual call, in a fifth of the time.
+        level = _float_threshold(given, is_narrow)
+        return _scalar(_FLOAT32.unpack(_FLOAT32.pack(level))[0] if is_narrow else level, rewards)
     many: Any = _within("thresholds", given) if is_sequence(given) else [given]
     if all(_is_int64(value) for value in many):
         numbers = _vector([int(value) for value in many], rewards, torch.int64)
     else:
-        # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
-        is_narrow = rewards.is_floating_point() and rewards.dtype is not torch.float64
         numbers = _vector([_float_threshold(value, is_narrow) for value in many], rewards)
         if is_narrow and any(_is_int64(value) for value in many):
             is_whole = _vector([int(_is_int64(value)) for value in many], rewards, torch.int64)
@@ -231,6 +247,8 @@ def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64
 
     A short one is made there, as `_scalar` is. A long one is copied.
     """
+    if _is_on_the_host(like):
+        return torch.from_numpy(np.array(numbers, _IN_NUMPY[dtype]))
     if 0 < len(numbers) <= _SHORT_LIST:
         return torch.stack([_scalar(value, like, dtype) for value in numbers])
     return torch.tensor(numbers, dtype=dtype, device=float64_device(like))
@@ -238,7 +256,12 @@ def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64
 
 def _float_threshold(value: Any, is_narrow: bool) -> float:
     """Returns a threshold as a float. `is_narrow` says that the rewards are not float64."""
-    if _is_int64(value) and abs(value) > 2**53 and int(float(value)) != value:
+    if (
+        type(value) is not float
+        and _is_int64(value)
+        and abs(value) > 2**53
+        and int(float(value)) != value
+    ):
         raise ValueError(f"thresholds has floats beside {value}, which float64 would round")
     limit = LARGEST_FLOAT32 if is_narrow else LARGEST_FLOAT64
     return number("thresholds", value, -limit, limit)
@@ -252,7 +275,7 @@ def bin_edges(given: Sequence[float] | Tensor, rewards: Tensor) -> Tensor:
             f"thresholds must list from 1 to {MOST_BINS:,} reward levels, such as "
             f"torch.linspace(0, 1, 101), got shape {tuple(edges.shape)}"
         )
-    return edges.to(float64_device(rewards)).double()
+    return _in_float64(edges)
 
 
 def weight_function(weights: Any, table_sizes: Any) -> Callable[[Tensor, Tensor], Tensor]:
@@ -341,46 +364,52 @@ def layout(
 
 def several_rewards(
     rewards: Any, weights: Any, given: Layout
-) -> tuple[Tensor, Tensor, Layout, Tensor | None]:
+) -> tuple[Tensor, Tensor | None, Layout, Tensor | None]:
     """Checks the arguments of `combine_rewards`.
 
-    Returns the rewards, float64 weights, the layout of the rollouts, and a mask in the shape of the
-    rewards.
+    Returns the rewards, float64 weights if there are any, the layout of the rollouts, and a mask in
+    the shape of the rewards.
     """
     rewards = values("rewards", rewards)
-    mask = given.mask
-    if rewards.dim() < 2 or rewards.shape[-1] == 0:
+    shape = rewards.shape
+    if len(shape) < 2 or shape[-1] == 0:
         raise ValueError(
             "rewards must have a last dimension of at least one reward function, after that of the "
-            f"rollouts, got shape {tuple(rewards.shape)}"
+            f"rollouts, got shape {tuple(shape)}"
         )
-    count = rewards.shape[-1]
+    offsets, labels, mask, max_group_size = given
+    checked = PLAIN_ROWS
     present = None
-    if isinstance(mask, Tensor) and mask.dim() == rewards.dim():
+    if isinstance(mask, Tensor) and mask.dim() == len(shape):
         present = layout(rewards, offsets=None, labels=None, mask=mask, max_group_size=None).mask
         mask = mask.any(-1)
-    checked = layout(
-        rewards[..., 0],
-        given.offsets,
-        labels=given.group_ids,
-        mask=mask,
-        max_group_size=given.max_group_size,
-    )
+    if not (offsets is None and labels is None and mask is None and max_group_size is None):
+        checked = layout(rewards.select(-1, 0), offsets, labels, mask, max_group_size)
     if present is None and mask is not None:
-        present = mask[..., None].expand(rewards.shape)
-    if weights is None:
-        weights = torch.ones(count, dtype=torch.float64, device=float64_device(rewards))
-    elif is_sequence(weights):
+        present = mask.unsqueeze(-1).expand_as(rewards)
+    return rewards, None if weights is None else _weights(weights, rewards), checked, present
+
+
+def _weights(weights: Any, rewards: Tensor) -> Tensor:
+    """Returns the weights of several reward functions as a float64 vector."""
+    if is_sequence(weights):
         bounds = -LARGEST_FLOAT32, LARGEST_FLOAT32
         listed = _within("weights", weights)
         weights = _vector([number("weights", weight, *bounds) for weight in listed], rewards)
     else:
         same_device("weights", tensor("weights", weights), rewards)
-    if values("weights", weights, dims=1).shape[0] != count:
+        weights = _in_float64(values("weights", weights, dims=1))
+    count = rewards.shape[-1]
+    if weights.shape[0] != count:
         raise ValueError(
             f"weights must have {count} entries, one per reward function, got {weights.shape[0]}"
         )
-    return rewards, weights.to(float64_device(rewards)).double(), checked, present
+    return weights
+
+
+def _in_float64(given: Tensor) -> Tensor:
+    """Converts to float64, on a device that holds it."""
+    return given if given.dtype is torch.float64 else given.to(float64_device(given)).double()
 
 
 def response_mask(mask: Any, advantages: Tensor) -> Tensor:
@@ -402,7 +431,7 @@ def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
     pairs = zip(reversed(shape), reversed(like.shape), strict=False)
     if len(shape) > like.dim() or any(size != full and size != 1 for size, full in pairs):
         raise ValueError(f"{name} must broadcast to {tuple(like.shape)}, got {tuple(shape)}")
-    return values(name, value.unsqueeze(0)).squeeze(0)
+    return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
 
 
 def _optional_floats(name: str, value: Any, like: Tensor) -> Tensor | None:

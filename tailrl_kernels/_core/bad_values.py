@@ -197,12 +197,17 @@ def rlcpr_domains(
     )
 
 
-def is_unnormalised(log_totals: Tensor, outcomes: int) -> Tensor:
-    """Flags the rows whose probabilities do not add up to 1, given the log of their sums.
+def allowed_log_total(outcomes: int) -> float:
+    """Returns how far from 0 the log of a row's total probability may be.
 
-    Rounding to bfloat16 passes: it adds up to 2^-8 of the entropy. NaN does not.
+    Rounding to bfloat16 passes: it adds up to 2^-8 of the entropy.
     """
-    return ~(log_totals.abs() <= 2**-7 * (1 + math.log(outcomes)))
+    return 2**-7 * (1 + math.log(outcomes))
+
+
+def is_unnormalised(log_totals: Tensor, outcomes: int) -> Tensor:
+    """Flags the rows whose probabilities do not add up to 1, given the log of their sums."""
+    return ~(log_totals.abs() <= allowed_log_total(outcomes))  # NaN is flagged too.
 
 
 def likelihood_domains(log_probs: Tensor, rewards: Tensor) -> tuple[Domain, ...]:

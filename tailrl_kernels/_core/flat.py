@@ -1,7 +1,5 @@
 """Groups of any layout, in PyTorch ops that never wait for the device."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -15,11 +13,7 @@ def group_by_id(group_ids: Tensor) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(numbers, torch.arange(len(ids) + 1, device=ids.device))
 
 
-def kept_sizes(
-    values: Tensor,
-    layout: Layout,
-    group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]] = group_by_id,
-) -> Tensor:
+def kept_sizes(values: Tensor, layout: Layout) -> Tensor:
     """Returns each group's N.
 
     Ids may add empty groups at the end, and bad offsets give any numbers.
@@ -27,7 +21,7 @@ def kept_sizes(
     offsets, mask = layout.offsets, layout.mask
     if layout.group_ids is not None:
         order, offsets = group_by_id(layout.group_ids)
-        mask = mask if mask is None or order is None else mask[order]
+        mask = mask if mask is None else mask[order]
     if offsets is None:
         full = values.new_full((), values.shape[-1], dtype=torch.int64).expand(values.shape[:-1])
         if mask is None:

@@ -1,7 +1,9 @@
 """Quantiles as the decimals that were typed: 0.7 is 7/10, not the float64 nearest to it."""
 
 import math
+import struct
 from collections.abc import Sequence
+from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,16 +13,41 @@ from torch import Tensor
 
 from .types import Layout
 
+NO_KEY = -1  # Below every key, as kNoKey in csrc/arguments.h.
+_TWO_KEYS, _TWO_FLOATS = struct.Struct("2q"), struct.Struct("2d")
+
 
 @lru_cache(maxsize=256)
+def as_decimal(quantile: float) -> tuple[int, int]:
+    """Returns the digits and the places of the shortest decimal that reads as this float."""
+    typed = Decimal(repr(quantile))
+    places = -int(typed.as_tuple().exponent)
+    return int(Fraction(typed) * 10**places), places
+
+
 def as_typed(quantile: float) -> Fraction:
-    """Returns the shortest decimal that reads as this float, exactly."""
+    """Returns that decimal as an exact fraction."""
     return Fraction(repr(quantile))
 
 
 def counts_below(quantiles: Sequence[float], size: int) -> list[int]:
     """Returns, for each quantile, how many entropies must be smaller for a prompt to reach it."""
-    return [math.ceil(as_typed(quantile) * size) for quantile in quantiles]
+    return [-(-digits * size // 10**places) for digits, places in map(as_decimal, quantiles)]
+
+
+def interpolate(quantile: float, neighbours: tuple[int, int, int], are_floats: bool) -> float:
+    """Returns a quantile, given the count of values and the keys on either side. It rounds once."""
+    count, below, above = neighbours
+    if not count:
+        return math.nan
+    digits, places = as_decimal(quantile)
+    whole = 10**places
+    share = digits * (count - 1) % whole
+    if not are_floats:
+        return (below * (whole - share) + above * share) / whole
+    low, high = _TWO_FLOATS.unpack(_TWO_KEYS.pack(below, above))
+    (a, b), (c, d) = low.as_integer_ratio(), high.as_integer_ratio()
+    return (a * d * (whole - share) + c * b * share) / (b * d * whole)
 
 
 class Keys(NamedTuple):

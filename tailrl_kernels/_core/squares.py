@@ -22,21 +22,6 @@ def limbs_for(dtype: torch.dtype) -> int:
     return 4 if dtype is torch.float64 else 3
 
 
-def inverse_scale(totals: list[int], limbs: int) -> tuple[float, float]:
-    """Returns 1 / the root mean square as two factors, since one could overflow.
-
-    Zeros give zeros.
-    """
-    count, faults = totals[:2]
-    top = next((i for i in range(LENGTH - 1, 1, -1) if totals[i]), None)
-    if faults or top is None or not count:
-        return (math.nan, math.nan) if faults else (0.0, 0.0)
-    squares = math.fsum(math.ldexp(totals[top - i], -26 * i) for i in range(limbs))
-    exponent = 13 * (LIMB_OF_ONE - top)
-    half = exponent // 2
-    return math.ldexp(1, half), math.ldexp(math.sqrt(count / squares), exponent - half)
-
-
 def totals_of(values: Tensor, count: int, is_bad: bool) -> Tensor:
     """Returns the row of totals for float64 values on the CPU, computed with PyTorch's ops."""
     totals = [count, int(is_bad)] + [0] * (LENGTH - 2)

@@ -4,9 +4,10 @@ Distinct sizes add up to at most the batch, so a table is linear in it. Off the 
 waits for the device; lists of sizes then have a fixed length, and are padded with zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -61,30 +62,19 @@ def _within(sizes: Tensor, rollouts: Any) -> Tensor:
     return sizes.where(sizes.cumsum(0) <= rollouts, 0)
 
 
-def traceable_sizes(rewards: Tensor, layout: Layout) -> Tensor:
-    """Returns the distinct sizes, by ops of PyTorch's whose shapes do not depend on the data."""
+def padded_distinct_sizes(rewards: Tensor, layout: Layout, largest: Any) -> Tensor:
+    """Returns the distinct sizes up to `largest`, by ops whose shapes do not depend on the data."""
     sizes = kept_sizes(rewards, layout).reshape(-1)
     rollouts = rewards.numel()
-    found = distinct_without_waiting(sizes, rewards.shape[-1], _most_distinct(rollouts))
-    return _within(found, rollouts)
+    return _within(distinct_without_waiting(sizes, largest, _most_distinct(rollouts)), rollouts)
 
 
-def distinct_sizes(
-    rewards: Tensor, layout: Layout, group_by_id: Callable[[Tensor], tuple[Tensor | None, Tensor]]
-) -> tuple[Tensor, Tensor]:
-    """Returns the distinct sizes of the groups, and a tensor that is as long as their table must
-    be.
-    """
-    sizes = kept_sizes(rewards, layout, group_by_id).reshape(-1)
-    largest = layout.largest_size(rewards)
-    room = rewards.numel()
-    if may_wait(rewards):
-        found = torch.bincount(sizes.clamp(0, largest), minlength=1)[1:].nonzero()[:, 0] + 1
-        found = _within(found, room)
-        room = int(found.sum())
-    else:
-        found = _within(distinct_without_waiting(sizes, largest, _most_distinct(room)), room)
-    return found, found.new_zeros(room, dtype=torch.bool)
+def listed_entries(sizes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns what `entries` does, and the sizes, on the CPU. NumPy is several times quicker."""
+    listed = np.array(sizes, dtype=np.int64)
+    n = listed.repeat(listed)
+    survivors = np.arange(1.0, len(n) + 1) - (listed.cumsum() - listed).repeat(listed)
+    return torch.from_numpy(survivors), torch.from_numpy(n.astype(float)), torch.from_numpy(listed)
 
 
 def entries(sizes: Tensor, room: Any) -> tuple[Tensor, Tensor]:
@@ -115,6 +105,8 @@ def evaluate(weights: WeightFunction, survivors: Tensor, n: Tensor) -> Tensor:
             f"weights(survivors, n) must return the shape of its arguments, "
             f"{tuple(survivors.shape)}, got {tuple(table.shape)}"
         )
+    if table.dim() and table.dtype is torch.float64 and table.device == survivors.device:
+        return table
     return table.to(survivors).expand(survivors.shape)
 
 

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from .bad_values import Domain
+from .bad_values import Domain, is_unnormalised
 from .sums import row_sums
 from .types import result_dtype
 
@@ -53,9 +53,12 @@ def weighted_sums(values: Tensor, inner: Tensor, outer: Tensor, reverse: bool) -
     return (of(values) - of(-values)).contiguous()
 
 
-def likelihood(log_probs: Tensor, rewards: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns each row's objective and the log of its total probability, in float64; and the
-    gradient.
+def likelihood(
+    log_probs: Tensor, rewards: Tensor, floor: float, outcomes: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns each row's float64 objective and its gradient, or NaN for a bad row; and a flag.
+
+    `outcomes` counts them before any binning.
     """
     gaps, order = gaps_and_order(rewards, log_probs)
     logs = log_probs.double().gather(-1, order)
@@ -63,12 +66,11 @@ def likelihood(log_probs: Tensor, rewards: Tensor, floor: float) -> tuple[Tensor
     value = row_sums(gaps * tails.clamp(min=log_of(floor)))
     slopes = weighted_sums(gaps * (tails >= log_of(floor)), -tails, logs, reverse=True)
     is_bad = (Domain("", log_probs).violations() | Domain("", rewards).violations()).any(-1)
+    is_bad |= is_unnormalised(tails[..., -1], outcomes)
     gradient = torch.empty_like(slopes).scatter_(-1, order, slopes)
-    return (
-        value,
-        tails[..., -1].masked_fill(is_bad, math.nan),
-        gradient.to(result_dtype(log_probs, rewards)),
-    )
+    gradient = gradient.to(result_dtype(log_probs, rewards))
+    gradient.masked_fill_(is_bad[..., None], math.nan)
+    return value.masked_fill(is_bad, math.nan).contiguous(), gradient.contiguous(), is_bad.any()
 
 
 def bins_of(rewards: Tensor, thresholds: Tensor, like: Tensor) -> Tensor:

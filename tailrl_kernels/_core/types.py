@@ -117,10 +117,13 @@ class GateOptions(NamedTuple):
 
 
 class Combination(NamedTuple):
-    """How reward functions are added. All is float64."""
+    """How reward functions are added. All is float64.
 
-    scales: Tensor  # [F, 2], from squares.inverse_scale.
-    weights: Tensor
+    The CPU's kernels also take None, for the functions' own scales and for weights of 1.
+    """
+
+    scales: Any  # [F, 2]: two factors, whose product is 1 / the root mean square.
+    weights: Any
     center: bool
 
 

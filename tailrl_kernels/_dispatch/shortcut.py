@@ -62,6 +62,11 @@ def route_of(arguments: Sequence[Any], indices: Sequence[int], is_differentiable
     return route
 
 
+def is_eager(*arguments: Tensor | Layout | None) -> bool:
+    """Whether nothing but autograd traces or watches what is done with these."""
+    return route_of(arguments, range(len(arguments)), False) is not DISPATCHED
+
+
 def is_direct(*arguments: Tensor | Layout | None) -> bool:
-    """Whether nothing traces, watches or differentiates what is done with these."""
+    """Whether nothing does, not even autograd."""
     return route_of(arguments, range(len(arguments)), True) is DIRECT

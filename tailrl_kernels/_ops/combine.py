@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._backends import cpu, lacks_kernels, on_backend
+from .._backends import cpu, has_cpu_kernels, lacks_kernels, on_backend
+from .._backends.cpu import gradients
 from .._core import arguments as check
 from .._core.bad_values import Domain, check_domain, explain, layout_fault
 from .._core.limits import LARGEST_FLOAT32
@@ -18,6 +19,8 @@ from .._dispatch.private import private_op
 from .._dispatch.public import GROUP_KEYWORDS, public_op
 from .baselines import moments
 from .scales import fake_totals, inverse_scales, total_of
+
+_LIMBS = 4  # The kernels add up norms, which are float64 whatever the rewards are.
 
 
 @public_op(
@@ -60,17 +63,34 @@ def combine_rewards(
         >>> combine_rewards(torch.tensor([[0, 40], [1, 60]]))
         tensor([-2.,  2.])
     """
-    groups: dict[str, Any] = {
-        "offsets": offsets,
-        "group_ids": group_ids,
-        "mask": mask,
-        "max_group_size": max_group_size,
-        "validate": validate,
-    }
-    if lacks_kernels(check.values("rewards", rewards)):
-        return reference.combine_rewards(rewards, weights, center=center, **groups)
-    job = Combining.checked(rewards, weights, center, **groups)
-    return job.finish(job.totals())
+    groups: Any = offsets, group_ids, mask, max_group_size
+    if isinstance(rewards, Tensor) and lacks_kernels(rewards):
+        named = dict(zip(Layout._fields, groups, strict=True))
+        return reference.combine_rewards(
+            rewards, weights, center=center, validate=validate, **named
+        )
+    return _combined(_checked(rewards, weights, center, validate, groups), scales=None)
+
+
+def _checked(rewards: Any, weights: Any, center: Any, validate: Any, groups: Any) -> "Combining":
+    """Checks the public function's arguments, and makes wide integers floats, exactly."""
+    rewards, weights, layout, present = check.several_rewards(rewards, weights, groups)
+    center = check.flag("center", center)
+    dtype = rewards.dtype
+    is_wide_integer = dtype is torch.int32 or dtype is torch.int64
+    if is_wide_integer and center:  # Subtracted, then rounded.
+        layouts = (layout.with_mask(_column(present, i)) for i in range(rewards.shape[-1]))
+        columns = [
+            moments(rewards[..., i], column_layout, "REINFORCE", 0.0, 0.0, False)
+            for i, column_layout in enumerate(layouts)
+        ]
+        rewards = torch.stack(columns, -1)
+    elif is_wide_integer:
+        rewards = rewards.to(float64_device(rewards)).double()
+    if present is not None:
+        layout = layout.with_mask(None)
+    validate = check.flag("validate", validate)
+    return Combining(rewards, layout, present, weights, center, validate, is_wide_integer)
 
 
 def deviations_beyond_rounding(rewards: Tensor, weights: Tensor, layout: Layout) -> Tensor:
@@ -98,50 +118,32 @@ class Combining(NamedTuple):
     rewards: Tensor
     layout: Layout
     present: Tensor | None
-    weights: Tensor
+    weights: Tensor | None
     center: bool
     validate: bool
-    dtype: torch.dtype
+    were_integers: bool  # Their result is float32.
 
     @staticmethod
     def checked(
         rewards: Any, weights: Any = None, center: Any = True, validate: Any = True, **groups: Any
     ) -> "Combining":
-        """Checks the public function's arguments, and makes wide integers floats, exactly."""
-        rewards, weights, layout, present = check.several_rewards(
-            rewards, weights, Layout(**groups)
-        )
-        center = check.flag("center", center)
-        dtype = result_dtype(rewards)
-        if rewards.dtype in (torch.int32, torch.int64) and center:  # Subtracted, then rounded.
-            layouts = (layout.with_mask(_column(present, i)) for i in range(rewards.shape[-1]))
-            columns = [
-                moments(rewards[..., i], column_layout, "REINFORCE", 0.0, 0.0, False)
-                for i, column_layout in enumerate(layouts)
-            ]
-            rewards = torch.stack(columns, -1)
-        elif rewards.dtype in (torch.int32, torch.int64):
-            rewards = rewards.to(float64_device(rewards)).double()
-        validate = check.flag("validate", validate)
-        return Combining(
-            rewards,
-            layout=layout.with_mask(None),
-            present=present,
-            weights=weights,
-            center=center,
-            validate=validate,
-            dtype=dtype,
-        )
+        """Checks the public function's arguments."""
+        return _checked(rewards, weights, center, validate, Layout(**groups))
 
     def totals(self) -> Tensor:
         """Returns the totals of this shard's squared deviations, a row for each function."""
         return deviation_totals(self.rewards, self.layout, self.present, self.validate)
 
     def finish(self, totals: Tensor) -> Tensor:
-        """Returns the result, given the totals of the whole batch."""
-        rewards, layout, present, weights, center, validate, dtype = self
-        scales = inverse_scales(totals, 4)
-        return combine(rewards, layout, present, weights, scales, center, validate).to(dtype)
+        """Returns the result, without a gradient, given the totals of the whole batch."""
+        return _combined(self, inverse_scales(totals, _LIMBS)).detach()
+
+
+def _combined(job: Combining, scales: Tensor | None) -> Tensor:
+    """Returns a call's result with these scales, or for None with its functions' own."""
+    rewards, layout, present, weights, center, validate, were_integers = job
+    result = combine(rewards, layout, present, weights, scales, center, validate)
+    return result.float() if were_integers else result
 
 
 @private_op(
@@ -157,26 +159,33 @@ def deviation_totals(
     return on_backend(cpu.deviation_totals, rewards)(rewards, layout, present, validate)[0]
 
 
-def _alone(
-    i: int, rewards: Tensor, layout: Layout, present: Tensor | None, scales: Tensor
-) -> tuple[Tensor, Layout, Tensor | None, Tensor, Tensor]:
-    """Returns the arguments of `combine` that give function i alone, at a weight of 1.
+def _own_scales(rewards: Tensor, layout: Layout, present: Tensor | None, validate: bool) -> Tensor:
+    """Returns each function's scale. It is called inside an op."""
+    return inverse_scales.body(deviation_totals.body(rewards, layout, present, validate), _LIMBS)
 
-    A second function, of weight 0, keeps in the rollouts that the first lacks.
+
+def _alone(
+    i: int, rewards: Tensor, layout: Layout, present: Tensor | None
+) -> tuple[Tensor, Layout, Tensor | None, None]:
+    """Returns the first arguments of `combine` that give function i alone, at a weight of 1.
+
+    A second function, of zeros, keeps in the rollouts that the first lacks.
     """
     column = rewards[..., i]
-    one = torch.ones_like(scales[0, 0])
     pair = None if present is None else torch.stack([present[..., i], present.any(-1)], -1)
-    both = torch.stack([column, torch.zeros_like(column)], -1)
-    weights = torch.stack([one, one * 0])
-    return both, layout, pair, weights, scales[i] * weights[:, None]
+    return torch.stack([column, torch.zeros_like(column)], -1), layout, pair, None
+
+
+def _backward_in_rewards(grad: Tensor, scales: None, validate: bool, **named: Any) -> Tensor:
+    return combine_backward(grad, **named)
 
 
 def _backward_in_weights(
-    grad: Tensor, rewards: Tensor, weights: Tensor, center: bool, validate: bool, **named: Any
+    grad: Tensor, rewards: Tensor, layout: Layout, present: Tensor | None, center: bool, **_: Any
 ) -> Tensor:
     """Returns the gradient in the weights: each function's own result, summed against `grad`."""
-    parts = (combine(*_alone(i, rewards, **named), center, False) for i in range(rewards.shape[-1]))
+    alone = (_alone(i, rewards, layout, present) for i in range(rewards.shape[-1]))
+    parts = (combine(*function, None, center, False) for function in alone)
     return torch.stack([total_of(grad.double() * part) for part in parts])
 
 
@@ -195,14 +204,15 @@ def combine_backward(
     rewards: Tensor,
     layout: Layout,
     present: Tensor | None,
-    weights: Tensor,
-    scales: Tensor,
+    weights: Tensor | None,
     center: bool,
 ) -> Tensor:
     """Returns the gradient in the rewards.
 
     One term goes through a function's deviations and means, and one through its scale.
     """
+    if has_cpu_kernels(rewards):
+        return gradients.of_combine(grad, rewards, layout, present, weights, center)
 
     def centred(values: Tensor, mask: Tensor | None) -> Tensor:
         return moments.body(values, layout.with_mask(mask), "REINFORCE", 0.0, 0.0, False)
@@ -210,9 +220,11 @@ def combine_backward(
     kept = None if present is None else present.any(-1)
     grad = grad.double() if kept is None else grad.double().where(kept, 0)
     result = rewards.new_empty(rewards.shape, dtype=result_dtype(rewards))
+    scales = _own_scales(rewards, layout, present, validate=False)
     for i, (unit, gain) in enumerate(scales):
         has_value = _column(present, i)
-        alone = _alone(i, rewards, layout, present, scales)
+        pair_of_scales = torch.stack([scales[i], torch.zeros_like(scales[i])])
+        alone = *_alone(i, rewards, layout, present), pair_of_scales
         part = deviations = combine.body(*alone, True, False)
         direct = centred(grad, has_value)
         if not center:
@@ -225,7 +237,7 @@ def combine_backward(
         # Take out the part that only changes the function's scale.
         count = max(grad.numel(), 1) if has_value is None else has_value.sum().clamp(min=1)
         gradient = direct - deviations * (total_of(grad * part) / count).reshape([1] * grad.dim())
-        result[..., i] = gradient * unit * (gain * weights[i])
+        result[..., i] = gradient * unit * (gain if weights is None else gain * weights[i])
     return result
 
 
@@ -233,7 +245,7 @@ def combine_backward(
     fake=lambda rewards, **_: fakes.per_value(rewards[..., 0]),
     vmap=batching.one_by_one,
     gradient=[
-        Gradient("rewards", lambda grad, validate, **named: combine_backward(grad, **named), None),
+        Gradient("rewards", _backward_in_rewards, jvp=None),
         Gradient("weights", _backward_in_weights, _jvp_in_weights),
     ],
 )
@@ -241,18 +253,26 @@ def combine(
     rewards: Tensor,
     layout: Layout,
     present: Tensor | None,
-    weights: Tensor,
-    scales: Tensor,
+    weights: Tensor | None,
+    scales: Tensor | None,
     center: bool,
     validate: bool,
 ) -> Tensor:
-    """Returns the weighted sum of the functions, each multiplied by both factors of its scale."""
-    how = Combination(scales.contiguous(), weights.contiguous(), center)
+    """Returns the weighted sum of the functions, each multiplied by both factors of its scale.
+
+    None stands for weights of 1, and for the functions' own scales. The derivatives are for those.
+    """
+    if not has_cpu_kernels(rewards):
+        scales = _own_scales(rewards, layout, present, validate) if scales is None else scales
+        weights = torch.ones_like(scales[:, 0]) if weights is None else weights
+        scales, weights = scales.contiguous(), weights.contiguous()
+    how = Combination(scales, weights, center)
     result, bad = on_backend(cpu.combine, rewards)(rewards, layout, present, how, validate)
     if validate and bad:
         fault = layout_fault(layout, result.numel())
         if fault:
             raise fault
         check_domain(Domain("rewards", rewards), present)
+        weights = result.new_ones(1) if weights is None else weights
         explain(Layout(), Domain("weights", weights, -LARGEST_FLOAT32, LARGEST_FLOAT32))
     return result

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -100,7 +101,10 @@ def summarize(
     if isinstance(total.norm, Tensor):
         metrics = pad(_metrics_on_the_device(total), (0, 2), value=math.nan).to(dtype)
     else:
-        metrics = advantages.new_tensor([*_metrics(total), math.nan, math.nan], dtype=dtype)
+        numbers = [*_metrics(total), math.nan, math.nan]
+        kind = np.float64 if dtype is torch.float64 else np.float32
+        metrics = torch.from_numpy(np.array(numbers, kind))  # Quicker than new_tensor.
+        metrics = metrics if advantages.is_cpu else metrics.to(advantages.device)
     if shaped is not None:
         metrics[3] = _mean(shaped, layout.mask)
         if base is not None:

@@ -4,7 +4,6 @@ One kernel gives the value and the gradient. An op that only passes the value on
 the log-probabilities. Higher derivatives are written in PyTorch's ops.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +13,8 @@ from torch import Tensor
 from .. import reference
 from .._backends import cpu, lacks_kernels, on_backend
 from .._core import arguments as check
-from .._core import tables, tails
-from .._core.bad_values import explain, is_unnormalised, likelihood_domains
+from .._core import tails
+from .._core.bad_values import explain, likelihood_domains
 from .._core.sums import row_sums
 from .._core.types import Layout, result_dtype
 from .._dispatch import batching
@@ -76,8 +75,8 @@ def tail_likelihood(
         (log_probs, rewards) = binned(log_probs, rewards, edges, validate)
         validate = False
     value, slopes = value_and_slopes(log_probs, rewards, floor, outcomes, validate)
-    # With as many dimensions, both gain the same one under vmap.
-    rewards = rewards.reshape((1,) * (log_probs.dim() - rewards.dim()) + rewards.shape)
+    if rewards.dim() < log_probs.dim():  # With as many, both gain the same one under vmap.
+        rewards = rewards.reshape((1,) * (log_probs.dim() - rewards.dim()) + rewards.shape)
     return tracked_value(value, log_probs, rewards, slopes, floor).to(dtype)
 
 
@@ -101,13 +100,11 @@ def value_and_slopes(
     if not log_probs.numel() or not outcomes:
         value, slopes = _fake(log_probs, rewards)
         return value.zero_(), slopes.zero_()
-    value, totals, slopes = on_backend(cpu.likelihood, log_probs)(log_probs, rewards, floor)
-    is_bad = is_unnormalised(totals, outcomes)
-    if validate and is_bad.any():
+    likelihood = on_backend(cpu.likelihood, log_probs)
+    value, slopes, bad = likelihood(log_probs, rewards, floor, outcomes)
+    if validate and bad:
         explain(Layout(), *likelihood_domains(log_probs, rewards))
-    if not tables.may_wait(log_probs) or is_bad.any():
-        slopes.masked_fill_(is_bad[..., None], math.nan)
-    return value.masked_fill(is_bad, math.nan).contiguous(), slopes.contiguous()
+    return value, slopes
 
 
 def _scaled(factor: Tensor, **named: Any) -> Tensor:

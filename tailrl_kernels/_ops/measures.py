@@ -105,13 +105,11 @@ def tail_probability(
     rewards = check.values("rewards", rewards)
     layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     levels = check.thresholds(thresholds, rewards)
-    validate = check.flag("validate", validate)
-    result = shares_above(rewards, layout, levels.reshape(-1), validate)
-    return result if levels.dim() else result.squeeze(-1)
+    return shares_above(rewards, layout, levels, check.flag("validate", validate))
 
 
 def _fake_shares(rewards: Tensor, layout: Layout, thresholds: Tensor, **_: Any) -> Tensor:
-    return fakes.per_group(rewards, layout, thresholds.shape[0])
+    return fakes.per_group(rewards, layout, *thresholds.shape)
 
 
 @private_op(
@@ -121,9 +119,9 @@ def _fake_shares(rewards: Tensor, layout: Layout, thresholds: Tensor, **_: Any) 
     synchronizes=_when_validating_or_by_id,
 )
 def shares_above(rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool) -> Tensor:
-    """Runs the kernel of `tail_probability`: a row for each group, a column for each threshold."""
+    """Runs the kernel of `tail_probability`, on a scalar or a vector of thresholds."""
     result, bad = on_backend(cpu.tail_probability, rewards)(rewards, layout, thresholds, validate)
     if validate and bad:
         bad_values.check(layout, Domain("rewards", rewards))
-        explain(Layout(), Domain("thresholds", thresholds))
+        explain(Layout(), Domain("thresholds", thresholds.reshape(-1)))
     return result

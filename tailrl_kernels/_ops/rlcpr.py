@@ -161,7 +161,8 @@ def probability_reward(
         tensor([0.7000])
     """
     log_probs = check.values("log_probs", log_probs)
-    kept = check.values_like("mask", mask, log_probs).bool()
+    kept = check.values_like("mask", mask, log_probs)
+    kept = kept if kept.dtype is torch.bool else kept.bool()
     validate = check.flag("validate", validate)
     if lacks_kernels(log_probs):
         return reference.probability_reward(log_probs, mask, baseline=baseline, validate=validate)
@@ -181,7 +182,6 @@ def mean_probability(
 ) -> Tensor:
     """Runs the back end for `probability_reward`, and subtracts any baseline."""
     layout = Layout(mask=mask)
-    floor = Domain("baseline", baseline, 0, 1)
     if log_probs.numel():
         scores, bad = on_backend(cpu.mean_probability, log_probs)(log_probs, layout, validate)
         if validate and bad:
@@ -190,6 +190,7 @@ def mean_probability(
         scores = _fake_means(log_probs).zero_()
     if baseline is None:
         return scores
+    floor = Domain("baseline", baseline, 0, 1)
     if validate:
         check_domain(floor)
     rewards = (scores.double() - baseline.double()).clamp(0, 1).to(scores.dtype)

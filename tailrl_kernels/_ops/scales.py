@@ -1,7 +1,7 @@
 """The scale of a batch, which keeps the ranking within each group.
 
-A call adds up squares, turns the totals into scales, and applies those. Ranks join their totals
-after the first step. The scales count as functions of the batch in the last step's derivatives.
+A call adds up squares, turns the totals into scales, and applies those. The last op takes all three
+steps if it is given no scales. Ranks take them one by one, and join their totals after the first.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._backends import cpu, lacks_kernels, on_backend
+from .._backends import cpu, has_cpu_kernels, lacks_kernels, on_backend
+from .._backends.cpu import gradients
 from .._core import arguments as check
 from .._core import squares
 from .._core.bad_values import Domain, explain
@@ -20,6 +21,7 @@ from .._dispatch import batching, fakes
 from .._dispatch.derivatives import Gradient
 from .._dispatch.private import private_op
 from .._dispatch.public import public_op
+from .._dispatch.shortcut import is_direct
 
 
 def fake_totals(like: Tensor, rows: int) -> Tensor:
@@ -63,10 +65,17 @@ def normalize_advantages(
         tensor([[-0.2000,  0.2000],
                 [-1.4000,  1.4000]])
     """
-    if lacks_kernels(check.values("advantages", advantages)):
+    advantages, mask, validate = _checked(advantages, mask, validate)
+    if lacks_kernels(advantages):
         return reference.normalize_advantages(advantages, mask=mask, validate=validate)
-    job = Normalization.checked(advantages, mask=mask, validate=validate)
-    return job.finish(job.totals())
+    return rescale(advantages, mask, None, validate)
+
+
+def _checked(advantages: Any, mask: Any, validate: Any) -> tuple[Tensor, Tensor | None, bool]:
+    """Checks the public function's arguments."""
+    advantages = check.values("advantages", advantages)
+    check.layout(advantages, None, None, mask, None)
+    return advantages, mask, check.flag("validate", validate)
 
 
 class Normalization(NamedTuple):
@@ -79,18 +88,16 @@ class Normalization(NamedTuple):
     @staticmethod
     def checked(advantages: Any, mask: Any = None, validate: Any = True) -> "Normalization":
         """Checks the public function's arguments."""
-        advantages = check.values("advantages", advantages)
-        check.layout(advantages, None, None, mask, None)
-        return Normalization(advantages, mask, check.flag("validate", validate))
+        return Normalization(*_checked(advantages, mask, validate))
 
     def totals(self) -> Tensor:
         """Returns the totals of this shard's squares."""
         return square_totals(self.advantages, self.mask)
 
     def finish(self, totals: Tensor) -> Tensor:
-        """Returns the result, given the totals of the whole batch."""
+        """Returns the result, without a gradient, given the totals of the whole batch."""
         scales = inverse_scales(totals, squares.limbs_for(self.advantages.dtype))
-        return rescale(self.advantages, self.mask, scales, self.validate)
+        return rescale(self.advantages.detach(), self.mask, scales, self.validate)
 
 
 @private_op(
@@ -101,13 +108,14 @@ def square_totals(values: Tensor, mask: Tensor | None) -> Tensor:
     return on_backend(cpu.square_totals, values)(values, mask, False)[0]
 
 
-def _rescaled_direction(
-    direction: Tensor, values: Tensor, mask: Tensor | None, scales: Tensor, **_: Any
-) -> Tensor:
+def _rescaled_direction(direction: Tensor, values: Tensor, mask: Tensor | None, **_: Any) -> Tensor:
     """Multiplies a direction by the Jacobian, which is symmetric and so serves both modes.
 
-    It is written in PyTorch's ops, and those give the derivatives of higher order.
+    Where derivatives of higher order may follow, it is written in PyTorch's ops, which have them.
     """
+    if is_direct(direction, values, mask) and has_cpu_kernels(values):
+        return gradients.of_rescale(direction, values, mask)
+    scales = inverse_scales(square_totals(values, mask), squares.limbs_for(values.dtype))
     unit, gain = scales[0].to(result_dtype(values))
     count: Any = values.numel()
     if mask is not None:
@@ -125,9 +133,12 @@ def _rescaled_direction(
     vmap=batching.one_by_one,
     gradient=[Gradient("values", _rescaled_direction, _rescaled_direction)],
 )
-def rescale(values: Tensor, mask: Tensor | None, scales: Tensor, validate: bool) -> Tensor:
-    """Multiplies the values by both factors of the scale."""
-    result, bad = on_backend(cpu.rescale, values)(values, mask, scales.contiguous(), validate)
+def rescale(values: Tensor, mask: Tensor | None, scales: Tensor | None, validate: bool) -> Tensor:
+    """Multiplies the values by both factors of a scale. The derivatives are for None, their own."""
+    if scales is None and not has_cpu_kernels(values):
+        totals = square_totals.body(values, mask)
+        scales = inverse_scales.body(totals, squares.limbs_for(values.dtype))
+    result, bad = on_backend(cpu.rescale, values)(values, mask, scales, validate)
     if validate and bad:
         explain(Layout(mask=mask), Domain("advantages", values))
     return result

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backends import cpu, on_backend
+from .._backends import cpu, has_cpu_kernels, on_backend
+from .._backends.cpu import gradients
 from .._core import arguments as check
 from .._core.bad_values import explain, token_domains
 from .._core.sums import row_sums
@@ -14,6 +15,7 @@ from .._dispatch import batching
 from .._dispatch.derivatives import Gradient
 from .._dispatch.private import private_op
 from .._dispatch.public import public_op
+from .._dispatch.shortcut import is_direct
 
 
 @public_op("(Tensor advantages, Tensor response_mask, *, bool validate=True) -> Tensor")
@@ -37,7 +39,8 @@ def broadcast_to_tokens(
                 [3., 0.]])
     """
     advantages = check.values("advantages", advantages, dims=1)
-    mask = check.response_mask(response_mask, advantages).detach()
+    mask = check.response_mask(response_mask, advantages)
+    mask = mask.detach() if mask.dtype.is_floating_point else mask
     return broadcast(advantages, mask, check.flag("validate", validate))
 
 
@@ -47,6 +50,8 @@ def _fake(advantages: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
 
 def _backward(grad: Tensor, response_mask: Tensor, **_: Any) -> Tensor:
     """Returns the gradient in the advantages: each row's masked sum."""
+    if is_direct(grad, response_mask) and has_cpu_kernels(grad):
+        return gradients.of_broadcast(grad, response_mask)
     return row_sums(torch.where(response_mask != 0, grad * response_mask.to(grad.dtype), 0))
 
 

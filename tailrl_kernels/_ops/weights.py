@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._backends import cpu, on_backend
+from .._backends.cpu.groups import listed_sizes
 from .._core import arguments as check
 from .._core import bad_values, tables
 from .._core.bad_values import Domain, explain
@@ -24,6 +25,7 @@ from .._dispatch import batching
 from .._dispatch.internals import is_exporting, is_static
 from .._dispatch.private import fused_in_rewards, private_op
 from .._dispatch.public import GROUP_KEYWORDS, public_op
+from .._dispatch.shortcut import is_eager
 from ..objectives import Objective, _cache
 from .checks import warn_of_a_column
 
@@ -50,9 +52,20 @@ def _tabulate(
         and weights._fewest > width
     ):
         weights = _undefined
-    device = float64_device(rewards)
     bound = layout.size_bound(rewards)
-    if is_dense(layout) and layout.mask is None:
+    has_one_size = is_dense(layout) and layout.mask is None
+    if is_eager(rewards, layout) and rewards.is_cpu:  # The sizes may then be Python's numbers.
+        listed: Any
+        if has_one_size:
+            listed = [width]
+        elif bound is not None and bound <= _ALL_SIZES_UP_TO:
+            listed = range(1, bound + 1)
+        else:
+            listed = listed_sizes(rewards, layout)
+        survivors, n, sizes = tables.listed_entries(listed)
+        return tables.evaluate(weights, survivors, n), sizes
+    device = float64_device(rewards)
+    if has_one_size:
         survivors = torch.arange(1, rewards.shape[-1] + 1, dtype=torch.float64, device=device)
         return tables.evaluate(
             weights, survivors, torch.ones_like(survivors) * rewards.shape[-1]
@@ -63,12 +76,10 @@ def _tabulate(
         sizes = torch.arange(1, bound + 1, device=device)
         room = bound * (bound + 1) // 2
     elif is_exporting():
-        sizes = tables.traceable_sizes(rewards, layout).to(device)
+        sizes = tables.padded_distinct_sizes(rewards, layout, width).to(device)
         room = rewards.numel()
     else:
-        sizes, spare = (distinct_sizes.body if is_in_an_op else distinct_sizes)(
-            rewards.detach(), layout
-        )
+        sizes, spare = (distinct_sizes.body if is_in_an_op else distinct_sizes)(rewards, layout)
         sizes = sizes.to(device)
         room = spare.shape[0]
     return tables.evaluate(weights, *tables.entries(sizes, room)), sizes
@@ -179,7 +190,7 @@ def _with_rows(
     grad: Tensor | None,
 ) -> Tensor:
     """Indexes a table's rows by size, and runs the rank kernel with them."""
-    table = tables.index_rows(weights, table_sizes, layout.largest_size(rewards))
+    table = on_backend(cpu.index_rows, rewards)(weights, table_sizes, layout.largest_size(rewards))
     options = RankOptions(table, center, scale)
     result, bad = on_backend(cpu.rank, rewards)(rewards, layout, options, grad, validate)
     if validate and bad:
@@ -230,7 +241,7 @@ def objective_rank(
     # Run with the cached table. After a wrong guess, find the real sizes and run again.
     while sizes is not None or tables.may_wait(rewards):
         if sizes is None:
-            sizes = tuple(distinct_sizes.body(rewards.detach(), layout)[0].tolist())
+            sizes = tuple(listed_sizes(rewards, layout))
             is_sure = True
         options = RankOptions(
             _cache.table(terms, factors, sizes, place), center=True, scale_by_group_size=scale
@@ -261,4 +272,9 @@ def _sizes_of_all(call: batching.BatchedCall) -> tuple[Any, Any]:
 )
 def distinct_sizes(rewards: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
     """Returns the N that the batch's groups have, and a tensor as long as their table."""
-    return tables.distinct_sizes(rewards, layout, on_backend(cpu.group_by_id, rewards))
+    if tables.may_wait(rewards):
+        listed = listed_sizes(rewards, layout)
+        sizes = rewards.new_tensor(listed, dtype=torch.int64)
+        return sizes, sizes.new_zeros(sum(listed), dtype=torch.bool)
+    sizes = tables.padded_distinct_sizes(rewards, layout, layout.largest_size(rewards))
+    return sizes, sizes.new_zeros(rewards.numel(), dtype=torch.bool)

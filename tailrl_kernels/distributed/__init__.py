@@ -144,7 +144,7 @@ def _with_joined_totals(
         return job, totals
 
     def finish(job: Any, totals: Tensor) -> Tensor:
-        return job.finish(shards.reduce(totals)).detach()
+        return job.finish(shards.reduce(totals))
 
     has_groups = kind is _combine.Combining
     shards = Shards(function, arguments, measure, group, has_groups, has_groups)
@@ -153,7 +153,7 @@ def _with_joined_totals(
         rows = shards.columns["rewards"][-1] if has_groups else 1
         if len(totals) != rows:  # Only an empty shard may have another shape.
             shards.reduce(totals.new_zeros(rows, totals.shape[1]))
-            return job.finish(totals).detach()
+            return job.finish(totals)
         return finish(job, totals)
     if shards.has_ids:
         routes = Routes(shards)

@@ -134,6 +134,8 @@ def combine_rewards(
         weights,
         Layout(offsets, group_ids, mask, max_group_size),  # type: ignore[arg-type]
     )
+    if factors is None:
+        factors = torch.ones(rewards.shape[-1], dtype=torch.float64, device="cpu")
     blank = Domain("rewards", torch.zeros_like(rewards[..., 0]))
     groups = Groups((offsets, group_ids, layout.mask, max_group_size), validate, blank)
     domain = Domain("weights", factors, -LARGEST_FLOAT32, LARGEST_FLOAT32)

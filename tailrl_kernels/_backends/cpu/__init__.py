@@ -1,8 +1,9 @@
-"""The CPU back end: allocates results and hands addresses to the kernels in csrc/."""
+"""The CPU back end: allocates results, and hands tensors to the kernels in csrc/."""
 
 from .advantages import *
-from .arrays import group_by_id
 from .combine import *
+from .entropy import *
+from .groups import *
 from .probabilities import *
 from .rlcpr import *
 from .scales import *

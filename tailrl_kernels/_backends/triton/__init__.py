@@ -2,6 +2,7 @@
 
 from ..._core.flat import group_by_id
 from ..._core.quantiles import gate_keys
+from ..._core.tables import index_rows
 from ..._core.tails import likelihood
 from .combine import *
 from .measures import *

@@ -109,10 +109,10 @@ def count_tails(batch: Batch, job: TailJob, CLASSES: tl.constexpr, GROUPS: tl.co
 def tail_probability(
     device: Device, rewards: Tensor, layout: Layout, thresholds: Tensor, validate: bool
 ) -> tuple[Tensor, bool]:
-    """Computes the share of each group above each threshold."""
+    """Computes the share of each group above a threshold, or above each of a vector of them."""
     schedule = Schedule(device, rewards, layout, validate, per_group=True, more_counters=0)
-    count = len(thresholds)
-    shape = *layout.result_shape(rewards, schedule.batch.groups), count
+    count = thresholds.numel()
+    shape = *layout.result_shape(rewards, schedule.batch.groups), *thresholds.shape
     shares = rewards.new_empty(shape, dtype=result_dtype(rewards))
     schedule.walk(count_tails, TailJob(flat(rewards), flat(thresholds), shares, count), 2 + count)
     bad_columns = Domain("thresholds", thresholds).violations()

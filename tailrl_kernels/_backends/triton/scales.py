@@ -115,7 +115,7 @@ def square_totals(
 
 @kernel
 def find_scales(totals: tl.tensor, limbs: tl.int64, scales: tl.tensor) -> None:
-    """Writes the two factors for one row of totals, as `squares.inverse_scale` does."""
+    """Writes the two factors for one row of totals, as csrc/scaling.cpp does."""
     row = totals + tl.program_id(0) * LENGTH
     index = tl.arange(0, 256)
     sums = tl.load(row + index, (index >= 2) & (index < LENGTH), 0)
