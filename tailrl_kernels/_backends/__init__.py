@@ -67,5 +67,5 @@ def on_backend(function: Function, values: Tensor) -> Function:
     if forced is None and values.is_cpu:
         return function
     # Not by values.device.type, since making a torch.device slows a small call.
-    is_triton = name_for("cuda" if values.is_cuda else "other") == "triton"
+    is_triton = forced == "triton" if forced else values.is_cuda
     return getattr(_triton() if is_triton else reference, function.__name__)

@@ -89,7 +89,7 @@ def _in_a_native_type(name: str, value: Tensor) -> Tensor:
 
 def same_device(name: str, value: Tensor, like: Tensor) -> None:
     """Checks that a tensor is on the device of `like`."""
-    if value.device != like.device:
+    if not (value.is_cpu and like.is_cpu) and value.device != like.device:
         raise ValueError(f"{name} must be on {like.device} like the values, got {value.device}")
 
 

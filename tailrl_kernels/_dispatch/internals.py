@@ -6,7 +6,8 @@ Where a release lacks one, the library takes a slower path and warns, or else re
 import pkgutil
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -71,7 +72,8 @@ else:
 NOT_FOR_CUDA_GRAPHS = [] if _IS_BEFORE_2_8 else [torch.Tag.cudagraph_unsafe]
 
 
-class Dispatcher(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Dispatcher:
     """What tells whether a call may skip PyTorch's dispatcher. Key sets are compared as bits."""
 
     keys_of_tensor: Callable[[torch.Tensor], Any]

@@ -64,8 +64,6 @@ class PrivateOp(Generic[Arguments, Result]):
         self.body = function
         self._schema = schema
         self._synchronizes = synchronizes
-        tensors = {"layout", *(schema.flat_names[i] for i in schema.tensors)}
-        self._to_check = [i for i, name in enumerate(schema.names) if name in tensors]
         self._record = None
         if gradient is not None:
             self._record = derivatives.recorder(gradient, function.__name__, schema, schema.tensors)
@@ -104,10 +102,12 @@ class PrivateOp(Generic[Arguments, Result]):
     def __call__(self, *given: Arguments.args, **named: Arguments.kwargs) -> Result:
         arguments: Any = given
         if named:
-            arguments = [*given, *[named[name] for name in self._schema.names[len(given) :]]]
+            arguments = (*given, *[named[name] for name in self._schema.names[len(given) :]])
+        if is_dynamo_compiling():
+            return self._dispatch(arguments)
         body: Any = self.body
         record: Any = self._record
-        route = route_of(arguments, self._to_check, record is not None)
+        route = route_of(self._schema.tensors_among(arguments), record is not None)
         if route is DIRECT:
             return body(*arguments)
         if route is TRACKED and record is not None:

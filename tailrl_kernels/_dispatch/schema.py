@@ -5,11 +5,12 @@ gets the layout's four fields: the flat form.
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, get_args, get_origin, get_type_hints
 
 from torch import Tensor
 
-from .._core.types import Layout
+from .._core.types import PLAIN_ROWS, Layout
 
 _TYPES: dict[Any, str] = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str"}
 
@@ -38,6 +39,15 @@ class Schema:
         # Indices in the flat form.
         self.tensors = [i for i, kind in enumerate(self._types) if kind.startswith("Tensor")]
         self.floats = [i for i, kind in enumerate(self._types) if kind.startswith("float")]
+        tensor_names = {self.flat_names[i] for i in self.tensors}
+        first, *others = (i for i, name in enumerate(self.names) if name in tensor_names)
+        self._pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
+
+    def tensors_among(self, given: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
+        """Returns a call's tensors, those of its layout too. Absent ones may be there as None."""
+        tensors = self._pick(given)
+        at = self.layout_at
+        return tensors if at is None or given[at] is PLAIN_ROWS else tensors + given[at][:3]
 
     def flatten(self, given: Sequence[Any]) -> Sequence[Any]:
         """Returns the arguments in the flat form."""
@@ -55,7 +65,11 @@ class Schema:
     def unflatten(self, flat: Sequence[Any]) -> Sequence[Any]:
         """Returns flat arguments with the layout as one again."""
         at = self.layout_at
-        return flat if at is None else (*flat[:at], Layout(*flat[at : at + 4]), *flat[at + 4 :])
+        if at is None:
+            return flat
+        given = list(flat)
+        given[at : at + 4] = (Layout._make(flat[at : at + 4]),)
+        return given
 
     def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
         """Returns the same by name."""

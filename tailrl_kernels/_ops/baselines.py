@@ -1,6 +1,7 @@
 """The estimators of the form (reward - mean) / divisor."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -135,8 +136,15 @@ def _mean_based(
 ) -> Tensor:
     """Checks the arguments that the four estimators share, and runs the one with this `divisor`."""
     rewards = check.values("rewards", rewards)
-    layout = check.layout(rewards, *groups)
+    offsets, group_ids, mask, max_group_size = groups
+    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
     return moments(rewards, layout, divisor, eps, correction, check.flag("validate", validate))
+
+
+@lru_cache(64)
+def _options(divisor: str, eps: float, correction: float) -> MomentOptions:
+    """Returns the kernel's options. Making them anew would be a twentieth of a small call."""
+    return MomentOptions(Divisor[divisor], eps, correction)
 
 
 @fused_in_rewards
@@ -151,7 +159,7 @@ def moments(
 ) -> Tensor:
     """Runs the kernel for (reward - mean) / divisor, or with `grad` for its gradient."""
     warn_of_a_column(rewards, layout)
-    options = MomentOptions(Divisor[divisor], eps, correction)
+    options = _options(divisor, eps, correction)
     result, bad = on_backend(cpu.moments, rewards)(rewards, layout, options, grad, validate)
     if validate and bad:
         lowest = 0 if options.divisor is Divisor.MAXRL else -math.inf

@@ -1,5 +1,7 @@
 """TailRL and PKPO, whose rank weights the kernels compute themselves."""
 
+from functools import lru_cache
+
 from torch import Tensor
 
 from .._backends import cpu, on_backend
@@ -56,6 +58,12 @@ def tailrl_advantage(
     return harmonic_rank(rewards, layout, floor, center, scale, check.flag("validate", validate))
 
 
+@lru_cache(64)
+def _harmonic_options(floor: float, center: bool, scale: bool) -> RankOptions:
+    """Returns TailRL's options. Making them anew would be a twentieth of a small call."""
+    return RankOptions(Harmonic(floor), center, scale)
+
+
 @fused_in_rewards
 def harmonic_rank(
     rewards: Tensor,
@@ -69,7 +77,7 @@ def harmonic_rank(
     """Runs the rank kernel with TailRL's weights, or with `grad` for their gradient."""
     if center:
         warn_of_a_column(rewards, layout)
-    options = RankOptions(Harmonic(floor), center, scale)
+    options = _harmonic_options(floor, center, scale)
     result, bad = on_backend(cpu.rank, rewards)(rewards, layout, options, grad, validate)
     if validate and bad:
         explain(layout, Domain("rewards", rewards))

@@ -1,7 +1,6 @@
 """Chooses and launches the rank kernels."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -135,31 +134,33 @@ def rank(
     rewards = flat(rewards)
     (weights, center, scale) = options
     results = torch.empty_like(rewards, dtype=result_dtype(rewards))
-    weight_fields: dict[str, Any]
-    if isinstance(weights, Harmonic):
-        weight_fields = {
-            "floor": weights.floor,
-            "WEIGHTS": FLOORED if weights.floor > 0 else HARMONIC,
-        }
-    elif isinstance(weights, Binomial):
-        weight_fields = {"k": weights.k, "WEIGHTS": BINOMIAL}
+    table = starts = None
+    table_size = k = 0
+    floor = 0.0
+    if type(weights) is Harmonic:
+        floor = weights.floor
+        kind = FLOORED if floor > 0 else HARMONIC
+    elif type(weights) is Binomial:
+        k = weights.k
+        kind = BINOMIAL
     else:
         table, starts = weights
-        weight_fields = {
-            "table": table,
-            "starts": starts,
-            "table_size": len(starts),
-            "WEIGHTS": TABLE,
-        }
+        table_size = starts.numel()
+        kind = TABLE
     job = RankJob(
         rewards,
-        grad=flat(grad),
-        results=results,
-        result_size=schedule.batch.rollouts,
+        None if grad is None else flat(grad),
+        results,
+        schedule.batch.rollouts,
+        table,
+        starts,
+        table_size,
+        k=k,
+        floor=floor,
         center=int(center),
         scale=int(scale),
         PASS=ADVANTAGES if grad is None else GRADIENTS,
-        **weight_fields,
+        WEIGHTS=kind,
     )
     _run(schedule, job)
     return results, schedule.verdict()

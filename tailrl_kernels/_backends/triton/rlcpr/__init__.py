@@ -25,8 +25,10 @@ _HAS_BASE = tl.constexpr(False), tl.constexpr(True)
 
 def _is_small(values: Tensor, layout: Layout) -> bool:
     """Whether one program can find the batch's quantiles. A dense batch can be small too."""
-    groups = math.prod(values.shape[:-1]) if layout.offsets is None else layout.offsets.numel() - 1
-    return small.fits(values.numel(), groups)
+    rollouts = values.numel()
+    if layout.offsets is not None:
+        return small.fits(rollouts, layout.offsets.numel() - 1)
+    return small.fits(rollouts, rollouts or math.prod(values.shape[:-1]))
 
 
 def _select(
@@ -72,7 +74,7 @@ def rlcpr(
     posteriors, lengths, base = flat(posteriors), flat(lengths), flat(base_rewards)
     rewards = torch.empty_like(posteriors, dtype=result_dtype(posteriors, base))
     gated = torch.empty_like(rewards, dtype=torch.bool)
-    delta = rewards.new_empty((), dtype=torch.float64)
+    delta = rewards.new_empty(size=(), dtype=torch.float64)
     alpha = torch.empty_like(delta)
     quantiles = split_quantile(length_q), split_quantile(range_q)
 

@@ -195,18 +195,6 @@ def for_each_tile(
     return is_broken
 
 
-def _extent(values: Tensor, layout: Layout) -> tuple[int, int]:
-    """Returns a Batch's groups and width. Ids have room for a group per rollout."""
-    offsets, ids, _, hint = layout
-    if offsets is None and ids is None:
-        *rows, width = values.shape
-        if width > LARGEST_GROUP:
-            raise ValueError(f"a group on the GPU may have at most {LARGEST_GROUP} rollouts")
-        return math.prod(rows), width
-    groups = values.numel() if offsets is None else offsets.shape[0] - 1
-    return groups, LARGEST_GROUP if hint is None else min(hint, LARGEST_GROUP)
-
-
 class Schedule:
     """A call's groups on the device, and its flag for bad values.
 
@@ -215,6 +203,10 @@ class Schedule:
     calls then share a flag, on any thread or stream. A call that does not wait, as in a CUDA graph,
     owns a flag that nothing reads.
     """
+
+    _is_borrowed = False
+    _traits = forecast.EVERYTHING
+    _forecast: tuple[Layout, int] | None = None
 
     def __init__(
         self,
@@ -236,50 +228,62 @@ class Schedule:
                 counters and `status` may be read on the device.
             scratch: In a small flat batch, the int64 to set aside per rollout, after the order.
         """
-        (groups, bound) = _extent(values, layout)
-        (offsets, ids, mask, _) = layout
+        offsets, ids, mask, hint = layout
         rollouts = values.numel()
-        is_dense = offsets is None and ids is None
-        is_small = not is_dense and small.fits(rollouts, groups)
+        self.device = device
+        self._validate = validate
+
+        # The count of groups, and a bound on their size. Ids have room for a group per rollout.
+        self.is_dense = is_dense = offsets is None and ids is None
+        if is_dense:
+            bound = values.shape[-1]
+            if bound > LARGEST_GROUP:
+                raise ValueError(f"a group on the GPU may have at most {LARGEST_GROUP} rollouts")
+            groups = rollouts // bound if bound else math.prod(values.shape[:-1])
+        else:
+            groups = rollouts if offsets is None else offsets.numel() - 1
+            bound = LARGEST_GROUP if hint is None else min(hint, LARGEST_GROUP)
+        self.is_small = is_small = not is_dense and small.fits(rollouts, groups)
         is_listed = not (is_dense or is_small)
         is_by_hash = is_small and not per_group
-        self.device = device
-        self.is_dense = is_dense
-        self.is_small = is_small
-        self._validate = validate
-        self._is_borrowed = False
         self._may_poison = is_by_hash and ids is not None and bound < rollouts and not validate
 
         # The counters, and the flag for bad values.
         if is_listed or more_counters is not None or self._may_poison:
             counters = values.new_zeros(listing.COUNTERS + (more_counters or 0), dtype=torch.int64)
             status = counters[listing.STATUS]
-        else:  # Of the counters, only BAD_LAYOUT would be written, and only with the status.
-            status = self._borrow(values) if validate else values.new_empty((), dtype=torch.int64)
-            counters = status
+        elif validate:  # Of the counters, only BAD_LAYOUT would be written, with the status.
+            counters = status = self._borrow(values)
+        else:
+            counters = status = values.new_empty(size=(), dtype=torch.int64)
         self.status = status
-        self._traits = forecast.EVERYTHING
-        self._forecast: tuple[Layout, int] | None = None
         # `bound` chooses the kernels, so it does not depend on the size of a flat batch.
         self.bound = bound
         if is_listed:
             self._plan(layout, int(not per_group))
-        self.largest = min(self.bound, rollouts)
+        self.largest = self.bound if self.bound < rollouts else rollouts
 
         # Turn ids into offsets, unless the kernel does that itself, and list the groups by class.
         order = count = lists = room = None
-        if ids is not None and not is_by_hash:
-            noted = None if self._forecast is None else counters
-            offsets, order, count = by_id.find_groups(device, flat(ids), self._traits, noted)
-            ids = None
-            groups = int(count) if per_group else groups
+        if ids is not None:
+            ids = ids.contiguous()
+            if not is_by_hash:
+                noted = None if self._forecast is None else counters
+                offsets, order, count = by_id.find_groups(device, ids, self._traits, noted)
+                ids = None
+                groups = int(count) if per_group else groups
+        elif offsets is not None:
+            offsets = offsets.contiguous()
         if is_listed:
             lists = values.new_empty(listing.list_room(groups, rollouts), dtype=torch.int64)
         elif is_small and (scratch or ids is not None):
             room = values.new_empty((1 + scratch) * rollouts, dtype=torch.int64)
             order = order if ids is None else room
-        tensors = flat(ids), flat(offsets), order, flat(mask), lists, counters, status, room
-        self.batch = Batch(*tensors, groups, rollouts, bound, 1, GROUP if is_small else TILES)
+        mask = None if mask is None else flat(mask)
+        unit = GROUP if is_small else TILES
+        self.batch = Batch(
+            ids, offsets, order, mask, lists, counters, status, room, groups, rollouts, bound, 1, unit
+        )
         if is_listed:
             programs = cdiv(groups, listing.GROUPS_PER_PROGRAM.value) or 1
             bare = self.batch._replace(order=None, mask=None)
@@ -360,7 +364,7 @@ class Schedule:
         if self.is_dense:
             if self.bound > classes.widest and batch.groups:
                 return
-            tiles = classes.dense[max(self.bound - 1, 0).bit_length()]
+            tiles = classes.dense[(self.bound - 1).bit_length() if self.bound else 0]
             programs = cdiv(batch.groups, tiles[1][0]) or 1
         elif self.is_small:  # Ids do not tell how many groups there are.
             groups = batch.groups if batch.ids is None else cdiv(batch.rollouts, 8)
@@ -371,8 +375,9 @@ class Schedule:
             if not tiles:
                 return
             programs = max(cdiv(batch.rollouts, _WIDEST), cdiv(batch.groups, _WIDEST), 1)
+        widths, counts = tiles
         function.launch(
-            self.device, programs, batch, job, *tiles, threads=threads, registers=registers
+            self.device, programs, batch, job, widths, counts, threads=threads, registers=registers
         )
 
     def walk(
