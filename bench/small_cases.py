@@ -36,7 +36,8 @@ class _Batch:
     """Groups of one size: as rows, with a mask that keeps most of each, and by shuffled ids."""
 
     def __init__(self, groups: int, size: int) -> None:
-        self.rewards = torch.rand(groups, size)
+        # Without ties, at which a gradient depends on how a sort breaks them.
+        self.rewards = (torch.randperm(groups * size).view(groups, size) + 0.5) / (groups * size)
         self.mask = (torch.rand(groups, size) < 0.8).index_fill(1, torch.arange(3), True)
         self.masked = Masked(self.mask)
         self.by_id = ById(torch.randperm(groups * size) // size, groups)
