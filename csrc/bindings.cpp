@@ -3,12 +3,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <memory>
 #include <optional>
 #include <tuple>
 
 #include "by_ids.h"
 #include "dispatch.h"
 #include "gate.h"
+#include "inspector.h"
 #include "layouts.h"
 #include "openmp.h"
 #include "scaling.h"
@@ -314,6 +316,15 @@ void bind_likelihood(py::module_& module, const Kernels& kernels) {
 // Defines what needs no kernel.
 void bind_helpers(py::module_& module) {
   module.def("learn_dtypes", &learn_dtypes);
+  // Returns an Inspector's two methods. A call of a method would take longer than one of these.
+  module.def("inspect_by", [](py::handle dispatcher) {
+    const auto inspector = std::make_shared<const Inspector>(dispatcher);
+    return py::make_tuple(
+        py::cpp_function([=](const py::tuple& tensors) { return inspector->is_tracked(tensors); }),
+        py::cpp_function([=](const py::tuple& given, const py::dict& named) {
+          return inspector->signature(given, named);
+        }));
+  });
   module.def("inverse_scales", [](const Contiguous& totals, int limbs, const Result& scales) {
     for (std::size_t row = 0; row < scales.bytes / sizeof(Scale); ++row) {
       scales.as<Scale>()[row] = inverse_scale(totals.as<SquareTotals>()[row], limbs);

@@ -9,24 +9,6 @@
 namespace tailrl {
 namespace {
 
-py::object checked(PyObject* result) {
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
-}
-
-// An attribute of tensors. Its name is made once, which is most of the cost of reading it.
-class Attribute {
- public:
-  explicit Attribute(const char* text) : name_(PyUnicode_InternFromString(text)) {}
-  py::object of(py::handle tensor) const { return checked(PyObject_GetAttr(tensor.ptr(), name_)); }
-  py::object call(py::handle tensor) const {
-    return checked(PyObject_CallMethodNoArgs(tensor.ptr(), name_));
-  }
-
- private:
-  PyObject* const name_;
-};
-
 struct Known {
   Attribute contiguous{"contiguous"}, data_ptr{"data_ptr"}, dtype{"dtype"};
   Attribute is_contiguous{"is_contiguous"}, nbytes{"nbytes"}, numel{"numel"}, shape{"shape"};

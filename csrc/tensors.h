@@ -4,13 +4,10 @@
 // These types hold Python objects. A binding that runs without the GIL must take them by reference.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
+#include "attribute.h"
 #include "grouping.h"
 
 namespace tailrl {
-
-namespace py = pybind11;
 
 // Tells this module torch's types: pairs of a torch.dtype and the number of its DType.
 void learn_dtypes(const py::dict& numbers);

@@ -5,7 +5,6 @@ in the form that the ops take.
 """
 
 import math
-import struct
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -31,7 +30,6 @@ _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
 _IN_NUMPY = {torch.float64: np.float64, torch.int64: np.int64}
-_FLOAT32 = struct.Struct("f")
 _STRIDED = torch.strided
 _INT64_MIN = -LARGEST_INT64 - 1
 _SHORT_LIST = 64
@@ -182,6 +180,18 @@ def _is_on_the_host(like: Tensor) -> bool:
     return not is_compiling() and type(like) is Tensor and like.is_cpu
 
 
+def _constant(made: Tensor) -> Tensor:
+    """Marks a tensor that was made of Python's numbers alone, if it is on the host."""
+    if _is_on_the_host(made):
+        vars(made)["is_constant"] = True
+    return made
+
+
+def is_constant(value: Tensor) -> bool:
+    """Whether a tensor has that mark, and so may serve every call with the same numbers."""
+    return "is_constant" in vars(value)
+
+
 def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """Returns a number as a scalar tensor on the device of `like`.
 
@@ -190,7 +200,7 @@ def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> T
     It is a product because torch.compile would recompile `torch.full` for every value.
     """
     if _is_on_the_host(like):
-        return torch.from_numpy(np.array(value, _IN_NUMPY[dtype]))
+        return _constant(torch.from_numpy(np.array(value, _IN_NUMPY[dtype])))
     return torch.ones((), dtype=dtype, device=float64_device(like)) * value
 
 
@@ -226,9 +236,6 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
         return given.detach() if given.dtype in _NATIVE else _in_a_native_type("thresholds", given)
     # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
     is_narrow = rewards.dtype in _NARROW_FLOATS
-    if type(given) is float and _is_on_the_host(rewards):  # The usual call, in a fifth of the time.
-        level = _float_threshold(given, is_narrow)
-        return _scalar(_FLOAT32.unpack(_FLOAT32.pack(level))[0] if is_narrow else level, rewards)
     many: Any = _within("thresholds", given) if is_sequence(given) else [given]
     if all(_is_int64(value) for value in many):
         numbers = _vector([int(value) for value in many], rewards, torch.int64)
@@ -239,7 +246,7 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
             numbers = numbers.where(is_whole != 0, numbers.float().double())
         elif is_narrow:
             numbers = numbers.float().double()
-    return numbers if is_sequence(given) else numbers[0]
+    return _constant(numbers if is_sequence(given) else numbers[0])
 
 
 def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -248,7 +255,7 @@ def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64
     A short one is made there, as `_scalar` is. A long one is copied.
     """
     if _is_on_the_host(like):
-        return torch.from_numpy(np.array(numbers, _IN_NUMPY[dtype]))
+        return _constant(torch.from_numpy(np.array(numbers, _IN_NUMPY[dtype])))
     if 0 < len(numbers) <= _SHORT_LIST:
         return torch.stack([_scalar(value, like, dtype) for value in numbers])
     return torch.tensor(numbers, dtype=dtype, device=float64_device(like))
@@ -256,12 +263,7 @@ def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64
 
 def _float_threshold(value: Any, is_narrow: bool) -> float:
     """Returns a threshold as a float. `is_narrow` says that the rewards are not float64."""
-    if (
-        type(value) is not float
-        and _is_int64(value)
-        and abs(value) > 2**53
-        and int(float(value)) != value
-    ):
+    if _is_int64(value) and abs(value) > 2**53 and int(float(value)) != value:
         raise ValueError(f"thresholds has floats beside {value}, which float64 would round")
     limit = LARGEST_FLOAT32 if is_narrow else LARGEST_FLOAT64
     return number("thresholds", value, -limit, limit)

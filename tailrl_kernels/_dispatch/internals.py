@@ -7,6 +7,7 @@ import pkgutil
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,9 +80,12 @@ class Dispatcher:
     keys_of_tensor: Callable[[torch.Tensor], Any]
     keys_of_thread: Callable[[], Any]
     is_profiling: Callable[[], bool]
-    is_in_forward_mode: Callable[[], bool]  # As far as Python knows.
+    forward_level: Callable[[], int]  # Negative outside forward mode, as far as Python knows.
     unpack_dual: Callable[[torch.Tensor, int], Any]
     plain: frozenset[int]  # The key sets of plain tensors and threads, in inference mode or not.
+    tensor_type: type = torch.Tensor
+    has_torch_function: Callable[[torch.Tensor], bool] = torch.overrides.has_torch_function_unary
+    is_grad_enabled: Callable[[], bool] = torch.is_grad_enabled
 
 
 def _bits(*names: str) -> int:
@@ -93,14 +97,11 @@ def _bits(*names: str) -> int:
     return keys.raw_repr()
 
 
-def _is_in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def _find_dispatcher() -> Dispatcher | None:
     """Looks up what the shortcut needs. Warns and returns None if any of it is missing."""
     try:
-        _is_in_forward_mode()
+        forward_level = partial(getattr, forward_ad, "_current_level")
+        forward_level()
         plain = [_bits("BackendSelect"), _bits("BackendSelect", "ADInplaceOrView")]
         for device in ("CPU", "CUDA"):
             keys = device, f"Autocast{device}"
@@ -109,7 +110,7 @@ def _find_dispatcher() -> Dispatcher | None:
             torch._C._dispatch_keys,
             keys_of_thread=torch._C._dispatch_tls_local_include_set,
             is_profiling=torch.autograd._profiler_enabled,
-            is_in_forward_mode=_is_in_forward_mode,
+            forward_level=forward_level,
             unpack_dual=torch._unpack_dual,
             plain=frozenset(plain),
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._core import forks
-from . import batching, derivatives, fakes
+from . import batching, derivatives, fakes, plans
 from .derivatives import NO_SECOND_DERIVATIVE, Gradient, Refusal
 from .internals import NOT_FOR_CUDA_GRAPHS, is_static
 from .schema import Schema
@@ -105,14 +105,25 @@ class PrivateOp(Generic[Arguments, Result]):
             arguments = (*given, *[named[name] for name in self._schema.names[len(given) :]])
         if is_dynamo_compiling():
             return self._dispatch(arguments)
-        body: Any = self.body
-        record: Any = self._record
-        route = route_of(self._schema.tensors_among(arguments), record is not None)
+        is_differentiable = self._record is not None
+        route = route_of(self._schema.tensors_among(arguments), is_differentiable)
+        run: Any
         if route is DIRECT:
-            return body(*arguments)
-        if route is TRACKED and record is not None:
-            return record(partial(body, *arguments), self._schema.flatten(arguments))
-        return self._dispatch(arguments)
+            run = self.body
+        elif route is TRACKED and is_differentiable:
+            run = self._run_tracked
+        else:
+            return self._dispatch(arguments)
+        result = run(*arguments)
+        if plans.watched:
+            plans.note(plans.OpCall(run, arguments, result, is_differentiable))
+        return result
+
+    def _run_tracked(self, *given: Any) -> Tensor:
+        """Runs the body, and records the call for autograd."""
+        body: Any = self.body
+        assert self._record is not None
+        return self._record(partial(body, *given), self._schema.flatten(given))
 
     def _dispatch(self, given: Sequence[Any]) -> Result:
         """Calls the variant that suits these arguments, through PyTorch's dispatcher."""

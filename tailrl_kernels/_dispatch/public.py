@@ -1,7 +1,7 @@
 """The public ops of torch.ops.tailrl_kernels.
 
 A public function is also the body of the public op of its name, so the two cannot differ. It checks
-its arguments and calls private ops.
+its arguments and calls private ops, and reads and writes no tensor itself: plans.py relies on that.
 """
 
 import inspect
@@ -18,6 +18,7 @@ from .._core import arguments, forks
 from .._core.bad_values import GroupError
 from .._core.docstrings import with_shared_arguments
 from .internals import as_constant, is_exporting
+from .plans import planned
 from .shortcut import op_calls
 
 public_library = torch.library.Library("tailrl_kernels", "DEF")
@@ -69,13 +70,14 @@ def public_op(
 
     def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         name = function.__name__
+        run = planned(function)
         fork_safe = forks.on_one_thread(function)
 
         def body(*given: Any, **named: Any) -> Result:
             """Runs when the op is called through torch.ops."""
             op_calls.append(None)
             try:
-                return (fork_safe if forks.is_forked else function)(*given, **named)
+                return fork_safe(*given, **named) if forks.is_forked else run(given, named)
             except (MemoryError, RuntimeError) as error:
                 _name_a_shortage(error, name, *given, *named.values())
                 raise
@@ -105,7 +107,7 @@ def public_op(
                 defaults = {k: _as_constant(v) for k, v in floats.items() if k not in named}
                 return function(*given, **defaults, **named)
             try:
-                return (fork_safe if forks.is_forked else function)(*given, **named)
+                return fork_safe(*given, **named) if forks.is_forked else run(given, named)
             except GroupError as error:
                 raise error.in_terms_of(named.get("group_ids")) from None
             except (MemoryError, RuntimeError) as error:

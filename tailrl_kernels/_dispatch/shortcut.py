@@ -5,15 +5,26 @@ subclass, a mode, a tracer, a transform, a lazy negation. So those are compared 
 A forward-mode tangent leaves none, and is slow to look for, so that is done only where one may be.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_unary
 
+from .._backends.cpu.extension import native
 from .._core import forks
 from .internals import dispatcher
+
+
+def _never_plain(*arguments: Any) -> None:
+    """Stands in for both functions below, under a release of torch that lacks what they need."""
+
+
+# csrc/inspector.h describes these two. Each returns None for a call that is not plain.
+_is_tracked: Callable[[tuple[Tensor | None, ...]], bool | None]
+signature_of: Callable[[tuple[Any, ...], dict[str, Any]], Any]
+_is_tracked, signature_of = native.inspect_by(dispatcher) if dispatcher else [_never_plain] * 2
 
 
 class Route(Enum):
@@ -31,32 +42,24 @@ DIRECT, TRACKED, DISPATCHED = Route
 op_calls: list[None] = []
 
 
-def route_of(tensors: Sequence[Tensor | None], is_differentiable: bool) -> Route:
+def has_tangent(arguments: Sequence[Any]) -> bool:
+    """Whether any of a plain call's arguments is a tensor with a forward-mode tangent."""
+    assert dispatcher is not None
+    for value in arguments:
+        is_float = type(value) is Tensor and value.is_floating_point()
+        if is_float and dispatcher.unpack_dual(value, 0)[1] is not None:
+            return True
+    return False
+
+
+def route_of(tensors: tuple[Tensor | None, ...], is_differentiable: bool) -> Route:
     """Returns the shortest route that a call on these tensors may take. Dynamo cannot trace it."""
-    if (
-        dispatcher is None
-        or forks.is_forked
-        or dispatcher.keys_of_thread().raw_repr() not in dispatcher.plain
-        or dispatcher.is_profiling()
-        or dispatcher.is_in_forward_mode()
-    ):
+    is_tracked = _is_tracked(tensors)
+    if is_tracked is None or forks.is_forked:
         return DISPATCHED
-    route = DIRECT
-    for value in tensors:
-        if value is None:
-            continue
-        if (
-            type(value) is not Tensor
-            or has_torch_function_unary(value)
-            or dispatcher.keys_of_tensor(value).raw_repr() not in dispatcher.plain
-        ):
-            return DISPATCHED
-        if value.requires_grad and is_grad_enabled():
-            route = TRACKED
-        may_have_tangent = op_calls and is_differentiable and value.is_floating_point()
-        if may_have_tangent and dispatcher.unpack_dual(value, 0)[1] is not None:
-            return DISPATCHED
-    return route
+    if op_calls and is_differentiable and has_tangent(tensors):
+        return DISPATCHED
+    return TRACKED if is_tracked else DIRECT
 
 
 def is_eager(*tensors: Tensor | None) -> bool:

@@ -93,7 +93,7 @@ def rlcpr_rewards(
         check.threshold("range_threshold", range_threshold, posteriors),
         check.flag("validate", validate),
     )
-    return RLCPRResult(*results)
+    return results if isinstance(results, RLCPRResult) else RLCPRResult(*results)
 
 
 def _fake_gate(posteriors: Tensor, base_rewards: Tensor | None, **_: Any) -> Any:

@@ -54,7 +54,9 @@ def _tabulate(
         weights = _undefined
     bound = layout.size_bound(rewards)
     has_one_size = is_dense(layout) and layout.mask is None
-    if is_eager(rewards, layout.offsets, layout.group_ids, layout.mask) and rewards.is_cpu:  # The sizes may then be Python's numbers.
+    if (
+        is_eager(rewards, layout.offsets, layout.group_ids, layout.mask) and rewards.is_cpu
+    ):  # The sizes may then be Python's numbers.
         listed: Any
         if has_one_size:
             listed = [width]

@@ -137,10 +137,10 @@ def rank(
     table = starts = None
     table_size = k = 0
     floor = 0.0
-    if type(weights) is Harmonic:
+    if isinstance(weights, Harmonic):
         floor = weights.floor
         kind = FLOORED if floor > 0 else HARMONIC
-    elif type(weights) is Binomial:
+    elif isinstance(weights, Binomial):
         k = weights.k
         kind = BINOMIAL
     else:

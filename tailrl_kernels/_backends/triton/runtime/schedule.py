@@ -282,7 +282,19 @@ class Schedule:
         mask = None if mask is None else flat(mask)
         unit = GROUP if is_small else TILES
         self.batch = Batch(
-            ids, offsets, order, mask, lists, counters, status, room, groups, rollouts, bound, 1, unit
+            ids,
+            offsets,
+            order,
+            mask,
+            lists,
+            counters,
+            status,
+            room,
+            groups,
+            rollouts,
+            bound,
+            1,
+            unit,
         )
         if is_listed:
             programs = cdiv(groups, listing.GROUPS_PER_PROGRAM.value) or 1
