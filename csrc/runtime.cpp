@@ -5,9 +5,14 @@
 #include <algorithm>
 #include <cstdlib>
 #include <exception>
+#include <memory>
 #include <new>
 
 #include "openmp.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace tailrl {
 namespace {
@@ -107,21 +112,29 @@ void run_tasks(int64_t count, void (*work)(void*, int64_t), void* context) {
 Scratch::Scratch() = default;
 
 Scratch::~Scratch() {
-  if (data_) release();  // Most of a small call's are never used.
+  if (block_) release();  // Most of a small call's are never used.
 }
 
 void Scratch::release() {
-  std::free(data_);
-  data_ = nullptr;
+  std::free(block_);
+  block_ = data_ = nullptr;
   bytes_ = 0;
 }
 
+// It aligns by hand, since posix_memalign took a quarter of a small call's time in C++.
 void* Scratch::reserve(std::size_t bytes) {
   if (data_ && bytes <= bytes_) return data_;
-  std::free(data_);
-  data_ = nullptr;
-  bytes_ = std::max({bytes, bytes_ + bytes_ / 2, kCacheLine});
-  if (posix_memalign(&data_, kCacheLine, bytes_) != 0) throw std::bad_alloc();
+  const std::size_t wanted = std::max({bytes, bytes_ + bytes_ / 2, kCacheLine});
+  release();
+  std::size_t room = wanted + kCacheLine;
+  void* aligned = block_ = std::malloc(room);
+  if (!block_) throw std::bad_alloc();
+  data_ = std::align(kCacheLine, wanted, aligned, room);
+  bytes_ = wanted;
+#ifdef __SANITIZE_ADDRESS__
+  __asan_poison_memory_region(block_, wanted + kCacheLine);
+  __asan_unpoison_memory_region(data_, bytes_);
+#endif
   advise_huge_pages(data_, bytes_);
   return data_;
 }

@@ -55,7 +55,8 @@ class Scratch {
   void release();
 
  private:
-  void* data_ = nullptr;
+  void* block_ = nullptr;
+  void* data_ = nullptr;  // Within the block.
   std::size_t bytes_ = 0;
 };
 
