@@ -152,26 +152,31 @@ int64_t sort_entries(const int64_t* ids, const Parts& parts, const Digit digit, 
 // Does the same for a small batch whose ids are `low` to `low + span`, with a counter for each id.
 int64_t count_and_place(const int64_t* ids, int64_t size, uint64_t low, uint64_t span,
                         int64_t* order, int64_t* offsets) {
-  std::vector<uint32_t> counters(span + 1);
-  uint32_t* const next = counters.data();
-  for_each_index(ids, size, [=](int64_t, uint64_t id) { ++next[id - low]; });
+  Scratch storage;
+  auto* const places =
+      static_cast<uint32_t*>(storage.reserve((size + span + 1) * sizeof(uint32_t)));
+  uint32_t* const counters = places + size;
+  std::fill_n(counters, span + 1, 0);
+  for_each_index(ids, size, [=](int64_t i, uint64_t id) { places[i] = counters[id - low]++; });
   int64_t count = 0;
   for (uint32_t id = 0, total = 0; id <= span; ++id) {
-    const uint32_t members = next[id];
-    offsets[count] = next[id] = total;
+    const uint32_t members = counters[id];
+    offsets[count] = counters[id] = total;
     count += members > 0;
     total += members;
   }
   offsets[count] = size;
-  // Places first: a store whose address waits for a counter would hold up the next loads.
-  for (int64_t first = 0; first < size; first += 256) {
-    uint32_t places[256];
-    const int64_t some = std::min<int64_t>(size - first, 256);
-    for_each_index(ids + first, some,
-                   [&](int64_t i, uint64_t id) { places[i] = next[id - low]++; });
-    scatter(places, some, order, [=](int64_t i) { return first + i; });
-  }
+  for_each_index(ids, size, [=](int64_t i, uint64_t id) { places[i] += counters[id - low]; });
+  scatter(places, size, order, [](int64_t i) { return i; });
   return count;
+}
+
+// Returns a span for count_and_place, from the bits in which ids differ from the first. That is
+// several times quicker than finding the lowest and the highest.
+uint64_t aligned_span(const int64_t* ids, int64_t size) {
+  uint64_t differing = 0;
+  for (int64_t i = 0; i < size; ++i) differing |= ids[i] ^ ids[0];
+  return differing ? ~uint64_t{0} >> __builtin_clzll(differing) : 0;
 }
 
 }  // namespace
@@ -179,6 +184,10 @@ int64_t count_and_place(const int64_t* ids, int64_t size, uint64_t low, uint64_t
 int64_t sort_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* offsets,
                    int threads) {
   if (size == 0) return offsets[0] = 0;
+  const uint64_t widest_counted = size <= kMostCounted ? 4 * size : 0;
+  if (const uint64_t span = widest_counted ? aligned_span(ids, size) : 1; span <= widest_counted) {
+    return count_and_place(ids, size, ids[0] & ~span, span, order, offsets);
+  }
   advise_huge_pages(order, size * sizeof(int64_t));
   const Parts parts(size, threads);
   std::vector<int64_t> lows(parts.count), highs(parts.count);
@@ -194,7 +203,7 @@ int64_t sort_by_id(const int64_t* ids, int64_t size, int64_t* order, int64_t* of
   });
   const uint64_t low = *std::min_element(lows.begin(), lows.end());
   const uint64_t high = *std::max_element(highs.begin(), highs.end());
-  if (size <= kMostCounted && high - low <= 4 * static_cast<uint64_t>(size)) {
+  if (widest_counted && high - low <= widest_counted) {
     return count_and_place(ids, size, low, high - low, order, offsets);
   }
   const Digit digit(low, high, size, kFirstDigitBits);

@@ -1,5 +1,7 @@
 #include "access.h"
 
+#include "../counting.h"
+
 namespace tailrl::TAILRL_ISA {
 namespace {
 
@@ -56,6 +58,11 @@ void gather(const From* data, const Array& array, const Slots& slots, To* __rest
   const int64_t stride = array.column_stride;
   if (slots.order) {  // Only flat layouts have an order.
     const int64_t* order = slots.order + slots.begin;
+    if (slots.is_cached) {
+      return for_each_index(order, slots.size, [=](int64_t i, int64_t at) {
+        to[i] = static_cast<To>(data[at * stride]);
+      });
+    }
     for (int64_t i = 0, size = slots.size; i < size; ++i) {
       __builtin_prefetch(data + order[min(i + kScatteredAhead, size - 1)] * stride, 0, 2);
       to[i] = static_cast<To>(data[order[i] * stride]);
@@ -77,6 +84,9 @@ template <class From, class To>
 void deliver(const From* values, const Slots& slots, To* out) {
   if (!slots.order) return convert(values, out + slots.begin, slots.size);
   const int64_t* order = slots.order + slots.begin;
+  if (slots.is_cached) {
+    return scatter(order, slots.size, out, [=](int64_t i) { return static_cast<To>(values[i]); });
+  }
   for (int64_t i = 0, size = slots.size; i < size; ++i) {
     __builtin_prefetch(out + order[min(i + kScatteredAhead, size - 1)], 1, 2);
     out[order[i]] = static_cast<To>(values[i]);

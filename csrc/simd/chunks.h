@@ -8,6 +8,7 @@
 namespace tailrl::TAILRL_ISA {
 
 constexpr int64_t kChunk = 2048;
+constexpr int64_t kMostCached = 1 << 15;
 
 // Scratch for T. Vector loads and stores may run a little past the size that was asked for.
 template <class T>
@@ -34,6 +35,7 @@ struct Slots {
   int64_t begin;
   int64_t size;
   const int64_t* order;
+  bool is_cached = false;  // The whole batch fits the cache, so nothing is worth fetching ahead.
 };
 
 // Group `first_group + g` has the chunk's slots [bounds[g], bounds[g + 1]).
@@ -116,7 +118,10 @@ void for_each_chunk(const Groups& groups, Spans& spans, Visit visit) {
       } else {
         count = min(last - first, dense_groups);
       }
-      visit(Chunk{{start, bounds[count], groups.order}, first, count, bounds});
+      visit(Chunk{{start, bounds[count], groups.order, groups.rollouts <= kMostCached},
+                  first,
+                  count,
+                  bounds});
     }
   }
 }
