@@ -1,6 +1,7 @@
 // The totals behind the diagnostics: one read of the advantages.
 #include "access.h"
 #include "kernels.h"
+#include "lane_sums.h"
 #include "squares.h"
 
 namespace tailrl::TAILRL_ISA {
@@ -36,13 +37,10 @@ template <int Count, class T>
 TAILRL_INLINE Totals add_up(const T* x, const Chunk& chunk, int64_t first) {
   if constexpr (Count > 1) {
     constexpr int kHalf = Count / 2;
-    const auto merge = [](F64 low, F64 high) {
-      const auto is_high = lanes_with<kHalf>();
-      return (is_high ? high : low) + swap_lanes<kHalf>(is_high ? low : high);
-    };
     const Totals low = add_up<kHalf>(x, chunk, first);
     const Totals high = add_up<kHalf>(x, chunk, first + kHalf);
-    return {merge(low.magnitudes, high.magnitudes), merge(low.squares, high.squares)};
+    return {join_sums<kHalf>(low.magnitudes, high.magnitudes),
+            join_sums<kHalf>(low.squares, high.squares)};
   } else {
     Totals totals;
     if (first >= chunk.groups) return totals;

@@ -110,13 +110,21 @@ TAILRL_INLINE V build(F f) {
 
 TAILRL_INLINE F64 load_wide(const double* from) { return load<F64>(from); }
 
-TAILRL_INLINE F64 load_wide(const float* from) {
-#ifdef __AVX512F__  // GCC would convert each half apart.
-  return _mm512_maskz_cvtps_pd(0xFF, _mm256_loadu_ps(from));
-#else
-  return __builtin_convertvector(load<Vector<float>>(from), F64);
+// Converts floats to as many doubles. GCC's own way would convert each half apart.
+template <class Floats>
+TAILRL_INLINE auto widen(Floats x) {
+  using Doubles = Vector<double, kWidthOf<Floats>>;
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<Floats, Vector<float, 8>>)
+    return Doubles(_mm512_maskz_cvtps_pd(0xFF, x));
 #endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<Floats, Vector<float, 4>>) return Doubles(_mm256_cvtps_pd(x));
+#endif
+  return __builtin_convertvector(x, Doubles);
 }
+
+TAILRL_INLINE F64 load_wide(const float* from) { return widen(load<Vector<float>>(from)); }
 
 TAILRL_INLINE F64 splat(double x) { return x - F64{}; }
 
