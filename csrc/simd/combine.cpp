@@ -3,6 +3,7 @@
 //
 // The functions lie side by side in memory, so a vector holds four of one rollout, and a group's
 // statistics need no shuffle.
+#include "../counting.h"
 #include "access.h"
 #include "kernels.h"
 #include "squares.h"
@@ -15,6 +16,24 @@ constexpr double kInfinity = __builtin_inf();
 
 TAILRL_INLINE Quad magnitude(Quad x) { return max(x, -x); }
 TAILRL_INLINE double total_of(Quad x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+
+template <int Odd>
+struct WithinHalves {
+  static constexpr int source(int lane) { return (lane & 2) + Odd + lane % 2 * 4; }
+};
+
+template <int Upper>
+struct Halves {
+  static constexpr int source(int lane) { return lane % 2 + 2 * Upper + lane / 2 * 4; }
+};
+
+// Returns the totals of four vectors. The order of additions is the same for each.
+TAILRL_INLINE Quad totals_of(Quad a, Quad b, Quad c, Quad d) {
+  const Quad first = shuffle<WithinHalves<0>, 4>(a, b) + shuffle<WithinHalves<1>, 4>(a, b);
+  const Quad second = shuffle<WithinHalves<0>, 4>(c, d) + shuffle<WithinHalves<1>, 4>(c, d);
+  return shuffle<Halves<0>, 4>(first, second) + shuffle<Halves<1>, 4>(first, second);
+}
+
 TAILRL_INLINE double least_of(Quad x) { return min(min(x[0], x[2]), min(x[1], x[3])); }
 
 // Four functions' rewards in one group. With `Masked`, NaN stands for a missing one.
@@ -25,14 +44,22 @@ struct Columns {
   Quad count, low, high, shift, noise;  // The mean is low + shift.
   Vector<int64_t, 4> varies;
 
+  // Three rollouts past the group's last may be read.
+  TAILRL_INLINE Quad at(int64_t i) const { return widen(load<Vector<T, 4>>(first + i * stride)); }
+
   template <class Visit>
   TAILRL_INLINE void for_each(Visit visit) const {
-    for (int64_t i = 0; i < size; ++i) {
-      visit(i, __builtin_convertvector((load<Vector<T, 4>>(first + i * stride)), Quad));
-    }
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < size; ++i) visit(i, at(i));
   }
   static TAILRL_INLINE Quad kept(Quad x, Quad term) { return Masked ? (x == x ? term : 0) : term; }
-  TAILRL_INLINE Quad deviation(Quad x) const { return kept(x, (x - low) - shift); }
+  TAILRL_INLINE Quad
+  deviation(Quad x) const {  // A float32 needs no more of the mean than a double holds.
+    return kept(x, std::is_same_v<T, float> ? x - (low + shift) : (x - low) - shift);
+  }
+  TAILRL_INLINE Quad if_varies(Quad x) const {
+    return bit_cast<Quad>(bit_cast<decltype(varies)>(x) & varies);
+  }
 
   // Whether a rollout has a reward from any function. These must be the first four.
   TAILRL_INLINE bool has_any(int64_t i) const {
@@ -42,31 +69,48 @@ struct Columns {
     return any;
   }
 
-  // Finds each function's count, range and mean, and whether it varies by more than rounding.
+  // Finds each function's count and range, and leaves its sum in `shift`.
+  TAILRL_INLINE void add_up() {
+    using Four = Vector<T, 4>;
+    struct Partial {
+      Quad sum = {}, present = {};
+      Four lowest = Four{} + T(kInfinity), highest = Four{} - T(kInfinity);
+    } even, odd;  // Two of each halve the chains of operations.
+    auto take = [](Partial& partial, const T* from) __attribute__((always_inline)) {
+      const Four v = load<Four>(from);
+      const Quad x = widen(v);
+      partial.lowest = min(v, partial.lowest);
+      partial.highest = max(v, partial.highest);
+      partial.sum += kept(x, x);
+      if constexpr (Masked) partial.present += kept(x, Quad{} + 1);
+    };
+    const T* from = first;
+    for (int64_t pairs = size / 2; pairs > 0; --pairs, from += 2 * stride) {
+      take(even, from);
+      take(odd, from + stride);
+    }
+    if (size % 2) take(even, from);
+    count = Masked ? even.present + odd.present : Quad{} + static_cast<double>(size);
+    low = widen(min(even.lowest, odd.lowest));
+    high = widen(max(even.highest, odd.highest));
+    shift = even.sum + odd.sum;
+  }
+
+  // Then finds its mean, and whether it varies by more than rounding.
   TAILRL_INLINE void measure(int64_t functions) {
-    Quad sum = count = Quad{};
-    low = sum + kInfinity;
-    high = -low;
-    for_each([&](int64_t, Quad x) {
-      low = min(x, low);
-      high = max(x, high);
-      sum += kept(x, x);
-      if constexpr (Masked) count += kept(x, Quad{} + 1);
-    });
-    if constexpr (!Masked) count += static_cast<double>(size);
     const auto is_live = (Quad{0, 1, 2, 3} < static_cast<double>(functions)) & (count > 0);
     low = is_live ? low : 0;
     high = is_live ? high : 0;
     if constexpr (std::is_same_v<T, float>) {  // Their plain sum has digits to spare.
-      shift = is_live ? sum / count - low : 0;
+      shift = is_live ? shift / count - low : 0;
     } else {
-      sum = Quad{};
+      Quad sum = {};
       for_each([&](int64_t, Quad x) { sum += kept(x, x - low); });
       shift = is_live ? sum / count : 0;
     }
     // The rule is in tailrl_kernels/_core/rounding.py.
     auto is_single = [](Quad x) {
-      return __builtin_convertvector(__builtin_convertvector(x, Vector<float, 4>), Quad) == x;
+      return widen(__builtin_convertvector(x, Vector<float, 4>)) == x;
     };
     const Quad largest = max(magnitude(low), magnitude(high));
     const auto came_from_float32 = is_single(low) & is_single(high);
@@ -90,23 +134,29 @@ void stage(const T* x, int64_t first, int64_t size, const SeveralRewards& given,
   const int64_t step = given.present.column_stride;
   const int64_t stride =
       given.present.row_stride * (functions / max<int64_t>(given.present.columns, 1));
-  for (int64_t slot = chunk.begin, end = slot + chunk.size; slot < end;
-       ++slot, staged += functions) {
-    const int64_t position = order ? order[slot] : slot;
-    for (int64_t f = 0; f < functions; f += 4) {  // Spare lanes are overwritten, or fall in slack.
+  // From the last four functions down, since their spare lanes run over into the next rollout.
+  for (int64_t f = (functions - 1) & -4; f >= 0; f -= 4) {
+    const int64_t last = min<int64_t>(functions - 1 - f, 3);
+    T* to = staged + f;
+    auto copy = [&](int64_t i, int64_t position) __attribute__((always_inline)) {
       const int64_t at = (position - first) * functions + f;
-      auto within = [&](int lane) { return min<int64_t>(lane, functions - 1 - f); };
-      Four v = at + 4 <= size ? load<Four>(x + at)
-                              : build<Four>([&](int lane) { return x[at + within(lane)]; });
+      Four v = __builtin_expect(at + 4 <= size, 1)
+                   ? load<Four>(x + at)
+                   : build<Four>([&](int lane) { return x[at + min<int64_t>(lane, last)]; });
       if constexpr (Masked) {
-        const uint8_t* const row = flags + position * stride + f * step;
         using Flags = decltype(v == v);
-        const Flags kept = step == 0
-                               ? Flags{} + row[0]
-                               : build<Flags>([&](int lane) { return row[within(lane) * step]; });
+        const uint8_t* const row = flags + position * stride + f * step;
+        auto flag = [&](int lane) { return row[min<int64_t>(lane, last) * step]; };
+        const Flags kept = step == 0 ? Flags{} + row[0] : build<Flags>(flag);
         v = kept != 0 ? (v == v ? v : T(kInfinity)) : T(kNaN);
       }
-      store(staged + f, v);
+      store(to + i * functions, v);
+    };
+    if (order) {
+      for_each_index(order + chunk.begin, chunk.size, copy);
+    } else {
+      for (int64_t i = 0, begin = chunk.begin, count = chunk.size; i < count; ++i)
+        copy(i, begin + i);
     }
   }
 }
@@ -118,29 +168,47 @@ void for_each_columns(const SeveralRewards& given, const Groups& groups, Spans& 
   Buffer<T> value_buffer, staged_buffer;
   const int64_t functions = given.functions;
   const int64_t total = groups.rollouts * functions;
+  const int64_t quads = round_up(functions, 4) / 4;
+  const int64_t slack = 3 * functions + 4;
+  Scratch column_storage;
   const bool is_masked = given.present.data != nullptr;
   for_each_chunk<512>(groups, spans, [&](const Chunk& chunk) {
     const Slots slots{chunk.begin * functions, chunk.size * functions, nullptr};
     const Slots readable = chunk.order ? Slots{0, total, nullptr} : slots;
     const T* x = read(given.rewards, readable, value_buffer);
-    const bool may_run_over = functions % 4 && slots.begin + slots.size + 3 > total;
+    const bool is_in_place = given.rewards.dtype == (sizeof(T) == 4 ? DType::kF32 : DType::kF64);
+    const bool may_run_over = !is_in_place || slots.begin + slots.size + slack > total;
     if (is_masked || chunk.order || may_run_over) {
-      T* const staged = staged_buffer.reserve(slots.size);
-      const auto copy = is_masked ? stage<T, true> : stage<T, false>;
-      copy(x, chunk.order ? 0 : chunk.begin, readable.size, given, chunk, staged);
+      T* const staged = staged_buffer.reserve(slots.size + slack);
+      if (is_masked || chunk.order) {
+        const auto copy = is_masked ? stage<T, true> : stage<T, false>;
+        copy(x, chunk.order ? 0 : chunk.begin, readable.size, given, chunk, staged);
+      } else if (slots.size > 0) {
+        __builtin_memcpy(staged, x, slots.size * sizeof(T));
+      }
       x = staged;
     }
     Lookahead lookahead = chunk.order ? Lookahead() : Lookahead(given.rewards, slots);
+    // In stages, so that no group's sums wait for another's divisions.
     auto run = [&](auto masked) {
-      visit(chunk, [&](int64_t g, int64_t f) __attribute__((always_inline)) {
-        Columns<T, masked> columns;
-        columns.first = x + chunk.bounds[g] * functions + f;
-        columns.stride = functions;
-        columns.size = chunk.bounds[g + 1] - chunk.bounds[g];
-        lookahead.advance(4 * columns.size);
-        columns.measure(functions - f);
-        return columns;
-      });
+      using Measured = Columns<T, masked>;
+      const int64_t count = chunk.groups * quads;
+      auto* const all = static_cast<Measured*>(column_storage.reserve(count * sizeof(Measured)));
+      for (int64_t g = 0; g < chunk.groups; ++g) {
+        const int64_t size = chunk.bounds[g + 1] - chunk.bounds[g];
+        lookahead.advance(functions * size);
+        for (int64_t quad = 0; quad < quads; ++quad) {
+          Measured& columns = all[g * quads + quad];
+          columns.first = x + chunk.bounds[g] * functions + 4 * quad;
+          columns.stride = functions;
+          columns.size = size;
+          columns.add_up();
+        }
+      }
+      for (int64_t quad = 0; quad < quads; ++quad) {
+        for (int64_t i = quad; i < count; i += quads) all[i].measure(functions - 4 * quad);
+      }
+      visit(chunk, [=](int64_t g, int64_t f) -> const Measured& { return all[g * quads + f / 4]; });
     };
     is_masked ? run(std::true_type{}) : run(std::false_type{});
   });
@@ -161,7 +229,7 @@ void measure_as(const SeveralRewards& given, const Groups& groups, SquareTotals*
       Quad counts = {};
       Vector<int64_t, 4> good = counts == 0;
       for (int64_t g = 0; g < chunk.groups; ++g) {
-        const auto c = each(g, f);
+        const auto& c = each(g, f);
         const double limit = kLargestValue<T>;
         good &= (c.low >= -limit) & (c.high <= limit) & (c.shift == c.shift);
         counts += c.count;
@@ -175,7 +243,7 @@ void measure_as(const SeveralRewards& given, const Groups& groups, SquareTotals*
           squares += d * d;
         });
         const Quad norm = unit * build<Quad>([&](int l) { return __builtin_sqrt(squares[l]); });
-        const Quad counted = c.varies ? norm : 0;
+        const Quad counted = c.if_varies(norm);
         for (int lane = 0; lane < 4; ++lane) norms[lane * chunk.groups + g] = counted[lane];
       }
       for (int lane = 0; lane < min<int64_t>(functions - f, 4); ++lane) {
@@ -190,49 +258,83 @@ void measure_as(const SeveralRewards& given, const Groups& groups, SquareTotals*
   for (int64_t f = 0; f < functions; ++f) merge(totals[f], local[f]);
 }
 
+// Whether a group's sums are all within the rounding of its functions, which may have cancelled.
+// columns(f) gives those from function f on.
+template <class ColumnsFrom>
+TAILRL_INLINE bool is_only_noise(const double* sums, int64_t size, const Combination& how,
+                                 int64_t functions, ColumnsFrom columns) {
+  auto scaled = [&](int64_t f, Quad x) {
+    return columns(f).if_varies(x) * load<Quad>(how.units + f) *
+           magnitude(load<Quad>(how.gains + f));
+  };
+  double noise = 0;
+  for (int64_t f = 0; f < functions; f += 4) noise += total_of(scaled(f, columns(f).noise));
+  if (size == 0 || !(max(sums[0], -sums[0]) <= noise)) return false;  // As in nearly every group.
+
+  Quad narrowest = Quad{} + kInfinity;  // The least range of a function that varies.
+  for (int64_t f = 0; f < functions; f += 4) {
+    const Quad range = scaled(f, columns(f).high - columns(f).low);
+    narrowest = range > 0 ? min(narrowest, range) : narrowest;
+  }
+  noise = min(noise, TAILRL_ROUNDING_LEFT_BY_CANCELLING * least_of(narrowest));
+  int64_t quiet = 0;
+  while (quiet < size && max(sums[quiet], -sums[quiet]) <= noise) ++quiet;
+  return quiet == size;
+}
+
 // Writes the sum of the scaled functions for each rollout.
 template <class T>
 void combine_as(const SeveralRewards& given, const Groups& groups, const Combination& how,
                 Output out, Spans& spans) {
   const int64_t functions = given.functions;
   Buffer<double> result_buffer;
-  auto visit = [&](const Chunk& chunk, auto each) {
-    double* all = result_buffer.reserve(chunk.size);
-    for (int64_t g = 0; g < chunk.groups; ++g) {
-      double* __restrict results = all + chunk.bounds[g];
-      const int64_t size = chunk.bounds[g + 1] - chunk.bounds[g];
+  for_each_columns<T>(given, groups, spans, [&](const Chunk& chunk, auto each) {
+    double* const all = result_buffer.reserve(chunk.size);
 
-      // Add up the deviations of the functions that vary, four at a time.
-      double noise = 0;
-      double mean = 0;
-      Quad narrowest = Quad{} + kInfinity;  // The least range of a function that varies.
-      for (int64_t f = 0; f < functions; f += 4) {
-        const auto c = each(g, f);
-        const Quad unit = load<Quad>(how.units + f);
-        const Quad gain = load<Quad>(how.gains + f);
-        noise += total_of((c.varies ? c.noise : 0) * unit * magnitude(gain));
-        const Quad range = (c.varies ? c.high - c.low : 0) * unit * magnitude(gain);
-        narrowest = range > 0 ? min(narrowest, range) : narrowest;
-        mean += total_of((c.low + c.shift) * unit * gain);
-        c.for_each([&](int64_t i, Quad x) {
-          const double part = total_of((c.varies ? c.deviation(x) : 0) * unit * gain);
-          results[i] = f ? results[i] + part : part;
-        });
+    // Add up the deviations of the functions that vary: four functions of four rollouts at a time.
+    for (int64_t f = 0; f < functions; f += 4) {
+      const Quad unit = load<Quad>(how.units + f);
+      const Quad gain = load<Quad>(how.gains + f);
+      const Quad factor = unit * gain;  // It is finite for float32 rewards.
+      double* __restrict results = all;
+      for (int64_t g = 0; g < chunk.groups; ++g) {
+        const auto& c = each(g, f);
+        auto part = [&](int64_t i) __attribute__((always_inline)) {
+          const Quad deviation = c.if_varies(c.deviation(c.at(i)));
+          return std::is_same_v<T, float> ? deviation * factor : deviation * unit * gain;
+        };
+        for (int64_t i = 0; i < c.size; i += 4) {
+          const Quad parts = totals_of(part(i), part(i + 1), part(i + 2), part(i + 3));
+          if (f == 0) {
+            store(results + i, parts);  // The next group overwrites the excess.
+          } else {
+            const auto is_inside = Quad{0, 1, 2, 3} < static_cast<double>(c.size - i);
+            store(results + i, load<Quad>(results + i) + (is_inside ? parts : 0));
+          }
+        }
+        results += c.size;
       }
-      // Functions may cancel, and leave only their rounding.
-      noise = min(noise, TAILRL_ROUNDING_LEFT_BY_CANCELLING * least_of(narrowest));
-      int64_t quiet = 0;
-      while (quiet < size && max(results[quiet], -results[quiet]) <= noise) ++quiet;
-      if (quiet == size) __builtin_memset(results, 0, size * sizeof(double));
+    }
+
+    for (int64_t g = 0; g < chunk.groups; ++g) {
+      double* const results = all + chunk.bounds[g];
+      const int64_t size = chunk.bounds[g + 1] - chunk.bounds[g];
+      auto columns = [&](int64_t f) -> const auto& { return each(g, f); };
+      if (is_only_noise(results, size, how, functions, columns)) {
+        __builtin_memset(results, 0, size * sizeof(double));
+      }
 
       // Without centring, each rollout that has any reward gets the group's mean back.
       if (how.center) continue;
-      const auto c = each(g, 0);
-      for (int64_t i = 0; i < size; ++i) results[i] += c.has_any(i) ? mean : 0;
+      double mean = 0;
+      for (int64_t f = 0; f < functions; f += 4) {
+        const Quad means = columns(f).low + columns(f).shift;
+        mean += total_of(means * load<Quad>(how.units + f) * load<Quad>(how.gains + f));
+      }
+      for (int64_t i = 0; i < size; ++i) results[i] += columns(0).has_any(i) ? mean : 0;
     }
     write(all, chunk, out);
-  };
-  for_each_columns<T>(given, groups, spans, visit);
+  });
 }
 
 // Calls visit(chunk, g, f, columns, grad) for each group and each four functions. `grad` has the
@@ -246,7 +348,7 @@ void for_each_with_grad(const SeveralRewards& given, const Array& grad, const Gr
     for (int64_t g = 0; g < chunk.groups; ++g) {
       double* kept = kept_buffer.reserve(chunk.bounds[g + 1] - chunk.bounds[g]);
       for (int64_t f = 0; f < given.functions; f += 4) {
-        const auto c = each(g, f);
+        const auto& c = each(g, f);
         for (int64_t i = 0; f == 0 && i < c.size; ++i) {
           kept[i] = c.has_any(i) ? raw[chunk.bounds[g] + i] : 0;
         }
@@ -274,7 +376,7 @@ void backward_as(const SeveralRewards& given, const Array& grad, const Groups& g
       const Quad mean = how.center ? Quad{} : (c.low + c.shift) * unit * gain;
       Quad sum = {};
       c.for_each([&](int64_t i, Quad x) {
-        sum += ((c.varies ? c.deviation(x) : 0) * unit * gain + mean) * in[i];
+        sum += (c.if_varies(c.deviation(x)) * unit * gain + mean) * in[i];
       });
       double* const row = sums + 2 * padded * (chunk.first_group + g);
       store(row + f, sum);
@@ -311,7 +413,7 @@ void backward_as(const SeveralRewards& given, const Array& grad, const Groups& g
       });
       shared /= max(c.count, Quad{} + 1);
       c.for_each([&](int64_t i, Quad x) {
-        const Quad deviation = (c.varies ? c.deviation(x) : 0) * unit * gain;
+        const Quad deviation = c.if_varies(c.deviation(x)) * unit * gain;
         const Quad gradient = (c.kept(x, in[i] + shared) - deviation * pull) * unit * weighted_gain;
         store(rows + i * padded, __builtin_convertvector(gradient, Vector<T, 4>));
       });
