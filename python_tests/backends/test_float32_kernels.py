@@ -10,6 +10,7 @@ from ..batches import assert_same_bits
 
 # On each side of every size at which a kernel, or its number of rows, changes.
 SIZES = [3, 4, 7, 8, 16, 24, 25, 32, 33, 41, 64, 65, 127, 128, 255, 256, 257, 600, 1024, 4095, 4096]
+LONG_SIZES = [4097, 8192, 8193, 16384, 16385]
 REWARDS = {
     "normal": torch.randn,
     "signed zeros": lambda n: torch.randint(-1, 2, (n,)) * torch.randn(n).sign(),
@@ -70,7 +71,37 @@ def test_ragged_batches(fast_device, kind, is_masked):
     check(rewards, mask, sizes.tolist(), tk.tailrl_advantage(rewards, offsets=offsets, mask=mask))
 
 
-@pytest.mark.parametrize("size", [8, 20, 40, 256, 700])
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("kind", REWARDS)
+def test_long_groups(fast_device, kind, is_masked):
+    rewards = torch.cat([REWARDS[kind](size) for size in LONG_SIZES]).to(fast_device)
+    mask = torch.rand_like(rewards) < 0.9 if is_masked else None
+    ids = torch.arange(len(LONG_SIZES)).repeat_interleave(torch.tensor(LONG_SIZES)).to(fast_device)
+    result = tk.tailrl_advantage(rewards, group_ids=ids, mask=mask)
+    check(rewards, mask, LONG_SIZES, result)
+    order = torch.randperm(len(ids), device=fast_device)
+    shuffled = {"group_ids": ids[order], "mask": mask[order] if is_masked else None}
+    assert_same_bits(tk.tailrl_advantage(rewards[order], **shuffled), result[order])
+
+
+@pytest.mark.parametrize("weights", [tk.objectives.best_of(3), lambda s, n: 0.1 + 0 * s], ids=["mix", "flat"])
+@pytest.mark.parametrize("size", [8192, 12_000, 16_384])
+def test_long_groups_whose_rounding_errors_add_up(fast_device, size, weights):
+    rewards = (torch.randperm(size, device=fast_device) + 0.0) * 0.3
+    for name, option in (("rank_advantage", weights), ("pkpo_advantage", 2)):
+        got, want = (getattr(x, name)(rewards, option) for x in (tk, tk.reference))
+        assert (got - want).abs().max() <= 3e-6 * want.abs().max()
+
+
+def test_a_bad_value_in_a_long_group_by_id(fast_device):
+    ids = torch.randperm(20_000, device=fast_device) % 2
+    rewards = torch.rand(20_000, device=fast_device)
+    rewards[5] = torch.inf
+    result = tk.tailrl_advantage(rewards, group_ids=ids, validate=False)
+    assert_same_bits(result.isnan(), ids == ids[5])
+
+
+@pytest.mark.parametrize("size", [8, 20, 40, 256, 700, 9000])
 def test_a_group_gets_the_same_bits_beside_any_others(fast_device, size):
     """After a cluster, the next groups take the other sort."""
     rewards = torch.randn(100, size, device=fast_device)
@@ -84,7 +115,7 @@ def test_a_group_gets_the_same_bits_beside_any_others(fast_device, size):
     assert_same_bits(tk.tailrl_advantage(rewards[1:4]), expected[1:4])
 
 
-@pytest.mark.parametrize("size", [300, 1024])
+@pytest.mark.parametrize("size", [300, 1024, 9000])
 @pytest.mark.parametrize("kind", REWARDS)
 def test_gradients_keep_ties_in_order(fast_device, kind, size):
     rewards = REWARDS[kind](3 * size).view(3, size).to(fast_device).requires_grad_()

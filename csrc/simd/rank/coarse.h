@@ -11,7 +11,7 @@
 namespace tailrl::TAILRL_ISA {
 
 // Beyond this, a key has too few bits left for the reward. SSE2 has no minimum of such keys.
-constexpr int kCoarseGroup = kWords > 4 ? 4096 : 0;
+constexpr int kCoarseGroup = kWords > 4 ? 16384 : 0;
 
 // Rewards in a stable order, and the place that each had before. Those that are left out come last.
 struct SortedTile {
@@ -94,6 +94,7 @@ class CoarseSorter {
 
  private:
   static constexpr int kRest = 16;
+  static constexpr int kRewardsPerSweep = 4096;
   using Unsigned = Vector<uint32_t, kWords>;
 
   // The bits of the least magnitude but 0, less 1, and any sign.
@@ -181,6 +182,10 @@ class CoarseSorter {
         [to = reinterpret_cast<float*>(sorted_), from = reinterpret_cast<const float*>(rewards_)](
             int64_t i, uint32_t place) { to[i] = from[place]; });
 
+    // The longer a group, the more rewards share a level. Sweeps put most of those right.
+    const int32_t sweeps = Shared ? (rows * kWords - 1) / kRewardsPerSweep : 0;
+    for (int32_t i = 0; i < sweeps; ++i) sweep(rows);
+
     // An insertion sort, first within the lanes and then where they meet. It keeps ties in order.
     budget_ = used_ * kWords / 8;
     const F32* const sorted = sorted_;
@@ -198,6 +203,25 @@ class CoarseSorter {
       }
     }
     return budget_ >= 0;
+  }
+
+  // Goes down all lanes, and swaps the neighbours that are out of order.
+  void sweep(int32_t rows) {
+    F32* const rewards = sorted_;
+    BareRow<Words>* const places = keys_;
+    F32 held = rewards[0];
+    Words place = places[0].key;
+    for (int32_t r = 1; r < rows; ++r) {
+      const F32 next = rewards[r];
+      const Words next_place = places[r].key;
+      const Words change = (place ^ next_place) & (next < held);
+      rewards[r - 1] = min(next, held);
+      places[r - 1].key = place ^ change;
+      held = max(held, next);
+      place = next_place ^ change;
+    }
+    rewards[rows - 1] = held;
+    places[rows - 1].key = place;
   }
 
   // Moves a reward down to its place, but not below rank `floor`. Returns whether it moved.
