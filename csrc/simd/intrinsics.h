@@ -65,14 +65,28 @@ TAILRL_INLINE void store_first(float* words, int32_t at, int32_t end, F32 v) {
 #endif
 }
 
+// A bit for each lane of a comparison's result, whose lanes have 32 or 64 bits.
+template <class Flags>
+TAILRL_INLINE uint32_t bits_of(Flags flags) {
+  [[maybe_unused]] constexpr bool kAreWords = kWidthOf<Flags> == kWords;
+#ifdef __AVX512F__
+  const auto lanes = bit_cast<__m512i>(flags);
+  return kAreWords ? _mm512_movepi32_mask(lanes) : _mm512_movepi64_mask(lanes);
+#elif defined(TAILRL_NATIVE_AVX2)
+  return kAreWords ? _mm256_movemask_ps(bit_cast<F32>(flags))
+                   : _mm256_movemask_pd(bit_cast<F64>(flags));
+#else
+  const Flags bits = flags & build<Flags>([](int lane) { return 1 << lane; });
+  return static_cast<uint32_t>(across_lanes(bits, [](Flags a, Flags b) { return a | b; })[0]);
+#endif
+}
+
 // A bit for each lane in which a < b.
 TAILRL_INLINE uint32_t lanes_below(F32 a, F32 b) {
 #ifdef __AVX512F__
   return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
-#elif defined(TAILRL_NATIVE_AVX2)
-  return _mm256_movemask_ps(bit_cast<F32>(a < b));
 #else
-  return sum_words((a < b) & ((Words{} + 1) << word_indices()));
+  return bits_of(a < b);
 #endif
 }
 

@@ -1,8 +1,10 @@
 // The share of each group above each threshold.
 //
-// With few thresholds, a chunk is compared with each as a whole, whatever its groups, and a group's
-// count is the difference of two running totals. With many, each reward finds its place among them.
+// With few thresholds, a chunk is compared with each as a whole, whatever its groups. That leaves
+// a bit for each reward, and a group's count is the difference of two running totals of those. With
+// many thresholds, each reward finds its place among them.
 #include "access.h"
+#include "intrinsics.h"
 #include "kernels.h"
 
 namespace tailrl::TAILRL_ISA {
@@ -40,39 +42,30 @@ struct Level {
   TAILRL_INLINE bool is_below(T reward) const { return (reward > value) | is_below_all; }
 };
 
-// Calls step(i) for each slot. Each pass over a chunk fetches a share of the next, so that memory
-// is never idle for long.
-template <class Step>
-TAILRL_INLINE void for_each_slot(int64_t size, Lookahead& next, Step step) {
-  int64_t i = 0;
-  for (; i + 128 <= size; i += 128) {
-    next.advance(32);
-    for (int j = 0; j < 128; ++j) step(i + j);
-  }
-  for (; i < size; ++i) step(i);
-}
+// A flag for each of up to kChunk slots, and their running totals.
+struct Flags {
+  static constexpr int kWordsOfFlags = kChunk / 64 + 1;
+  uint64_t words[kWordsOfFlags];
+  int32_t totals[kWordsOfFlags];  // Before each word.
 
-// Running totals of up to kChunk flags. One multiplication adds up the eight bytes of a word.
-class Totals {
- public:
-  template <class Flag>
-  TAILRL_INLINE void add_up(int64_t size, Lookahead& next, Flag flag) {
-    alignas(64) uint8_t flags[kChunk + 8];
-    for_each_slot(size, next, [&](int64_t i) { flags[i] = flag(i); });
-    store(flags + size, uint64_t{0});
-    for (int64_t w = 0, total = 0; w <= size / 8; ++w) {
-      if (w % 4 == 0) next.advance(16);
-      const uint64_t sums = load<uint64_t>(flags + 8 * w) * 0x0101010101010101;
-      store(within_ + 8 * w, sums << 8);
-      before_[w] = static_cast<int32_t>(total);
-      total += sums >> 56;
-    }
+  // Sets the words to word_at(first slot), and those of the slots that are left to flag_at(slot).
+  template <class WordAt, class FlagAt>
+  TAILRL_INLINE void fill(int64_t size, const Flags* kept, WordAt word_at, FlagAt flag_at) {
+    int32_t total = 0;
+    auto put = [&](int64_t w, uint64_t word) {
+      totals[w] = total;
+      total += __builtin_popcountll(words[w] = kept ? word & kept->words[w] : word);
+    };
+    const int64_t whole = size / 64;
+    for (int64_t w = 0; w < whole; ++w) put(w, word_at(64 * w));
+    uint64_t last = 0;
+    for (int64_t i = size - 1; i >= 64 * whole; --i) last = 2 * last + flag_at(i);
+    put(whole, last);
   }
-  TAILRL_INLINE int32_t before(int64_t i) const { return before_[i >> 3] + within_[i]; }
 
- private:
-  uint8_t within_[kChunk + 8];
-  int32_t before_[kChunk / 8 + 1];
+  TAILRL_INLINE int32_t before(int64_t i) const {
+    return totals[i >> 6] + __builtin_popcountll(words[i >> 6] << 1 << (~i & 63));
+  }
 };
 
 // Counts the rewards above each threshold, a chunk at a time.
@@ -92,46 +85,72 @@ class Counter {
   }
 
  private:
-  static TAILRL_INLINE bool is_bad(T reward) {
-    constexpr auto kLargest = kLargestValue<std::conditional_t<sizeof(T) == 4, float, double>>;
-    return !std::is_integral_v<T> && !((reward <= kLargest) & (reward >= -kLargest));
+  static constexpr int kWidth = TAILRL_VECTOR_BYTES / sizeof(T);
+  using Rewards = Vector<T, kWidth>;
+  using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+  // Reads at most kChunk slots.
+  void load_slots(const Slots& slots) {
+    size_ = slots.size;
+    values_ = read(rewards_, slots, value_buffer_);
+    next_ = Lookahead(rewards_, slots);
+    const uint8_t* const keep = keep_ = read(mask_, slots, mask_buffer_);
+    if (!keep) return;
+    auto word_at = [=](int64_t first) {
+      uint64_t word = 0;
+      unroll<8>([&](auto i) {  // The product's top byte has a bit for each of eight flags.
+        word |= (load<uint64_t>(keep + first + 8 * i) * 0x0102040810204080 >> 56) << 8 * i;
+      });
+      return word;
+    };
+    kept_.fill(size_, nullptr, word_at, [=](int64_t i) { return keep[i] != 0; });
   }
 
-  // Reads at most kChunk slots, and returns whether one is bad.
-  bool load_slots(const Slots& slots) {
-    const T* __restrict values = values_ = read(rewards_, slots, value_buffer_);
-    const uint8_t* __restrict keep = keep_ = read(mask_, slots, mask_buffer_);
-    std::conditional_t<sizeof(T) == 4, int32_t, int64_t> bad = 0;
-    Lookahead next(rewards_, slots);
-    if (keep) {
-      for_each_slot(slots.size, next,
-                    [&](int64_t i) { bad |= is_bad(values[i]) & (keep[i] != 0); });
-    } else {
-      for_each_slot(slots.size, next, [&](int64_t i) { bad |= is_bad(values[i]); });
-    }
-    next_ = next;
-    return bad != 0;
-  }
-
-  // Makes running totals of the kept rewards that pass a test.
+  // Flags the kept rewards that pass a test, which takes a vector or one reward. The first passes
+  // over a chunk fetch the next, so that memory is never idle for long.
   template <class Test>
-  TAILRL_INLINE void add_up(int64_t size, Test test) {
+  TAILRL_INLINE void flag(Test test) {
     const T* const values = values_;
     Lookahead next = next_;
-    if (const uint8_t* const keep = keep_) {
-      totals_.add_up(size, next, [=](int64_t i) { return test(values[i]) & (keep[i] != 0); });
-    } else {
-      totals_.add_up(size, next, [=](int64_t i) { return test(values[i]); });
-    }
-    next_ = {};
+    auto word_at = [&](int64_t first) {
+      next.advance(32);
+      uint64_t word = 0;
+      unroll<64 / kWidth>([&](auto i) {
+        word |= uint64_t{bits_of(test(load<Rewards>(values + first + i * kWidth)))} << i * kWidth;
+      });
+      return word;
+    };
+    flags_.fill(size_, keep_ ? &kept_ : nullptr, word_at,
+                [=](int64_t i) { return test(values[i]); });
+    next_ = ++passes_ < 2 ? next : Lookahead();
   }
 
-  // Writes how many of each group's kept rewards pass a test.
-  template <class Test>
-  TAILRL_INLINE void count(const Chunk& chunk, int32_t* __restrict counts, Test test) {
-    add_up(chunk.size, test);
-    for (int64_t g = 0, before = 0; g < chunk.groups; ++g) {
-      const int32_t next = totals_.before(chunk.bounds[g + 1]);
+  // Flags the bad rewards, and returns whether there is one.
+  TAILRL_INLINE bool flag_bad() {
+    passes_ = 0;
+    if constexpr (std::is_integral_v<T>) {
+      return false;
+    } else {
+      flag([](auto x) {  // Bits order as magnitudes do, with NaN above all.
+        using Integers = std::conditional_t<sizeof x == sizeof(T), Bits, Vector<Bits, kWidth>>;
+        return (bit_cast<Integers>(x) & ~bit_cast<Bits>(T(-0.0))) >
+               bit_cast<Bits>(kLargestValue<T>);
+      });
+      return flags_.before(size_) > 0;
+    }
+  }
+
+  TAILRL_INLINE void flag_above(const Level<T>& level) {
+    if (level.is_below_all) return flag([](auto x) { return x == x; });
+    flag([value = level.value](auto x) { return x > value; });
+  }
+
+  // Writes how many flags each group has.
+  static TAILRL_INLINE void count(const Flags& flags, const Chunk& chunk,
+                                  int32_t* __restrict counts) {
+    const int64_t* const bounds = chunk.bounds;
+    for (int64_t g = 0, groups = chunk.groups, before = 0; g < groups; ++g) {
+      const int32_t next = flags.before(bounds[g + 1]);
       counts[g] = static_cast<int32_t>(next - before);
       before = next;
     }
@@ -139,24 +158,27 @@ class Counter {
 
   // Does `run`'s work for a small chunk and few thresholds.
   bool by_totals(const Chunk& chunk) {
-    const bool bad = load_slots(chunk);
+    load_slots(chunk);
+    const bool bad = flag_bad();
     const int64_t groups = chunk.groups;
     const int64_t* const bounds = chunk.bounds;
     int32_t counts[kChunk];
-    double sizes[kChunk];
+    float sizes[kChunk];
     if (keep_) {
-      count(chunk, counts, [](T) { return true; });
+      count(kept_, chunk, counts);
     } else {
       for (int64_t g = 0; g < groups; ++g) counts[g] = int32_t(bounds[g + 1] - bounds[g]);
     }
-    for (int64_t g = 0; g < groups; ++g) sizes[g] = max(counts[g], 1);
+    for (int64_t g = 0; g < groups; ++g) sizes[g] = static_cast<float>(max(counts[g], 1));
     if (bad) {
-      count(chunk, counts, is_bad);
-      for (int64_t g = 0; g < groups; ++g) sizes[g] = counts[g] ? kNaN : sizes[g];
+      count(flags_, chunk, counts);
+      for (int64_t g = 0; g < groups; ++g) sizes[g] = counts[g] ? float(kNaN) : sizes[g];
     }
     for (int64_t t = 0; t < given_.count; ++t) {
-      count(chunk, counts, [level = levels_[t]](T reward) { return level.is_below(reward); });
-      put(chunk.first_group, groups, t, [&](int64_t g) { return counts[g] / sizes[g]; });
+      flag_above(levels_[t]);
+      count(flags_, chunk, counts);
+      put(chunk.first_group, groups, t,
+          [&](int64_t g, auto zero) { return (zero + counts[g]) / sizes[g]; });
     }
     return bad;
   }
@@ -172,23 +194,23 @@ class Counter {
     bool bad = false;
     for (int64_t begin = chunk.begin + chunk.bounds[g]; begin < end; begin += kChunk) {
       const int64_t size = min(kChunk, end - begin);
-      bad |= load_slots({begin, size, chunk.order});
-      kept += size;
-      for (int64_t i = 0; keep_ && i < size; ++i) kept -= !keep_[i];
+      load_slots({begin, size, chunk.order});
+      bad |= flag_bad();
+      kept += keep_ ? kept_.before(size) : size;
       if (given_.order) {
         add_to_buckets(size, above);
         continue;
       }
       for (int64_t t = 0; t < width; ++t) {
-        add_up(size, [level = levels_[t]](T reward) { return level.is_below(reward); });
-        above[t] += totals_.before(size);
+        flag_above(levels_[t]);
+        above[t] += flags_.before(size);
       }
     }
     const double size = bad ? kNaN : static_cast<double>(max<int64_t>(kept, 1));
     for (int64_t t = width - 1, total = 0; t >= 0; --t) {
       total = above[t] + (given_.order ? total : 0);
       put(chunk.first_group + g, 1, given_.order ? given_.order[t] : t,
-          [&](int64_t) { return static_cast<double>(total) / size; });
+          [&](int64_t, auto) { return static_cast<double>(total) / size; });
     }
     return bad;
   }
@@ -206,15 +228,17 @@ class Counter {
     for (int64_t i = 0; i < size; ++i) above[below[i] - 1] += !keep_ || keep_[i];
   }
 
-  // Writes share(g) to one column of the results, for `groups` groups from `first`.
+  // Writes share(g, zero) to one column of the results, for `groups` groups from `first`. `zero`
+  // has the results' type.
   template <class Share>
   TAILRL_INLINE void put(int64_t first, int64_t groups, int64_t column, Share share) {
     auto into = [&, step = given_.count](auto* __restrict out) {
       out += first * step + column;
+      const std::decay_t<decltype(*out)> zero = 0;
       if (step == 1) {
-        for (int64_t g = 0; g < groups; ++g) out[g] = share(g);
+        for (int64_t g = 0; g < groups; ++g) out[g] = share(g, zero);
       } else {
-        for (int64_t g = 0; g < groups; ++g) out[g * step] = share(g);
+        for (int64_t g = 0; g < groups; ++g) out[g * step] = share(g, zero);
       }
     };
     out_.wide ? into(static_cast<double*>(out_.data)) : into(static_cast<float*>(out_.data));
@@ -226,7 +250,9 @@ class Counter {
   const Output out_;
   const T* values_ = nullptr;
   const uint8_t* keep_ = nullptr;
-  Totals totals_;
+  int64_t size_ = 0;
+  int passes_ = 0;
+  Flags kept_, flags_;
   Lookahead next_;
   Buffer<T> value_buffer_;
   Buffer<uint8_t> mask_buffer_;
