@@ -90,7 +90,7 @@ def test_long_groups_whose_rounding_errors_add_up(fast_device, size, weights):
     rewards = (torch.randperm(size, device=fast_device) + 0.0) * 0.3
     for name, option in (("rank_advantage", weights), ("pkpo_advantage", 2)):
         got, want = (getattr(x, name)(rewards, option) for x in (tk, tk.reference))
-        assert (got - want).abs().max() <= 3e-6 * want.abs().max()
+        assert (got - want).abs().max() <= 1e-6 * want.abs().max()
 
 
 def test_a_bad_value_in_a_long_group_by_id(fast_device):

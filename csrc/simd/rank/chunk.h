@@ -9,7 +9,6 @@ namespace tailrl::TAILRL_ISA {
 // The largest group that keeps to one lane, and a chunk that holds a tile of those.
 constexpr int64_t kLargestInLane = 256;
 constexpr int64_t kRankChunk = 2 * kChunk;
-constexpr int64_t kLargestInFloat32 = 4 * kRankChunk;  // That any float32 kernel takes.
 constexpr int64_t kHugeGroup = 1 << 21;  // Beyond this, memory matters more than reusing it.
 
 struct RankJob {
@@ -86,7 +85,7 @@ class RankChunk : public Chunk {
   // Sends them to scratch that has a spare place at either end. A large group is alone in its
   // chunk, and its codes are spent once they are sort keys.
   void write_to_scratch() {
-    const bool reuses_codes = size > kLargestInFloat32 && !has_bad_value;
+    const bool reuses_codes = size > kRankChunk && !has_bad_value;
     aim_at((reuses_codes ? value_buffer_ : result_buffer_).reserve(size + 1) + 1, false);
   }
 

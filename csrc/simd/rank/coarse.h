@@ -183,8 +183,8 @@ class CoarseSorter {
             int64_t i, uint32_t place) { to[i] = from[place]; });
 
     // The longer a group, the more rewards share a level. Sweeps put most of those right.
-    const int32_t sweeps = Shared ? (rows * kWords - 1) / kRewardsPerSweep : 0;
-    for (int32_t i = 0; i < sweeps; ++i) sweep(rows);
+    const int32_t sweeps = Shared ? rows * kWords / kRewardsPerSweep : 0;
+    for (int32_t i = 0; sweeps > 1 && i < sweeps; ++i) sweep(rows);
 
     // An insertion sort, first within the lanes and then where they meet. It keeps ties in order.
     budget_ = used_ * kWords / 8;
@@ -205,7 +205,8 @@ class CoarseSorter {
     return budget_ >= 0;
   }
 
-  // Goes down all lanes, and swaps the neighbours that are out of order.
+  // Goes down all lanes, and swaps the neighbours that are out of order. A 0 may change its
+  // sign.
   void sweep(int32_t rows) {
     F32* const rewards = sorted_;
     BareRow<Words>* const places = keys_;
@@ -217,7 +218,7 @@ class CoarseSorter {
       const Words change = (place ^ next_place) & (next < held);
       rewards[r - 1] = min(next, held);
       places[r - 1].key = place ^ change;
-      held = max(held, next);
+      held = max(next, held);
       place = next_place ^ change;
     }
     rewards[rows - 1] = held;

@@ -24,8 +24,7 @@ class Float32Ranker {
   // Ranks all of the chunk's groups.
   void run() {
     const int64_t width = job_.groups.width;
-    if (chunk_.size == 0 || chunk_.size > max<int64_t>(kRankChunk, kCoarseGroup))
-      return keyed_.run();
+    if (chunk_.size == 0 || chunk_.size > kRankChunk) return keyed_.run();
     if (job_.groups.offsets) {
       run_ragged();
     } else if (width <= kInLane) {
@@ -44,7 +43,6 @@ class Float32Ranker {
   bool poison_bad_groups() { return keyed_.poison_bad_groups(); }
 
  private:
-  static_assert(kCoarseGroup <= kLargestInFloat32);
   static constexpr bool kScattersLanes = kCoarseGroup > 0 && kSearchGroup == 0;
   static constexpr int64_t kInLane = kScattersLanes ? kLargestInLane : kReplayGroup;
 

@@ -7,7 +7,7 @@
 namespace tailrl::TAILRL_ISA {
 
 // A tall tile is scanned this many rows at a time, so that only its keys grow with its group.
-constexpr int64_t kWindow = 2048;
+constexpr int64_t kWindow = 4096;
 
 // Sorted rows. Each lane is a group of its own or, when `Shared`, a stretch of the one group. The
 // scans are written for lanes; the members below add what has to cross them.

@@ -75,7 +75,7 @@ class Float32Weights {
   // Masks make n change from group to group, so the weights of several are kept.
   TAILRL_INLINE const F32* across(int32_t n, int32_t height) {
     const int level = __builtin_ctz(height);
-    const int32_t way = n & (ways_at(level) - 1);
+    const int32_t way = n & ((kRowsPerLevel >> max(level, kLevelOfAllWays)) - 1);
     const F32* const rows = levels_[level].rows;
     return rows && levels_[level].sizes[way] == n + 1 ? rows + way * height
                                                       : fill_across(n, height, way);
@@ -86,10 +86,8 @@ class Float32Weights {
  private:
   static constexpr int kRowsPerLevel = 1024;
   static constexpr int kLevelOfAllWays = 4;
-  static constexpr int kLevels = 12;
+  static constexpr int kLevels = 11;
   static constexpr int kWays = kRowsPerLevel >> kLevelOfAllWays;
-
-  static int32_t ways_at(int level) { return max(kRowsPerLevel >> max(level, kLevelOfAllWays), 1); }
 
   struct Level {
     Buffer<F32> buffer;
@@ -114,7 +112,7 @@ class Float32Weights {
 
   __attribute__((noinline)) const F32* fill_across(int32_t n, int32_t height, int32_t way) {
     Level& level = levels_[__builtin_ctz(height)];
-    level.rows = level.buffer.reserve(height * ways_at(__builtin_ctz(height)));
+    level.rows = level.buffer.reserve(min(kRowsPerLevel, height * kWays));
     level.sizes[way] = static_cast<std::int16_t>(n + 1);
     F32* const rows = level.rows + way * height;
     if (options_.kind == WeightKind::kHarmonic) {
@@ -124,16 +122,9 @@ class Float32Weights {
     faults |= faults_of_size(options_, n);
     // Each float64 lane has the ranks of two float32 lanes.
     const Tile<PackedRow, true> tile{nullptr, 2 * height, splat(n)};
-    const F64* halves[2];
-    for (int odd = 0; odd < 2; ++odd) {  // The tallest tile's halves are each a window.
-      if (odd == 0 || tile.is_tall()) {
-        exact_[odd].update(tile, options_, k_of(options_));
-        halves[odd] = exact_[odd].from(tile, odd * height);
-      } else {
-        halves[odd] = halves[0] + height;
-      }
-    }
-    narrow(halves[0], halves[1], height, rows);
+    exact_[0].update(tile, options_, k_of(options_));
+    const F64* const exact = exact_[0].from(tile, 0);
+    narrow(exact, exact + height, height, rows);
     return rows;
   }
 
@@ -167,7 +158,6 @@ class Float32Weights {
 
   const RankOptions& options_;
   Weights exact_[2];
-  static_assert(kCoarseGroup / kWords < 1 << kLevels && kCoarseGroup / kWords <= kWindow);
   Level levels_[kLevels];
   Buffer<F32> lanes_buffer_;
   Words lanes_n_ = {};
