@@ -8,9 +8,9 @@ namespace tailrl::TAILRL_ISA {
 
 // Given partial sums of Half groups in each argument, returns those of all 2 * Half. Lane i has a
 // part of group i % (2 * Half).
-template <int Half>
-TAILRL_INLINE F64 join_sums(F64 low, F64 high) {
-  const auto is_high = lanes_with<Half>();
+template <int Half, class V>
+TAILRL_INLINE V join_sums(V low, V high) {
+  const auto is_high = build<decltype(low < high)>([](int lane) { return lane & Half; }) != 0;
   return (is_high ? high : low) + swap_lanes<Half>(is_high ? low : high);
 }
 

@@ -1,5 +1,6 @@
 // The totals behind the diagnostics: one read of the advantages.
 #include "access.h"
+#include "intrinsics.h"
 #include "kernels.h"
 #include "lane_sums.h"
 #include "squares.h"
@@ -12,51 +13,108 @@ namespace {
 constexpr double kUnitsPerRollout = 0x1p20;
 constexpr double kPartsPerUnit = 0x1p26;
 
+// Groups are added up in the values' own type, which for float32 fills twice the lanes. One that is
+// too long, too large or too small for that is added up again, with care.
+template <class T>
 struct Totals {
-  F64 magnitudes = {};
-  F64 squares = {};
+  static constexpr int kCount = TAILRL_VECTOR_BYTES / sizeof(T);
+  static constexpr bool kIsSingle = std::is_same_v<T, float>;
+  static constexpr int64_t kLongest = kIsSingle ? 16 * kCount : INT64_MAX;
+  static constexpr T kRange = kIsSingle ? 0x1p40 : 0x1p400;
+  using Lanes = Vector<T, kCount>;
+  using Bits = decltype(Lanes{} < Lanes{});
 
-  TAILRL_INLINE void add(F64 values) {
-    magnitudes += bit_cast<F64>(bit_cast<I64>(values) & INT64_MAX);
-    squares += values * values;
+  static TAILRL_INLINE Totals of(Lanes values) {
+    return {bit_cast<Lanes>(bit_cast<Bits>(values) & ~bit_cast<Bits>(-Lanes{})), values * values};
   }
+
+  TAILRL_INLINE void add(const Totals& other) {
+    magnitudes += other.magnitudes;
+    squares += other.squares;
+  }
+
+  Lanes magnitudes, squares;
 };
 
-// A power of two that keeps the squares of float64 values of this size from overflow and underflow.
-TAILRL_INLINE double scale_for(double size) {
-  return size > 0x1p400 ? 0x1p-600 : size > 0 && size < 0x1p-400 ? 0x1p600 : 1;
-}
-
-TAILRL_INLINE F64 roots_of(F64 x) {
-  return build<F64>([&](int lane) { return __builtin_sqrt(x[lane]); });
-}
-
-// The totals of `Count` groups, from `first` on. Lane i has a part of group i % Count, so kLanes
-// groups share one reduction. The order of a group's additions is the same in any lane.
-template <int Count, class T>
-TAILRL_INLINE Totals add_up(const T* x, const Chunk& chunk, int64_t first) {
-  if constexpr (Count > 1) {
-    constexpr int kHalf = Count / 2;
-    const Totals low = add_up<kHalf>(x, chunk, first);
-    const Totals high = add_up<kHalf>(x, chunk, first + kHalf);
-    return {join_sums<kHalf>(low.magnitudes, high.magnitudes),
-            join_sums<kHalf>(low.squares, high.squares)};
+// The totals of values [begin, end), spread over the lanes. `x` has `size` values. load_at(from)
+// reads a vector of T.
+template <class T, class Value, class LoadAt>
+TAILRL_INLINE Totals<T> add_group(const Value* x, int64_t begin, int64_t end, int64_t size,
+                                  LoadAt load_at) {
+  using Sums = Totals<T>;
+  constexpr int kCount = Sums::kCount;
+  Sums totals{typename Sums::Lanes{}, typename Sums::Lanes{}};
+  for (; begin + kCount <= end; begin += kCount) totals.add(Sums::of(load_at(x + begin)));
+  if (begin == end) return totals;
+  if (begin + kCount <= size) {
+    const auto lanes = build<typename Sums::Lanes>([](int lane) { return T(lane); });
+    totals.add(Sums::of(lanes < T(end - begin) ? load_at(x + begin) : 0));
   } else {
-    Totals totals;
-    if (first >= chunk.groups) return totals;
-    int64_t i = chunk.bounds[first];
-    const int64_t end = chunk.bounds[first + 1];
-    for (; i + kLanes <= end; i += kLanes) totals.add(load_wide(x + i));
-    if (i == end) return totals;
-    if (i + kLanes <= chunk.size) {
-      totals.add(lane_indices() < end - i ? load_wide(x + i) : F64{});
-    } else {
-      T last[kLanes] = {};
-      __builtin_memcpy(last, x + i, (end - i) * sizeof(T));
-      totals.add(load_wide(last));
-    }
+    Value last[kCount] = {};
+    __builtin_memcpy(last, x + begin, (end - begin) * sizeof(Value));
+    totals.add(Sums::of(load_at(last)));
+  }
+  return totals;
+}
+
+// Returns a whole number near x. Before AVX-512, no vector instruction converts to int64.
+TAILRL_INLINE F64 rounded(F64 x) { return (x + 0x1.8p52) - 0x1.8p52; }
+
+TAILRL_INLINE float root_of(float x) { return __builtin_sqrtf(x); }
+TAILRL_INLINE double root_of(double x) { return __builtin_sqrt(x); }
+
+// The totals of `Count` groups, from `first` on. Lane i has a part of group i % Count, so all share
+// one reduction. The order of a group's additions is the same in any lane.
+template <int Count, class OfGroup>
+TAILRL_INLINE auto join_groups(int64_t first, OfGroup of_group) {
+  if constexpr (Count == 1) {
+    return of_group(first);
+  } else {
+    constexpr int kHalf = Count / 2;
+    auto totals = join_groups<kHalf>(first, of_group);
+    const auto high = join_groups<kHalf>(first + kHalf, of_group);
+    totals.magnitudes = join_sums<kHalf>(totals.magnitudes, high.magnitudes);
+    totals.squares = join_sums<kHalf>(totals.squares, high.squares);
     return totals;
   }
+}
+
+// The totals of a group in each lane. `width` is that of dense groups, and else 0.
+template <class T>
+TAILRL_INLINE Totals<T> add_up(const T* x, const Chunk& chunk, int64_t width, int64_t first) {
+  using Sums = Totals<T>;
+  using Lanes = typename Sums::Lanes;
+  constexpr int kCount = Sums::kCount;
+  const bool are_whole_vectors = width > 0 && width % kCount == 0 && width <= Sums::kLongest;
+  if (are_whole_vectors && first + kCount <= chunk.groups) {  // The same sums, without any bounds.
+    return join_groups<kCount>(first, [=](int64_t g) __attribute__((always_inline)) {
+      const T* const group = x + g * width;
+      Sums totals = Sums::of(load<Lanes>(group));
+      for (int64_t i = kCount; i < width; i += kCount) totals.add(Sums::of(load<Lanes>(group + i)));
+      return totals;
+    });
+  }
+  return join_groups<kCount>(first, [&](int64_t g) __attribute__((always_inline)) -> Sums {
+    if (g >= chunk.groups) return {Lanes{}, Lanes{}};
+    const int64_t begin = chunk.bounds[g];
+    const int64_t end = chunk.bounds[g + 1];
+    if (end - begin > Sums::kLongest) return {Lanes{} + T(__builtin_inf()), Lanes{}};
+    return add_group<T>(x, begin, end, chunk.size, [](const T* from) { return load<Lanes>(from); });
+  });
+}
+
+// Writes one group's effective rollouts and norm, from sums in float64. `magnitudes` is about their
+// sum, and gives a scale that keeps the squares of float64 values in range.
+template <class T>
+__attribute__((noinline)) void add_with_care(const T* x, const Chunk& chunk, int64_t g,
+                                             T magnitudes, T& effective, T& norm) {
+  const double scale = Totals<T>::kIsSingle ? 1 : magnitudes > 1 ? 0x1p-600 : 0x1p600;
+  const auto totals = add_group<double>(x, chunk.bounds[g], chunk.bounds[g + 1], chunk.size,
+                                        [=](const T* from) { return load_wide(from) * scale; });
+  const double sum = sum_lanes(totals.magnitudes)[0];
+  const double squares = sum_lanes(totals.squares)[0];
+  effective = static_cast<T>(sum * sum / squares);
+  norm = static_cast<T>(__builtin_sqrt(squares) / scale);
 }
 
 // Adds up one thread's totals, a chunk at a time.
@@ -86,27 +144,37 @@ class Summarizer {
       for (int64_t g = 0; g < count; ++g) kept_groups += bounds[g + 1] > bounds[g];
     }
 
-    // Find each group's norm and effective rollouts, kLanes groups at a time.
-    I64 signals = {};
-    I64 fixed = {};
-    I64 rest = {};
-    double* const sizes = size_buffer_.reserve(count + kLanes);
+    // Find each group's effective rollouts and norm, a group in each lane.
+    using Lanes = typename Totals<T>::Lanes;
+    constexpr int kCount = Totals<T>::kCount;
+    constexpr T kRange = Totals<T>::kRange;
+    T* const effective = effective_buffer_.reserve(count);
+    T* const sizes = size_buffer_.reserve(count);
     Lookahead lookahead(values, chunk);
-    for (int64_t g = 0; g < count; g += kLanes) {
-      lookahead.advance(bounds[min(g + kLanes, count)] - bounds[g]);
-      Totals totals = add_up<kLanes>(x, chunk, g);
-      if constexpr (std::is_same_v<T, double>) {
-        store(sizes + g, norms(x, bounds + g, totals));
-      } else {
-        store(sizes + g, roots_of(totals.squares));
+    for (int64_t g = 0; g < count; g += kCount) {
+      lookahead.advance(bounds[min(g + kCount, count)] - bounds[g]);
+      const Totals<T> totals = add_up(x, chunk, groups.width, g);
+      const Lanes sums = totals.magnitudes;
+      store(effective + g, sums * sums / totals.squares);
+      store(sizes + g, build<Lanes>([&](int lane) { return root_of(totals.squares[lane]); }));
+      uint32_t odd = bits_of((sums > kRange) | ((sums > 0) & (sums < 1 / kRange)));
+      for (; odd; odd &= odd - 1) {
+        const int lane = __builtin_ctz(odd);
+        add_with_care(x, chunk, g + lane, sums[lane], effective[g + lane], sizes[g + lane]);
       }
-      const F64 effective = totals.magnitudes * totals.magnitudes / totals.squares;
-      signals -= totals.squares > 0;
-      const F64 scaled = (effective < 0x1p42 ? effective : F64{}) * kUnitsPerRollout;
-      const I64 whole = __builtin_convertvector(scaled, I64);
-      const F64 left = scaled - __builtin_convertvector(whole, F64);
+    }
+
+    // Add up the effective rollouts. They are NaN for a group without a signal, as in spare lanes.
+    I64 signals = {};
+    F64 fixed = {};  // Whole numbers, whose sums over a chunk are exact.
+    F64 rest = {};
+    for (int64_t g = 0; g < count; g += kLanes) {
+      const F64 found = load_wide(effective + g);
+      signals -= found < 0x1p42;
+      const F64 scaled = (found < 0x1p42 ? found : F64{}) * kUnitsPerRollout;
+      const F64 whole = rounded(scaled);
       fixed += whole;
-      rest += __builtin_convertvector(left * kPartsPerUnit, I64);
+      rest += rounded((scaled - whole) * kPartsPerUnit);
     }
 
     // Add the chunk to the totals.
@@ -117,8 +185,8 @@ class Summarizer {
     present += kept_groups;
     for (int lane = 0; lane < kLanes; ++lane) {
       with_signal += signals[lane];
-      units += fixed[lane];
-      parts += rest[lane];
+      units += static_cast<int64_t>(fixed[lane]);
+      parts += static_cast<int64_t>(rest[lane]);
     }
   }
 
@@ -130,33 +198,8 @@ class Summarizer {
   SquareTotals squares{};
 
  private:
-  // Returns the norm of each lane's group. Adds up again, scaled, the groups whose squares are out
-  // of range.
-  static TAILRL_INLINE F64 norms(const double* x, const int64_t* bounds, Totals& totals) {
-    F64 scales = splat(1);
-    const F64 sums = totals.magnitudes;
-    const bool are_in_range =
-        same_bits((sums > 0x1p400) | ((sums > 0) & (sums < 0x1p-400)), I64{} != 0);
-    for (int lane = 0; !are_in_range && lane < kLanes; ++lane) {
-      const double scale = scales[lane] = scale_for(sums[lane]);
-      if (scale == 1) continue;
-      double magnitudes = 0;
-      double squares = 0;
-      for (int64_t i = bounds[lane]; i < bounds[lane + 1]; ++i) {
-        const double value = x[i] * scale;
-        magnitudes += __builtin_fabs(value);
-        squares += value * value;
-      }
-      totals.magnitudes[lane] = magnitudes;
-      totals.squares[lane] = squares;
-    }
-    const F64 roots = roots_of(totals.squares);
-    return are_in_range ? roots : roots / scales;
-  }
-
-  Buffer<T> value_buffer_, kept_buffer_;
+  Buffer<T> value_buffer_, kept_buffer_, effective_buffer_, size_buffer_;
   Buffer<uint8_t> mask_buffer_;
-  Buffer<double> size_buffer_;
 };
 
 // Returns the square root of the totals' sum, from its four leading limbs.

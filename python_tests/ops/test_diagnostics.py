@@ -124,3 +124,13 @@ def test_float64_values_whose_squares_are_out_of_range(device, module):
     mixed = torch.tensor([[1e-170, -1e-170], [0, 0], [1e160, 0], [3, -3]], dtype=torch.float64)
     found = [x.item() for x in module.diagnostics(mixed.to(device))[:3]]
     assert found == pytest.approx([1 / 4, 5 / 3, 1e160 / 8**0.5], rel=1e-12)
+
+
+@pytest.mark.parametrize("size", [2, 16, 48, 64, 65, 300])
+def test_float32_values_whose_squares_are_out_of_range(fast_device, size):
+    scales = torch.tensor([1e-30, 1e-13, 1.0, 0.0, 1e13, 1e28]).repeat(7)
+    advantages = (torch.randn(len(scales), size) * scales[:, None]).to(fast_device)
+    for rows in (advantages, advantages[::6]):
+        want = torch.stack(tk.reference.diagnostics(rows.double())[:3]).tolist()
+        found = torch.stack(tk.diagnostics(rows)[:3])
+        assert found.tolist() == pytest.approx(want, rel=1e-6, abs=0)
