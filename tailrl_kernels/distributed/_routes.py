@@ -30,7 +30,8 @@ class _Post:
         self._shards = shards
         world = dist.get_world_size(shards.group)
         hosts = (keys * 0x2545F4914F6CDD1D >> 32).remainder(world)  # Ids often share a factor.
-        self._order = hosts.argsort(stable=True)
+        narrow = torch.uint8 if world <= 256 else torch.int32  # Those sort several times quicker.
+        self._order = hosts.to(narrow).argsort(stable=True)
         counts = hosts.bincount(minlength=world)
         theirs = torch.empty_like(counts, device=shards.device)
         dist.all_to_all_single(theirs, counts.to(theirs), group=shards.group)
@@ -55,12 +56,12 @@ class _Post:
 
     def send(self, rows: Tensor) -> Tensor:
         """Sends each row to its host, and returns the rows that this rank hosts."""
-        return self._exchange(lambda: rows[self._order], self._sent, self._received)
+        return self._exchange(lambda: rows.index_select(0, self._order), self._sent, self._received)
 
     def reply(self, rows: Tensor) -> Tensor:
         """Sends a row back for each that came, and returns this rank's replies in its own order."""
         replies = self._exchange(lambda: rows, self._received, self._sent)
-        return replies[self._order.argsort()]
+        return torch.empty_like(replies).index_copy_(0, self._order, replies)
 
 
 def _in_any(ids: Tensor, ranges: list[list[int]]) -> Tensor:
@@ -73,8 +74,17 @@ def _in_any(ids: Tensor, ranges: list[list[int]]) -> Tensor:
 def _repeated(ids: Tensor) -> Tensor:
     """Flags the ids that occur more than once."""
     order, offsets = on_backend(cpu.group_by_id, ids)(ids)
-    flags = (offsets.diff() > 1).repeat_interleave(offsets.diff())
-    return flags if order is None else torch.empty_like(flags).scatter_(0, order, flags)
+    shared = (offsets.diff() > 1).nonzero()[:, 0]
+    flags = torch.zeros_like(ids, dtype=torch.bool)
+    return flags.index_fill_(0, _positions(shared, order, offsets), True)
+
+
+def _positions(groups: Tensor, order: Tensor | None, offsets: Tensor) -> Tensor:
+    """Returns where the members of these groups are, given the order and offsets of all groups."""
+    sizes = offsets[groups + 1] - offsets[groups]
+    slots = (offsets[groups] - sizes.cumsum(0) + sizes).repeat_interleave(sizes)
+    slots += torch.arange(len(slots), device=slots.device)
+    return slots if order is None else order[slots]
 
 
 class Routes:
@@ -93,22 +103,15 @@ class Routes:
             return
 
         # Ask each candidate id's host whether another rank has it too.
-        names, order, offsets, asked = shards.together(self._find_candidates)
-        keys = names[offsets[asked] if order is None else order[offsets[asked]], 0]
+        names, order, offsets, asked, keys = shards.together(self._find_candidates)
         post = _Post(shards, keys)
         heard = post.send(keys)
         spanning = asked[post.reply(shards.together(lambda: _repeated(heard)))]
         if not shards.any_rank(len(spanning) > 0):
             return
 
-        def positions() -> Tensor:
-            sizes = offsets[spanning + 1] - offsets[spanning]
-            slots = (offsets[spanning] - sizes.cumsum(0) + sizes).repeat_interleave(sizes)
-            slots += torch.arange(len(slots), device=slots.device)
-            return slots if order is None else order[slots]
-
         # Send the rollouts of those groups to their hosts.
-        self._leaving = shards.together(positions)
+        self._leaving = shards.together(lambda: _positions(spanning, order, offsets))
         self._post = _Post(shards, names[self._leaving, 0])
         self.guests = dict(self.own)
         for key in (key for key in PER_ROLLOUT if key in self.own):
@@ -117,11 +120,11 @@ class Routes:
         ids = self.guests["group_ids"]
         self.guests["group_ids"] = ids[:, 0] if ids.shape[1] == 1 else _numbered(ids)
 
-    def _find_candidates(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    def _find_candidates(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]:
         """Groups this rank's ids, and finds the groups that may span ranks.
 
         Returns what all ranks call each rollout's group, the groups' order and offsets, and those
-        groups.
+        groups' numbers and keys.
         """
         shards = self._shards
         ids = self.own["group_ids"]
@@ -133,11 +136,12 @@ class Routes:
         offsets = offsets[
             : int(torch.searchsorted(offsets, len(ids))) + 1
         ]  # It may have spare room.
-        asked = torch.arange(len(offsets) - 1, device=ids.device)
-        if not has_labels:
-            firsts = offsets[:-1] if order is None else order[offsets[:-1]]
-            asked = asked[_in_any(ids[firsts], shards.others_id_ranges)]
-        return names, order, offsets, asked
+        firsts = offsets[:-1] if order is None else order.index_select(0, offsets[:-1])
+        keys = names[:, 0].index_select(0, firsts)
+        if has_labels:
+            return names, order, offsets, torch.arange(len(keys), device=ids.device), keys
+        asked = _in_any(keys, shards.others_id_ranges).nonzero()[:, 0]
+        return names, order, offsets, asked, keys.index_select(0, asked)
 
     def patched(self, local: Tensor, hosted: Tensor) -> Tensor:
         """Returns the result for this rank's own rollouts, with the hosts' results for those it
