@@ -173,7 +173,8 @@ void bind_rlcpr(py::module_& module, const Kernels& kernels) {
            found = {is_written, bad, {l.count, l.below, l.above}, {r.count, r.below, r.above}};
            return found;
          });
-  // The layout must be good. Returns the key of each group's range, and that of the longest length.
+  // Returns the key of each group's range, that of the longest length, and whether anything was
+  // bad.
   module.def("gate_keys", [&](const Tensor& posteriors, const Tensor& lengths, const Layout& layout,
                               const Result& counts, bool wide, py::handle allocate, int threads) {
     int64_t longest = kNoKey;
@@ -187,8 +188,8 @@ void bind_rlcpr(py::module_& module, const Kernels& kernels) {
       longest = stats.largest;
       return stats.bad;
     };
-    const py::object ranges = per_group(posteriors, layout, allocate, threads, run)[0];
-    return py::make_tuple(ranges, longest);
+    const py::tuple found = per_group(posteriors, layout, allocate, threads, run);
+    return py::make_tuple(found[0], longest, found[1]);
   });
   define(module, "mean_probability",
          [&](const Tensor& log_probs, const Layout& layout, const Result& out, int threads) {

@@ -84,7 +84,9 @@ def test_long_groups(fast_device, kind, is_masked):
     assert_same_bits(tk.tailrl_advantage(rewards[order], **shuffled), result[order])
 
 
-@pytest.mark.parametrize("weights", [tk.objectives.best_of(3), lambda s, n: 0.1 + 0 * s], ids=["mix", "flat"])
+@pytest.mark.parametrize(
+    "weights", [tk.objectives.best_of(3), lambda s, n: 0.1 + 0 * s], ids=["mix", "flat"]
+)
 @pytest.mark.parametrize("size", [8192, 12_000, 16_384])
 def test_long_groups_whose_rounding_errors_add_up(fast_device, size, weights):
     rewards = (torch.randperm(size, device=fast_device) + 0.0) * 0.3

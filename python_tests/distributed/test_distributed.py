@@ -110,9 +110,13 @@ def check_groups_that_stay_on_their_ranks(own):
         (rewards.double(), rewards.flip(1) * 9 + rewards[:, :1] * 99, {"range_quantile": 0.77}),
         (rewards.bfloat16(), torch.randint(2**62, (24, 37)), {"length_quantile": 0.01}),
         (rewards, torch.randint(5, (24, 37)), {"range_threshold": torch.tensor([0.5])}),
+        (rewards, torch.randint(5, (24, 37)), {"base_rewards": rewards.double()}),
         (spoilt, rewards, {"validate": False}),
+        (rewards, rewards, {"base_rewards": spoilt, "validate": False}),
+        (rewards, rewards, {"range_threshold": torch.tensor(math.nan), "validate": False}),
     ]:
         whole = tk.rlcpr_rewards(posteriors, lengths, mask=mask, **options)
+        options = {k: v[own] if k == "base_rewards" else v for k, v in options.items()}
         part = distributed.rlcpr_rewards(posteriors[own], lengths[own], mask=mask[own], **options)
         assert_same_bits(part, (whole.rewards[own], whole.gated[own], *whole[2:]))
 
@@ -183,6 +187,10 @@ def check_faults_of_one_rank(is_culprit):
         distributed.tailrl_advantage(rewards)
     with pytest.raises(ValueError, match="posteriors has a bad value at position 8: nan"):
         distributed.rlcpr_rewards(rewards.flatten(), torch.ones(6), offsets=bounds)
+    with pytest.raises(ValueError, match=r"base_rewards has a bad value at position \(2, 2\)"):
+        distributed.rlcpr_rewards(torch.ones(2, 3), torch.ones(2, 3), base_rewards=rewards)
+    with pytest.raises(ValueError, match="on rank 0: strength must be in"):
+        distributed.rlcpr_rewards(torch.ones(2, 3), torch.ones(2, 3), strength=-1)
 
     ids = torch.tensor([0, 0, 0, 1, 1, 1]) + dist.get_rank()
     for function, values in (

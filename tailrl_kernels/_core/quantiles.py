@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .bad_values import layout_fault, rlcpr_domains
 from .types import Layout
 
 NO_KEY = -1  # Below every key, as kNoKey in csrc/arguments.h.
@@ -65,12 +66,15 @@ def length_keys(lengths: Tensor, mask: Tensor | None) -> Keys:
 
 def gate_keys(
     posteriors: Tensor, lengths: Tensor, layout: Layout, dtype: torch.dtype
-) -> tuple[Keys, Keys]:
-    """Returns the keys whose quantiles are RLCPR's thresholds, for a batch without bad values.
+) -> tuple[Keys, Keys] | None:
+    """Returns the keys whose quantiles are RLCPR's thresholds, or None for a bad batch.
 
     They are of the lengths, and of the non-empty groups' ranges once those are rounded to `dtype`.
     """
     offsets, ids, mask, _ = layout
+    domains = rlcpr_domains(posteriors, lengths, None, None, None)[:2]
+    if layout_fault(layout, posteriors.numel()) or any(x.violations(mask).any() for x in domains):
+        return None
 
     def highest(values: Tensor) -> Tensor:
         values = values if mask is None else values.where(mask, -math.inf)

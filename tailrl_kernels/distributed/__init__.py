@@ -14,11 +14,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._core import arguments as check
-from .._core.bad_values import rlcpr_domains
 from .._core.docstrings import with_arguments_of, with_shared_arguments
 from .._core.tables import WeightFunction
 from .._core.types import RLCPRResult
@@ -27,7 +27,7 @@ from .._ops import rlcpr as _rlcpr
 from .._ops import scales as _scales
 from .._ops.weights import rank_advantage as _rank_advantage
 from .._pipeline import registry
-from ._quantiles import global_thresholds
+from ._quantiles import global_thresholds, keys_of
 from ._routes import Routes
 from ._shards import Shards
 
@@ -208,32 +208,38 @@ def rlcpr_rewards(
     def with_thresholds(local: dict[str, Any], thresholds: dict[str, Any]) -> RLCPRResult:
         return _rlcpr.rlcpr_rewards(**local | thresholds)
 
-    def check_own(**local: Any) -> RLCPRResult:
-        """Runs on this rank with thresholds of 0, which checks its arguments."""
-        return with_thresholds(local, dict.fromkeys(names, 0))
+    def measure(**local: Any) -> Any:
+        """Returns this rank's keys, or None if they are bad. If none are needed, its result."""
+        if not names:
+            return with_thresholds(local, {})
+        keys = keys_of(local)
+        if keys is None and local.get("validate", True):
+            with_thresholds(local, dict.fromkeys(names, 0))  # It raises.
+        return keys
 
-    def finish(local: dict[str, Any], checked: RLCPRResult) -> RLCPRResult:
-        """Applies the global thresholds.
-
-        `local` has whole groups, and `checked` is from `check_own`.
-        """
-        if not names or shards.is_broken:
-            return checked
-        scalar = checked.length_threshold
-        if not local.get("validate", True) and shards.any_rank(_is_bad(shards, local, scalar)):
+    def finish(local: dict[str, Any], measured: Any) -> RLCPRResult:
+        """Applies the global thresholds. `local` has whole groups."""
+        if not names:
+            return measured
+        if shards.is_broken:  # The shards then have bad offsets.
+            return with_thresholds(shards.arguments, dict.fromkeys(names, 0))
+        if not local.get("validate", True) and shards.any_rank(measured is None):
             # A bad value, without validation, makes the batch NaN, as a bad threshold does.
-            return with_thresholds(local, dict.fromkeys(names, scalar * math.nan))
-        found = global_thresholds(shards, local, names, checked.rewards.dtype)
-        result = with_thresholds(local, {name: found[name].compared for name in names})
-        return result._replace(**{name: scalar.new_tensor(found[name].value) for name in names})
+            nan = local["posteriors"].new_full((), math.nan, dtype=torch.float64)
+            return shards.together(lambda: with_thresholds(local, dict.fromkeys(names, nan)))
+        found = global_thresholds(shards, measured, names)
+        compared = {name: found[name].compared for name in names}
+        result = shards.together(lambda: with_thresholds(local, compared))
+        # What was compared with is finite, unless a bad threshold has made the result NaN.
+        return result._replace(**{k: getattr(result, k) * 0 + found[k].value for k in names})
 
-    shards = Shards("rlcpr_rewards", arguments, check_own, process_group)
+    shards = Shards("rlcpr_rewards", arguments, measure, process_group)
     if shards.are_apart:
         return finish(arguments, shards.own_result)
     if shards.has_ids:
         routes = Routes(shards)
         local = shards.together(routes.regrouped) | _UNCHECKED
-        result = finish(local, shards.together(lambda: check_own(**local)))
+        result = finish(local, shards.together(lambda: measure(**local)))
         rewards, gated = routes.restored(result.rewards), routes.restored(result.gated)
         if not _needs_the_whole(shards, rewards.sum() + result.length_threshold):
             return result._replace(rewards=rewards, gated=gated)
@@ -241,16 +247,3 @@ def rlcpr_rewards(
     return whole._replace(
         rewards=shards.own_part(whole.rewards), gated=shards.own_part(whole.gated)
     )
-
-
-def _is_bad(shards: Shards, local: dict[str, Any], threshold: Tensor) -> bool:
-    """Whether this rank has a bad posterior or length, or was given a bad threshold."""
-    domains = rlcpr_domains(
-        local["posteriors"],
-        lengths=local["lengths"],
-        base_rewards=None,
-        length_threshold=None,
-        range_threshold=None,
-    )[:2]
-    flags = (domain.violations(local.get("mask")).any() for domain in domains)
-    return shards.together(lambda: bool(threshold.isnan()) or any(flags))

@@ -208,6 +208,22 @@ class Shards:
         dist.all_reduce(moved, operation, self.group)
         return moved.to(values.device)
 
+    def add_up(self, count: Callable[[], Tensor], length: int) -> Tensor:
+        """Returns the sum over all ranks of ``count()``, an int64 vector of this length.
+
+        It is `together` and `reduce` in one collective: a last entry counts the ranks that failed.
+        """
+        totals = torch.zeros(length + 1, dtype=torch.int64, device=self.device)
+        failure: dict[str, Any] = {}
+        try:
+            totals[:length] = count()
+        except Exception as error:
+            failure = _failure(error)
+            totals[length] = 1
+        if self.reduce(totals)[length]:
+            self._exchange(lambda: failure)
+        return totals[:length]
+
     def any_rank(self, flag: bool) -> bool:
         """Whether any rank passes True."""
         return bool(self.reduce(torch.tensor([int(flag)], device=self.device)))

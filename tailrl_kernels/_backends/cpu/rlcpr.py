@@ -44,8 +44,8 @@ def _poisoned(rewards: Tensor, gated: Tensor, mask: Tensor | None) -> tuple[RLCP
 
 def gate_keys(
     posteriors: Tensor, lengths: Tensor, layout: Layout, dtype: torch.dtype
-) -> tuple[Keys, Keys]:
-    """Returns the keys of the lengths and of the groups' ranges, for `distributed`."""
+) -> tuple[Keys, Keys] | None:
+    """Returns the keys of the lengths and of the groups' ranges, or None for a bad batch."""
     short = extension.native.short_lengths
     counts = None
     if lengths.numel() > short and not lengths.is_floating_point():
@@ -55,7 +55,9 @@ def gate_keys(
         return lengths.new_empty(groups, dtype=torch.int64)
 
     inputs = posteriors, lengths, layout, counts, dtype is torch.float64
-    ranges, longest = extension.kernels.gate_keys(*inputs, allocate, get_num_threads())
+    ranges, longest, bad = extension.kernels.gate_keys(*inputs, allocate, get_num_threads())
+    if bad:
+        return None
     by_range = Keys(ranges[ranges != NO_KEY])
     if counts is None or longest >= short:
         return length_keys(lengths, layout.mask), by_range
