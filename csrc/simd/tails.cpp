@@ -46,15 +46,14 @@ struct Level {
 struct Flags {
   static constexpr int kWordsOfFlags = kChunk / 64 + 1;
   uint64_t words[kWordsOfFlags];
-  int32_t totals[kWordsOfFlags];  // Before each word.
+  int32_t totals[kWordsOfFlags];  // Up to the end of each word.
 
   // Sets the words to word_at(first slot), and those of the slots that are left to flag_at(slot).
   template <class WordAt, class FlagAt>
   TAILRL_INLINE void fill(int64_t size, const Flags* kept, WordAt word_at, FlagAt flag_at) {
     int32_t total = 0;
     auto put = [&](int64_t w, uint64_t word) {
-      totals[w] = total;
-      total += __builtin_popcountll(words[w] = kept ? word & kept->words[w] : word);
+      totals[w] = total += __builtin_popcountll(words[w] = kept ? word & kept->words[w] : word);
     };
     const int64_t whole = size / 64;
     for (int64_t w = 0; w < whole; ++w) put(w, word_at(64 * w));
@@ -64,7 +63,7 @@ struct Flags {
   }
 
   TAILRL_INLINE int32_t before(int64_t i) const {
-    return totals[i >> 6] + __builtin_popcountll(words[i >> 6] << 1 << (~i & 63));
+    return totals[i >> 6] - __builtin_popcountll(words[i >> 6] >> (i & 63));
   }
 };
 
@@ -106,8 +105,7 @@ class Counter {
     kept_.fill(size_, nullptr, word_at, [=](int64_t i) { return keep[i] != 0; });
   }
 
-  // Flags the kept rewards that pass a test, which takes a vector or one reward. The first passes
-  // over a chunk fetch the next, so that memory is never idle for long.
+  // Flags the kept rewards that pass a test, which takes a vector or one reward.
   template <class Test>
   TAILRL_INLINE void flag(Test test) {
     const T* const values = values_;
@@ -122,21 +120,36 @@ class Counter {
     };
     flags_.fill(size_, keep_ ? &kept_ : nullptr, word_at,
                 [=](int64_t i) { return test(values[i]); });
-    next_ = ++passes_ < 2 ? next : Lookahead();
+    next_ = {};
   }
 
-  // Flags the bad rewards, and returns whether there is one.
+  // Returns whether a kept reward is bad, and if so flags those that are. This pass and the next
+  // each fetch half of the next chunk, so that memory is never idle for long.
   TAILRL_INLINE bool flag_bad() {
-    passes_ = 0;
     if constexpr (std::is_integral_v<T>) {
       return false;
     } else {
-      flag([](auto x) {  // Bits order as magnitudes do, with NaN above all.
-        using Integers = std::conditional_t<sizeof x == sizeof(T), Bits, Vector<Bits, kWidth>>;
-        return (bit_cast<Integers>(x) & ~bit_cast<Bits>(T(-0.0))) >
-               bit_cast<Bits>(kLargestValue<T>);
-      });
-      return flags_.before(size_) > 0;
+      using Magnitudes = Vector<Bits, kWidth>;  // Bits order as magnitudes do, with NaN above all.
+      auto magnitude = [](auto x) {
+        using Integers = std::conditional_t<sizeof x == sizeof(T), Bits, Magnitudes>;
+        return bit_cast<Integers>(x) & ~bit_cast<Bits>(T(-0.0));
+      };
+      const auto limit = bit_cast<Bits>(kLargestValue<T>);
+      const T* const values = values_;
+      const int64_t size = size_;
+      Lookahead next = next_;
+      Magnitudes over = {};
+      int64_t i = 0;
+      for (; i + 64 <= size; i += 64) {
+        next.advance(32);
+        unroll<64 / kWidth>(
+            [&](auto j) { over |= limit - magnitude(load<Rewards>(values + i + j * kWidth)); });
+      }
+      for (; i < size; ++i) over |= limit - magnitude(values[i]);
+      next_ = next;
+      if (!bits_of(over < 0)) return false;
+      flag([=](auto x) { return magnitude(x) > limit; });
+      return flags_.before(size) > 0;
     }
   }
 
@@ -149,9 +162,11 @@ class Counter {
   static TAILRL_INLINE void count(const Flags& flags, const Chunk& chunk,
                                   int32_t* __restrict counts) {
     const int64_t* const bounds = chunk.bounds;
-    for (int64_t g = 0, groups = chunk.groups, before = 0; g < groups; ++g) {
+    int32_t before = 0;
+#pragma GCC unroll 4
+    for (int64_t g = 0, groups = chunk.groups; g < groups; ++g) {
       const int32_t next = flags.before(bounds[g + 1]);
-      counts[g] = static_cast<int32_t>(next - before);
+      counts[g] = next - before;
       before = next;
     }
   }
@@ -251,7 +266,6 @@ class Counter {
   const T* values_ = nullptr;
   const uint8_t* keep_ = nullptr;
   int64_t size_ = 0;
-  int passes_ = 0;
   Flags kept_, flags_;
   Lookahead next_;
   Buffer<T> value_buffer_;
