@@ -199,6 +199,7 @@ rehearse: .venv/installed
 
 bench: .venv/installed $(OLD_TRITON)
 	$(BIN)/python -m bench
+	$(BIN)/python -m bench.small
 	$(BIN)/python -m bench.host
 	$(BIN)/python -m bench.memory
 	$(BIN)/python -m bench.ranks

@@ -13,7 +13,7 @@ from .grouped_peers import ById, Masked
 
 Function = Callable[..., Any]
 DENSE, MASK, IDS = "dense", "mask", "ids"
-TOKENS = 16  # Of a reference answer, or of a reply.
+ANSWER_TOKENS, REPLY_TOKENS = 16, 128
 
 
 class SmallCase(NamedTuple):
@@ -150,10 +150,10 @@ def _without_groups(batch: _Batch) -> Iterator[SmallCase]:
     masked = partial(grouped_peers.normalize, mask=batch.mask)
     yield SmallCase(name, MASK, (advantages,), {"mask": batch.mask}, masked, is_differentiable=True)
 
-    tokens = torch.rand(rewards.numel(), TOKENS) < 0.7
+    tokens = torch.rand(rewards.numel(), ANSWER_TOKENS) < 0.7
     logs = -3 * torch.rand(tokens.shape)
     yield SmallCase("probability_reward", MASK, (logs, tokens), {}, peers.probability_reward)
-    given = advantages.flatten(), tokens.long()
+    given = advantages.flatten(), (torch.rand(rewards.numel(), REPLY_TOKENS) < 0.7).long()
     yield SmallCase("broadcast_to_tokens", MASK, given, {}, peers.broadcast, is_differentiable=True)
 
     given = torch.randn_like(rewards).log_softmax(-1), rewards
