@@ -431,7 +431,8 @@ def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
     shape = tensor(name, value).shape
     same_device(name, value, like)
     pairs = zip(reversed(shape), reversed(like.shape), strict=False)
-    if len(shape) > like.dim() or any(size != full and size != 1 for size, full in pairs):
+    fits = shape == like.shape or all(size == full or size == 1 for size, full in pairs)
+    if len(shape) > like.dim() or not fits:
         raise ValueError(f"{name} must broadcast to {tuple(like.shape)}, got {tuple(shape)}")
     return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
 

@@ -21,6 +21,7 @@ from .._dispatch import batching
 from .._dispatch.derivatives import Gradient
 from .._dispatch.private import private_op
 from .._dispatch.public import public_op
+from .._dispatch.shortcut import is_direct
 from .bins import binned
 
 _OPTIONS = "float min_tail_probability=0.0, bool validate=True) -> Tensor"
@@ -75,9 +76,11 @@ def tail_likelihood(
         (log_probs, rewards) = binned(log_probs, rewards, edges, validate)
         validate = False
     value, slopes = value_and_slopes(log_probs, rewards, floor, outcomes, validate)
+    if is_direct(log_probs):  # Nothing will ask for a derivative.
+        return value.to(dtype=dtype)
     if rewards.dim() < log_probs.dim():  # With as many, both gain the same one under vmap.
         rewards = rewards.reshape((1,) * (log_probs.dim() - rewards.dim()) + rewards.shape)
-    return tracked_value(value, log_probs, rewards, slopes, floor).to(dtype)
+    return tracked_value(value, log_probs, rewards, slopes, floor).to(dtype=dtype)
 
 
 def _fake(log_probs: Tensor, rewards: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
