@@ -273,3 +273,14 @@ def test_a_column_of_rewards_warns_once_even_when_compiled(name):
         results = [compiled(column), getattr(tk, name)(column)]
     assert sum("last dimension of 1" in str(warning.message) for warning in caught) == 1
     assert not torch.stack(results).any()
+
+
+@pytest.mark.parametrize("first", [0, 250, -7, 2**40 - 9, -(2**63), 2**63 - 60])
+def test_a_small_batch_of_shuffled_ids_that_lie_close_together(fast_device, first):
+    numbers, rewards = torch.randint(20, (300,)) * 3, torch.rand(300)
+    given = {"group_ids": (numbers + first).to(fast_device)}
+    want = [rewards[numbers == number].double().mean() for number in numbers.unique()]
+    means = tk.best_of_k(rewards.to(fast_device), 1, **given)
+    assert_close(means, torch.stack(want))
+    advantages = tk.reinforce_advantage(rewards.to(fast_device), **given)
+    assert_close(advantages, rewards - torch.stack(want)[numbers.unique(return_inverse=True)[1]])

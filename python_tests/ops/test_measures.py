@@ -111,3 +111,18 @@ def test_thresholds_of_nan_spoil_only_their_own_columns(device, nans_first):
         thresholds, expected = thresholds.flip(0), expected.flip(0)
     rewards = torch.arange(10, device=device)
     assert_close(tk.tail_probability(rewards, thresholds.to(device), validate=False), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize("size", [1, 5, 63, 64, 65, 2048, 2049])
+def test_tail_probability_of_many_groups(fast_device, size, dtype):
+    rewards = torch.randint(-3, 4, (4100 // size + 2, size)).to(dtype)
+    mask = torch.rand(rewards.shape) < 0.7
+    if dtype.is_floating_point:
+        rewards[~mask] = torch.nan
+        rewards[-1, -1], mask[-1, -1] = -torch.inf, True
+    above = (rewards[..., None] > torch.tensor([-1, 2.5])) & mask[..., None]
+    want = above.sum(1).double() / mask.sum(1, keepdim=True).clamp(min=1)
+    want[-1] = torch.nan if dtype.is_floating_point else want[-1]
+    named = {"mask": mask.to(fast_device), "validate": False}
+    assert_close(tk.tail_probability(rewards.to(fast_device), [-1, 2.5], **named), want)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tailrl_kernels as tk
+from tailrl_kernels._backends import cpu
 from tailrl_kernels._core import tables
 
 from ..batches import LAYOUTS, assert_close, check_advantage, check_gradient, make_batch
@@ -232,3 +233,15 @@ def test_huge_weights_whose_results_fit_float32(device, layout, size):
     expected = (rewards.double() - rewards.double().mean(1, keepdim=True)) * 1e8
     error = (result.view(2, size).cpu() - expected).abs().amax(1)
     assert (error <= 1e-5 * expected.abs().amax(1)).all()
+
+
+@given(st.data())
+def test_the_cpu_indexes_a_table_as_pytorch_does(data):
+    weights = data.draw(
+        st.lists(st.sampled_from([1.0, -2.0, 1.0, 0.0, 1e31, math.nan]), max_size=12)
+    )
+    sizes = data.draw(st.none() | st.lists(st.integers(-2, 7), max_size=6))
+    sizes = None if sizes is None else torch.tensor(sizes, dtype=torch.int64)
+    arguments = torch.tensor(weights, dtype=torch.float64), sizes, data.draw(st.integers(0, 14))
+    got, want = cpu.index_rows(*arguments), tables.index_rows(*arguments)
+    assert got.starts[1:].tolist() == want.starts[1:].tolist()
