@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
+from . import constants
 from .limits import (
     LARGEST_EMPTY,
     LARGEST_FLOAT32,
@@ -29,10 +30,8 @@ _FLOATS = _NARROW_FLOATS | {torch.float64}
 _INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 _WIDE_UNSIGNED = frozenset({torch.uint16, torch.uint32, torch.uint64})
 _NATIVE = _FLOATS | _INTEGERS | {torch.bool}
-_IN_NUMPY = {torch.float64: np.float64, torch.int64: np.int64}
 _STRIDED = torch.strided
 _INT64_MIN = -LARGEST_INT64 - 1
-_SHORT_LIST = 64
 _INTEGER_TYPES = (int, np.integer, torch.SymInt)
 _NUMBER_TYPES = (float, np.floating, torch.SymFloat, *_INTEGER_TYPES)
 
@@ -175,35 +174,6 @@ def ks(k: int | Sequence[int]) -> list[int]:
     return [integer("k", value, 1) for value in given]
 
 
-def _is_on_the_host(like: Tensor) -> bool:
-    """Whether constants for this tensor may come from NumPy, which is several times quicker."""
-    return not is_compiling() and type(like) is Tensor and like.is_cpu
-
-
-def _constant(made: Tensor) -> Tensor:
-    """Marks a tensor that was made of Python's numbers alone, if it is on the host."""
-    if _is_on_the_host(made):
-        vars(made)["is_constant"] = True
-    return made
-
-
-def is_constant(value: Tensor) -> bool:
-    """Whether a tensor has that mark, and so may serve every call with the same numbers."""
-    return "is_constant" in vars(value)
-
-
-def _scalar(value: float, like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Returns a number as a scalar tensor on the device of `like`.
-
-    It is made there, since a copy from the host could not be captured in a CUDA graph.
-
-    It is a product because torch.compile would recompile `torch.full` for every value.
-    """
-    if _is_on_the_host(like):
-        return _constant(torch.from_numpy(np.array(value, _IN_NUMPY[dtype])))
-    return torch.ones((), dtype=dtype, device=float64_device(like)) * value
-
-
 def _is_int64(value: Any) -> bool:
     """Whether a value is an integer, not a bool, that int64 holds."""
     is_integer = isinstance(value, _INTEGER_TYPES) and not isinstance(value, bool)
@@ -217,8 +187,8 @@ def threshold(name: str, value: float | Tensor | None, like: Tensor) -> Tensor |
     exact = torch.int64 if name == "length_threshold" else torch.float64
     if not isinstance(value, Tensor):
         if _is_int64(value):
-            return _scalar(int(value), like, exact)
-        return _scalar(number(name, value, -LARGEST_FLOAT64, LARGEST_FLOAT64), like)
+            return constants.scalar(int(value), like, exact)
+        return constants.scalar(number(name, value, -LARGEST_FLOAT64, LARGEST_FLOAT64), like)
     if tensor(name, value).numel() != 1:
         raise ValueError(f"{name} must hold one number, got shape {tuple(value.shape)}")
     if value.device.type != "cpu":
@@ -238,27 +208,17 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
     is_narrow = rewards.dtype in _NARROW_FLOATS
     many: Any = _within("thresholds", given) if is_sequence(given) else [given]
     if all(_is_int64(value) for value in many):
-        numbers = _vector([int(value) for value in many], rewards, torch.int64)
+        numbers = constants.vector([int(value) for value in many], rewards, torch.int64)
     else:
-        numbers = _vector([_float_threshold(value, is_narrow) for value in many], rewards)
+        numbers = constants.vector([_float_threshold(value, is_narrow) for value in many], rewards)
         if is_narrow and any(_is_int64(value) for value in many):
-            is_whole = _vector([int(_is_int64(value)) for value in many], rewards, torch.int64)
+            is_whole = constants.vector(
+                [int(_is_int64(value)) for value in many], rewards, torch.int64
+            )
             numbers = numbers.where(is_whole != 0, numbers.float().double())
         elif is_narrow:
             numbers = numbers.float().double()
-    return _constant(numbers if is_sequence(given) else numbers[0])
-
-
-def _vector(numbers: list[Any], like: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Returns numbers as a tensor on the device of `like`.
-
-    A short one is made there, as `_scalar` is. A long one is copied.
-    """
-    if _is_on_the_host(like):
-        return _constant(torch.from_numpy(np.array(numbers, _IN_NUMPY[dtype])))
-    if 0 < len(numbers) <= _SHORT_LIST:
-        return torch.stack([_scalar(value, like, dtype) for value in numbers])
-    return torch.tensor(numbers, dtype=dtype, device=float64_device(like))
+    return constants.marked(numbers if is_sequence(given) else numbers[0])
 
 
 def _float_threshold(value: Any, is_narrow: bool) -> float:
@@ -397,7 +357,9 @@ def _weights(weights: Any, rewards: Tensor) -> Tensor:
     if is_sequence(weights):
         bounds = -LARGEST_FLOAT32, LARGEST_FLOAT32
         listed = _within("weights", weights)
-        weights = _vector([number("weights", weight, *bounds) for weight in listed], rewards)
+        weights = constants.vector(
+            [number("weights", weight, *bounds) for weight in listed], rewards
+        )
     else:
         same_device("weights", tensor("weights", weights), rewards)
         weights = _in_float64(values("weights", weights, dims=1))
@@ -457,4 +419,4 @@ def baseline(given: Tensor | float | None, scores: Tensor) -> Tensor:
     """Returns the baseline of `probability_reward` as a tensor, which is 0 by default."""
     if isinstance(given, Tensor):
         return broadcast_to("baseline", given, scores).detach()
-    return _scalar(0.0 if given is None else number("baseline", given, high=1.0), scores)
+    return constants.scalar(0.0 if given is None else number("baseline", given, high=1.0), scores)

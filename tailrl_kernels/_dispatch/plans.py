@@ -18,8 +18,9 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._core.arguments import is_constant
+from .._core.constants import is_constant
 from .._core.types import PLAIN_ROWS, Layout
 from . import shortcut
 
@@ -97,6 +98,8 @@ def planned(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str
         return result
 
     def run(given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if is_dynamo_compiling():  # It may start to trace at any frame.
+            return function(*given, **named)
         signature = shortcut.signature_of(given, named)
         plan = plans.get(signature)
         if plan is None:
