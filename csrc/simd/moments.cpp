@@ -191,7 +191,7 @@ class Normalizer {
       auto whole = [&](int g, int64_t, F64 x) { return x + reader_.pivot(first + g); };
       divisor = groups.template sums<Wide>(whole) / n;
     }
-    m.divisor = (divisor > 0) & (m.n > 1) ? divisor : __builtin_inf();
+    m.divisor = ((divisor > 0) & (m.n > 1)) ? divisor : __builtin_inf();
     m.inverse = 1 / m.divisor;
   }
 
