@@ -1,11 +1,13 @@
 """Chooses and launches the rank kernels."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...._core.types import Binomial, Harmonic, Layout, RankOptions, result_dtype
+from ...._core.types import Binomial, Harmonic, Layout, RankOptions, WeightTable, result_dtype
 from ..checks import advantages as checks
 from ..runtime.batch import LARGEST_GROUP, WIDEST
 from ..runtime.calls import on_own_device
@@ -120,6 +122,26 @@ def _run(schedule: Schedule, job: RankJob) -> None:
         _run_large(schedule, job, most_passes)
 
 
+def _settings(options: RankOptions, is_backward: bool) -> tuple[Any, ...]:
+    """Returns the fields of a RankJob that come after `result_size`."""
+    weights, center, scale = options
+    fields: dict[str, Any]
+    if isinstance(weights, Harmonic):
+        fields = {"floor": weights.floor, "WEIGHTS": FLOORED if weights.floor > 0 else HARMONIC}
+    elif isinstance(weights, Binomial):
+        fields = {"k": weights.k, "WEIGHTS": BINOMIAL}
+    else:
+        table, starts = weights
+        fields = {"table": table, "starts": starts, "table_size": starts.numel(), "WEIGHTS": TABLE}
+    kind = GRADIENTS if is_backward else ADVANTAGES
+    job = RankJob(None, center=int(center), scale=int(scale), PASS=kind, **fields)
+    return job[_FIRST_SETTING:]
+
+
+_FIRST_SETTING = RankJob._fields.index("result_size") + 1
+_cached_settings = lru_cache(64)(_settings)  # A floor is at most 1 and a k at least 2.
+
+
 @on_own_device(checks.RANK)
 def rank(
     device: Device,
@@ -132,36 +154,10 @@ def rank(
     """Computes a rank estimator's advantages, or with `grad` their gradient."""
     schedule = Schedule(device, rewards, layout, validate, scratch=small.SCRATCH)
     rewards = flat(rewards)
-    (weights, center, scale) = options
     results = torch.empty_like(rewards, dtype=result_dtype(rewards))
-    table = starts = None
-    table_size = k = 0
-    floor = 0.0
-    if isinstance(weights, Harmonic):
-        floor = weights.floor
-        kind = FLOORED if floor > 0 else HARMONIC
-    elif isinstance(weights, Binomial):
-        k = weights.k
-        kind = BINOMIAL
-    else:
-        table, starts = weights
-        table_size = starts.numel()
-        kind = TABLE
-    job = RankJob(
-        rewards,
-        None if grad is None else flat(grad),
-        results,
-        schedule.batch.rollouts,
-        table,
-        starts,
-        table_size,
-        k=k,
-        floor=floor,
-        center=int(center),
-        scale=int(scale),
-        PASS=ADVANTAGES if grad is None else GRADIENTS,
-        WEIGHTS=kind,
-    )
+    settings = _settings if isinstance(options.weights, WeightTable) else _cached_settings
+    size = schedule.batch.rollouts
+    job = RankJob(rewards, flat(grad), results, size, *settings(options, grad is not None))
     _run(schedule, job)
     return results, schedule.verdict()
 

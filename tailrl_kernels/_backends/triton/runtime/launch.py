@@ -38,8 +38,9 @@ def launch(device, programs, {parameters}, *, columns=1, threads=128, registers=
     {unpacking}
     key = device.index, threads, registers, {variant}
     plan = plans.get(key)
-    hooks = plan and (knobs.launch_enter_hook, knobs.launch_exit_hook)
-    if plan is None or getattr(hooks[0], "calls", hooks[0]) or getattr(hooks[1], "calls", hooks[1]):
+    if plan is not None:
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+    if plan is None or getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
         return through_triton(device, key, (programs, columns), {fields})
     if plan[3].is_unchecked:
         plan[3].note_launch()
@@ -81,7 +82,7 @@ def _source(name: str, kinds: dict[str, Any]) -> str:
             names = ", ".join(field.name for field in of_record)
             fields += of_record
             arguments.append(f"{kind.__name__}({names})")
-            unpacking.append(f"{names}, = {parameter}")
+            unpacking.append(f"{names}, = {parameter}[:]")  # A plain tuple unpacks quicker.
         else:
             fields.append(_Field(parameter, _ANNOTATIONS[kind], is_in_record=False))
             arguments.append(parameter)
