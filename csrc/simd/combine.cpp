@@ -1,5 +1,5 @@
 // Combines several reward functions, in two passes: one measures each function's spread within the
-// groups, and the other adds up the scaled functions.
+// groups, and the other adds up the scaled functions. Their gradient takes two more.
 //
 // The functions lie side by side in memory, so a vector holds four of one rollout, and a group's
 // statistics need no shuffle.
@@ -53,8 +53,8 @@ struct Columns {
     for (int64_t i = 0; i < size; ++i) visit(i, at(i));
   }
   static TAILRL_INLINE Quad kept(Quad x, Quad term) { return Masked ? (x == x ? term : 0) : term; }
-  TAILRL_INLINE Quad
-  deviation(Quad x) const {  // A float32 needs no more of the mean than a double holds.
+  TAILRL_INLINE Quad deviation(Quad x) const {
+    // A float32 needs no more of the mean than one double holds.
     return kept(x, std::is_same_v<T, float> ? x - (low + shift) : (x - low) - shift);
   }
   TAILRL_INLINE Quad if_varies(Quad x) const {

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 import tailrl_kernels as tk
 from tailrl_kernels._dispatch import shortcut
+from tailrl_kernels._dispatch.plans import planned
 from tailrl_kernels._dispatch.private import PrivateOp
 
 from ..batches import assert_close
@@ -89,9 +90,11 @@ def op_calls_of(monkeypatch, call):
 
 
 def test_a_call_like_an_earlier_one_is_not_checked_again(monkeypatch):
+    run = planned(tk.grpo_advantage.__wrapped__)
+
     def call(rows=3, **options):
         rewards = torch.rand(rows, 7)
-        return lambda: tk.grpo_advantage(rewards, eps=0.125, mask=rewards < 0.9, **options)
+        return lambda: run((rewards,), {"mask": rewards < 0.9, **options})
 
     calls = call(), call(), call(rows=4), call(validate=False), call(correction=1), call()
     assert [op_calls_of(monkeypatch, each) for each in calls] == [1, 0, 1, 1, 1, 0]

@@ -1,7 +1,8 @@
 """The public ops of torch.ops.tailrl_kernels.
 
 A public function is also the body of the public op of its name, so the two cannot differ. It checks
-its arguments and calls private ops, and reads and writes no tensor itself: plans.py relies on that.
+its arguments and calls private ops. It never branches on a tensor's contents or strides, and never
+changes an op's result in place: plans.py relies on both.
 """
 
 import inspect

@@ -65,11 +65,7 @@ class Schema:
     def unflatten(self, flat: Sequence[Any]) -> Sequence[Any]:
         """Returns flat arguments with the layout as one again."""
         at = self.layout_at
-        if at is None:
-            return flat
-        given = list(flat)
-        given[at : at + 4] = (Layout._make(flat[at : at + 4]),)
-        return given
+        return flat if at is None else (*flat[:at], Layout(*flat[at : at + 4]), *flat[at + 4 :])
 
     def by_name(self, flat: Sequence[Any]) -> dict[str, Any]:
         """Returns the same by name."""
