@@ -256,6 +256,15 @@ def test_a_new_value_each_step_does_not_recompile(name):
             assert_same_bits(*(torch.autograd.grad(x, rewards, want) for x in (got, want)))
 
 
+@needs_torch("2.8", "torch.compile recompiles for each new float")
+def test_a_scheduled_call_has_an_eager_backward_pass(op_device):
+    function, rewards = SCHEDULES["eps"], torch.rand(6, 20, device=op_device, requires_grad=True)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="eager")
+    for eps in (0.1, 0.7):
+        results = compiled(rewards, eps), function(rewards, eps)
+        assert_same_bits(*(torch.autograd.grad(x, rewards, rewards.detach()) for x in results))
+
+
 def test_a_schedule_reaches_the_kernel_through_inductor():
     function, rewards = SCHEDULES["eps"], torch.rand(6, 20, dtype=torch.float64)
     compiled = torch.compile(function, fullgraph=True, dynamic=True)

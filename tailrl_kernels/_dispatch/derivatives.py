@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from . import internals
 from .schema import Schema
+from .shortcut import is_direct
 
 # Takes a function that runs a call, and the call's flat arguments. Returns the tracked result.
 Recorder = Callable[[Callable[[], Tensor], Sequence[Any]], Tensor]
@@ -65,6 +66,7 @@ def recorder(
     `tensors` index the flat arguments that may be one.
     """
     names = [schema.flat_names[i] for i in tensors]
+    scheduled = [i for i in tensors if i in schema.floats]
     rules = {} if isinstance(gradient, Refusal) else {rule.of: rule for rule in gradient}
 
     def rule_for(name: str) -> Gradient:
@@ -78,6 +80,9 @@ def recorder(
         flat = ctx.constants.copy()
         for i, saved in zip(tensors, ctx.saved_tensors):  # noqa: B905 (strict is slow)
             flat[i] = saved
+        for i in scheduled:  # A call that skips the dispatcher needs its floats as numbers.
+            if is_direct(flat[i]):
+                flat[i] = flat[i].tolist()
         return schema.by_name(flat)
 
     class Fused(internals.SingleLevelFunction):
