@@ -136,8 +136,7 @@ def _mean_based(
 ) -> Tensor:
     """Checks the arguments that the four estimators share, and runs the one with this `divisor`."""
     rewards = check.values("rewards", rewards)
-    offsets, group_ids, mask, max_group_size = groups
-    layout = check.layout(rewards, offsets, group_ids, mask, max_group_size)
+    layout = check.layout(rewards, *groups)
     return moments(rewards, layout, divisor, eps, correction, check.flag("validate", validate))
 
 

@@ -54,9 +54,8 @@ def _tabulate(
         weights = _undefined
     bound = layout.size_bound(rewards)
     has_one_size = is_dense(layout) and layout.mask is None
-    if (
-        is_eager(rewards, layout.offsets, layout.group_ids, layout.mask) and rewards.is_cpu
-    ):  # The sizes may then be Python's numbers.
+    if is_eager(rewards, layout.offsets, layout.group_ids, layout.mask) and rewards.is_cpu:
+        # Nothing is traced, so the sizes may be Python's numbers.
         listed: Any
         if has_one_size:
             listed = [width]
