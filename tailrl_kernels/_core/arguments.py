@@ -70,11 +70,13 @@ def values(name: str, value: Any, *, dims: int | None = None) -> Tensor:
     size = None if is_dynamo_compiling() else value.numel()
     if type(size) is int and not size:
         _check_empty(name, value)
-    return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
+    return _in_a_native_type(name, value)
 
 
 def _in_a_native_type(name: str, value: Tensor) -> Tensor:
-    """Converts a tensor of a type that no kernel reads, if that is exact."""
+    """Returns a tensor in a type that the kernels read, converted only where that is exact."""
+    if value.dtype in _NATIVE:
+        return value
     if value.dtype is torch.uint64:
         raise TypeError(f"{name} has type uint64, which no kernel holds exactly; use int64")
     if value.dtype in _WIDE_UNSIGNED:
@@ -95,7 +97,7 @@ def values_like(name: str, value: Any, like: Tensor) -> Tensor:
     if tensor(name, value).shape != like.shape:
         raise ValueError(f"{name} must have shape {tuple(like.shape)}, got {tuple(value.shape)}")
     same_device(name, value, like)
-    return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
+    return _in_a_native_type(name, value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -203,7 +205,7 @@ def thresholds(given: float | Sequence[float] | Tensor, rewards: Tensor) -> Tens
         same_device("thresholds", tensor("thresholds", given), rewards)
         if given.dim() > 1:
             raise ValueError(f"thresholds must have at most 1 dimension, got {tuple(given.shape)}")
-        return given.detach() if given.dtype in _NATIVE else _in_a_native_type("thresholds", given)
+        return _in_a_native_type("thresholds", given.detach())
     # A typed 0.7 has to equal a float32 reward of 0.7, as it does in torch's own comparisons.
     is_narrow = rewards.dtype in _NARROW_FLOATS
     many: Any = _within("thresholds", given) if is_sequence(given) else [given]
@@ -396,7 +398,7 @@ def broadcast_to(name: str, value: Any, like: Tensor) -> Tensor:
     fits = shape == like.shape or all(size == full or size == 1 for size, full in pairs)
     if len(shape) > like.dim() or not fits:
         raise ValueError(f"{name} must broadcast to {tuple(like.shape)}, got {tuple(shape)}")
-    return value if value.dtype in _NATIVE else _in_a_native_type(name, value)
+    return _in_a_native_type(name, value)
 
 
 def _optional_floats(name: str, value: Any, like: Tensor) -> Tensor | None:
